@@ -1,0 +1,97 @@
+"""Typed federated computations in NumPy, and a fast, reproducible simulator for them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fedtypes import ops
+from fedtypes.core.containers import tree_leaves, tree_map, update_struct
+from fedtypes.core.data.dataset import Dataset
+from fedtypes.core.errors import FedtypesError
+from fedtypes.core.federated.aggregation import federated_mean, federated_sum
+from fedtypes.core.federated.intrinsics import (
+    federated_broadcast,
+    federated_eval,
+    federated_map,
+    federated_split_key,
+    federated_value,
+    federated_zip,
+    sequence_reduce,
+)
+from fedtypes.core.language.computation import Computation, federated_computation, numpy_computation
+from fedtypes.core.language.executor import set_default_executor
+from fedtypes.core.language.opaque import numba_computation, python_computation
+from fedtypes.core.language.transforms import grad, value_and_grad
+from fedtypes.core.language.values import type_of as type_from_tensors
+from fedtypes.core.templates import IterativeProcess
+from fedtypes.core.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    parse_type,
+    to_type,
+    type_at_clients,
+    type_at_server,
+)
+
+if TYPE_CHECKING:
+    from fedtypes.runtime import LocalExecutor
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "Computation",
+    "Dataset",
+    "FederatedType",
+    "FedtypesError",
+    "FunctionType",
+    "IterativeProcess",
+    "LocalExecutor",
+    "SequenceType",
+    "StructType",
+    "TensorType",
+    "Type",
+    "federated_broadcast",
+    "federated_computation",
+    "federated_eval",
+    "federated_map",
+    "federated_mean",
+    "federated_split_key",
+    "federated_sum",
+    "federated_value",
+    "federated_zip",
+    "grad",
+    "numba_computation",
+    "numpy_computation",
+    "ops",
+    "parse_type",
+    "python_computation",
+    "sequence_reduce",
+    "to_type",
+    "tree_leaves",
+    "tree_map",
+    "type_at_clients",
+    "type_at_server",
+    "type_from_tensors",
+    "update_struct",
+    "value_and_grad",
+]
+
+# These load on first use, so that defining and checking computations never imports the compiler.
+_SUBPACKAGES = ("algorithms", "learning", "program", "simulation", "testing")
+_RUNTIME_NAMES = ("DaskExecutor", "LocalExecutor", "Mesh", "explain", "profile")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"fedtypes.{name}")
+    if name in _RUNTIME_NAMES:
+        return getattr(importlib.import_module("fedtypes.runtime"), name)
+    raise AttributeError(f"module 'fedtypes' has no attribute {name!r}")
+
+
+set_default_executor(lambda: importlib.import_module("fedtypes.runtime.executor").default_executor())

@@ -1,0 +1,1 @@
+"""Sequences: their values, their ops, and `Dataset`."""

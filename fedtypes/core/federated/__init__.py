@@ -1,0 +1,1 @@
+"""Placed values, and the intrinsics that move and combine them."""

@@ -1,0 +1,163 @@
+"""The intrinsics that place, send and map values."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fedtypes.core.containers import container_of, fields_of, tree_leaves
+from fedtypes.core.data.dataset import Dataset
+from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.federated import primitives
+from fedtypes.core.federated.placed import Placed
+from fedtypes.core.graph.builder import emit, is_tracing, new_scope
+from fedtypes.core.language.binding import call_with, signature_error
+from fedtypes.core.language.values import declare, flatten, flatten_result, type_of
+from fedtypes.core.tensor import random
+from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, SequenceType, StructType, Type
+from fedtypes.core.types.classes import contains
+from fedtypes.core.types.leaves import leaf_paths, leaf_types
+from fedtypes.core.types.relations import Difference, mismatch
+
+
+def require_tracing(name: str) -> None:
+    if not is_tracing():
+        raise signature_error(f"`{name}` works only inside a `federated_computation`")
+
+
+def zipped(value: Any, name: str, placement: Placement | None = None) -> Placed:
+    """`value` as one placed value, at `placement` if that is given. A struct of placed values is zipped."""
+    require_tracing(name)
+    leaves = tree_leaves(value)
+    places = {leaf.type_signature.placement if isinstance(leaf, Placed) else None for leaf in leaves}
+    wanted = placement or (CLIENTS if CLIENTS in places else SERVER)
+    if places != {wanted}:
+        raise _misplaced(value, name, wanted, placement is not None)
+    if isinstance(value, Placed):
+        return value
+    return Placed(FederatedType(_member_type(value), wanted), [v for leaf in leaves for v in leaf._variables])
+
+
+def _member_type(value: Any) -> Any:
+    fields = fields_of(value)
+    if fields is None:
+        return value.type_signature.member if isinstance(value, Placed) else type_of(value)
+    return StructType([(name, _member_type(item)) for name, item in fields], container_of(value))
+
+
+def _misplaced(value: Any, name: str, wanted: Placement, is_required: bool) -> FedtypesTypeError:
+    message = (
+        f"`{name}` needs a value at {wanted}" if is_required else f"`{name}` needs values at one placement"
+    )
+    type_, _ = flatten(value)
+    found = [
+        Difference(path, FederatedType(getattr(leaf, "member", leaf), wanted), leaf)
+        for path, leaf in zip(leaf_paths(type_), leaf_types(type_))
+        if getattr(leaf, "placement", None) is not wanted
+    ]
+    return (
+        mismatch(message, found) if found else FedtypesTypeError(f"{message}, found {type_}", Code.PLACEMENT)
+    )
+
+
+def _check_placement(placement: Any) -> None:
+    if not isinstance(placement, Placement):
+        raise FedtypesTypeError(
+            f"{placement!r} is not a placement", Code.PLACEMENT, hint="use ft.SERVER or ft.CLIENTS"
+        )
+
+
+def federated_zip(value: Any) -> Any:
+    """`<{A}@CLIENTS,{B}@CLIENTS> -> {<A,B>}@CLIENTS`, and the same at SERVER."""
+    if fields_of(value) is None:
+        raise FedtypesTypeError(f"`federated_zip` needs a struct of placed values, found {type_of(value)}")
+    return zipped(value, "federated_zip")
+
+
+def federated_broadcast(value: Any) -> Any:
+    """`T@SERVER -> T@CLIENTS`: sends the server's value to every client."""
+    value = zipped(value, "federated_broadcast", SERVER)
+    sent = emit(primitives.BROADCAST, value._variables)
+    return Placed(FederatedType(value.type_signature.member, CLIENTS, True), sent)
+
+
+def federated_value(value: Any, placement: Placement) -> Any:
+    """`T -> T@placement`: the same unplaced value for everyone there."""
+    require_tracing("federated_value")
+    _check_placement(placement)
+    member, variables = flatten(value)
+    if contains(member, FederatedType):
+        raise FedtypesTypeError(f"`federated_value` needs an unplaced value, found {member}", Code.PLACEMENT)
+    return Placed(
+        FederatedType(member, placement, True), emit(primitives.VALUE, variables, placement=placement)
+    )
+
+
+def run_at(
+    placement: Placement, function: Callable[..., Any], *values: Placed, result: Type | None = None
+) -> Any:
+    """Maps a Python function of the members of `values`. `result` is a declared type to report."""
+    with new_scope() as scope:
+        members = [declare(scope, value.type_signature.member) for value in values]
+        found, outputs = flatten_result(function(*members), function)
+        body = scope.finish(outputs)
+    inputs = [*(var for value in values for var in value._variables), *body.captured]
+    clients = primitives.COHORT if placement is CLIENTS else None
+    results = emit(primitives.MAP, inputs, body=body.graph, placement=placement, clients=clients)
+    return Placed(FederatedType(found if result is None else result, placement), results)
+
+
+def declared_result(function: Any, name: str) -> Type | None:
+    """The type that a computation says it returns, or None for a function that is traced as needed."""
+    if not callable(function):
+        raise signature_error(
+            f"`{name}` needs a function, found {type_of(function)}", "the function comes first"
+        )
+    return getattr(getattr(function, "type_signature", None), "result", None)
+
+
+def federated_map(fn: Callable[..., Any], arg: Any) -> Any:
+    """`(T -> U), {T}@CLIENTS -> {U}@CLIENTS`, and the same at SERVER. A struct of placed values is zipped."""
+    result, value = declared_result(fn, "federated_map"), zipped(arg, "federated_map")
+    return run_at(value.type_signature.placement, lambda member: call_with(fn, member), value, result=result)
+
+
+def federated_eval(fn: Callable[[], Any], placement: Placement) -> Any:
+    """`( -> T) -> {T}@CLIENTS` or `T@SERVER`: runs a function without parameters there."""
+    require_tracing("federated_eval")
+    _check_placement(placement)
+    return run_at(placement, fn, result=declared_result(fn, "federated_eval"))
+
+
+def federated_split_key(key: Any) -> Any:
+    """`key@SERVER -> {key}@CLIENTS`: an independent key for each position in the cohort."""
+    sent = federated_broadcast(zipped(key, "federated_split_key", SERVER))
+    (positions,) = emit(primitives.POSITIONS, [], clients=primitives.COHORT)
+    return run_at(CLIENTS, random.fold_in, sent, Placed(positions.type, [positions]))
+
+
+def on_sequence(
+    name: str, function: Callable[..., Any], value: Any, *others: Any, result: Type | None = None
+) -> Any:
+    """`function` of a dataset and of `others`, where they are: unplaced, or all at one placement."""
+    require_tracing(name)
+    member = value.type_signature.member if isinstance(value, Placed) else type_of(value)
+    if not isinstance(member, SequenceType):
+        raise FedtypesTypeError(f"`{name}` needs a sequence, found {type_of(value)}")
+    if isinstance(value, Dataset):
+        return function(value, *others)
+    placement = value.type_signature.placement
+    is_placed = [contains(type_of(other), FederatedType) for other in others]
+    placed = [zipped(other, name, placement) for other, flag in zip(others, is_placed) if flag]
+
+    def local(dataset: Dataset, *members: Any) -> Any:
+        remaining = iter(members)
+        return function(dataset, *(next(remaining) if flag else x for x, flag in zip(others, is_placed)))
+
+    return run_at(placement, local, value, *placed, result=result)
+
+
+def sequence_reduce(value: Any, zero: Any, op: Callable[..., Any]) -> Any:
+    """`T*, U, (<U,T> -> U) -> U`: folds a sequence where it is."""
+    result = declared_result(op, "sequence_reduce")
+    return on_sequence(
+        "sequence_reduce", lambda dataset, state: dataset.reduce(state, op), value, zero, result=result
+    )

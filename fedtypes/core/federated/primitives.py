@@ -1,0 +1,136 @@
+"""The federated ops. Every intrinsic is composed of these.
+
+At run time a value that differs between clients is a `PerClient`. Any other, at the server or the same
+at all clients, is the plain array or stream.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedtypes.core.errors import Code, FedtypesTypeError, from_client
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.dims import Dim
+from fedtypes.core.graph.evaluator import COHORT_SIZE, Subgraph
+from fedtypes.core.graph.nodes import Graph, Op, Var, VarType, public_type
+from fedtypes.core.tensor.primitives.effects import current_client
+from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, StructType, TensorType
+from fedtypes.core.types.relations import check_assignable
+
+COHORT = dims.of(COHORT_SIZE)  # As a param, it reaches a reference as the number of clients.
+
+
+@attrs.frozen(eq=False)
+class PerClient:
+    """One leaf's value at each client, in the cohort's order."""
+
+    values: Sequence[Any]
+
+
+def at_client(position: int, inputs: Sequence[Any]) -> list[Any]:
+    return [x.values[position] if isinstance(x, PerClient) else x for x in inputs]
+
+
+@contextlib.contextmanager
+def as_client(position: int) -> Iterator[None]:
+    """Attributes what is printed or raised inside to that client."""
+    token = current_client.set(position)
+    try:
+        yield
+    except Exception as error:
+        raise from_client(error, position)  # noqa: B904 (it chains the cause itself)
+    finally:
+        current_client.reset(token)
+
+
+def member_at(placement: Placement | None, type_: VarType) -> Any:
+    """What one party sees of a leaf, which must be at `placement`, or unplaced if that is None."""
+    if (type_.placement if isinstance(type_, FederatedType) else None) is not placement:
+        raise FedtypesTypeError(
+            f"expected a value at {placement or 'no place'}, found {type_}", Code.PLACEMENT
+        )
+    return type_.member if isinstance(type_, FederatedType) else public_type(type_)
+
+
+def _seen_at(placement: Placement, types: Sequence[VarType]) -> list[Any]:
+    """Unplaced values are known everywhere."""
+    return [member_at(placement if isinstance(t, FederatedType) else None, t) for t in types]
+
+
+def _check_takes(params: Sequence[Var], found: Sequence[Any]) -> None:
+    expected = StructType(public_type(param.type) for param in params)
+    check_assignable(expected, StructType(found), "the function does not take these values")
+
+
+BROADCAST = Op(
+    "federated_broadcast",
+    lambda *values: [FederatedType(member_at(SERVER, value), CLIENTS, True) for value in values],
+    lambda *values: values,
+    multiple=True,
+)
+VALUE = Op(
+    "federated_value",
+    lambda *values, placement: [FederatedType(member_at(None, value), placement, True) for value in values],
+    lambda *values, placement: values,
+    multiple=True,
+)
+POSITIONS = Op(
+    "federated_positions",
+    lambda *, clients: FederatedType(TensorType(np.int64), CLIENTS),
+    lambda *, clients: PerClient([np.asarray(i, np.int64) for i in range(clients)]),
+)
+
+
+def _map_type(
+    *inputs: VarType, body: Graph, placement: Placement, clients: Dim | None
+) -> list[FederatedType]:
+    _check_takes(body.params, _seen_at(placement, inputs))
+    if clients != (COHORT if placement is CLIENTS else None):
+        raise FedtypesTypeError(f"a map at {placement} cannot run on {clients} clients")
+    return [FederatedType(public_type(var.type), placement) for var in body.outputs]
+
+
+def _map(*inputs: Any, body: Subgraph, placement: Placement, clients: int | None) -> list[Any]:
+    if clients is None:
+        return body(*inputs)
+    results = []
+    for position in range(clients):
+        with as_client(position):
+            results.append(body(*at_client(position, inputs)))
+    return [PerClient([result[i] for result in results]) for i in range(len(body.graph.outputs))]
+
+
+MAP = Op("federated_map", _map_type, _map, multiple=True)
+
+
+def _aggregate_type(
+    *inputs: VarType, kind: str, values: int, accumulate: Graph, merge: Graph, clients: Dim
+) -> list[FederatedType]:
+    width = len(accumulate.outputs)
+    state = [public_type(param.type) for param in accumulate.params[:width]]
+    members = [member_at(CLIENTS, value) for value in inputs[width : width + values]]
+    zero, outer = ([member_at(None, x) for x in part] for part in (inputs[:width], inputs[width + values :]))
+    _check_takes(accumulate.params, [*zero, *members, *outer])
+    _check_takes(merge.params, [*state, *state, *outer])
+    for graph in (accumulate, merge):
+        _check_takes(accumulate.params[:width], [public_type(var.type) for var in graph.outputs])
+    return [FederatedType(leaf, SERVER) for leaf in state]
+
+
+def _aggregate(
+    *inputs: Any, kind: str, values: int, accumulate: Subgraph, merge: Subgraph, clients: int
+) -> Any:
+    width = len(accumulate.graph.outputs)
+    state = list(inputs[:width])
+    for position in range(clients):
+        with as_client(position):
+            state = accumulate(*state, *at_client(position, inputs[width:]))
+    return state
+
+
+# The inputs are the zero, `values` leaves at the clients, and the outer values that the two graphs read.
+# `kind` names the intrinsic, for the checker: it has no bearing on the result.
+AGGREGATE = Op("federated_aggregate", _aggregate_type, _aggregate, multiple=True)

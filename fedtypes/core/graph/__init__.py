@@ -1,0 +1,1 @@
+"""The one typed graph, and what builds, replays and evaluates it."""

@@ -1,0 +1,1 @@
+"""Computations: tracing Python functions, and binding their arguments."""

@@ -1,0 +1,64 @@
+"""Who runs a computation when it is called. The language knows no more of the runtime than this."""
+
+from __future__ import annotations
+
+import abc
+import contextvars
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.evaluator import COHORT_SIZE, evaluate, size_of
+from fedtypes.core.language.arguments import bind_argument, fetch_all, from_leaves, owned
+
+if TYPE_CHECKING:
+    from fedtypes.core.language.computation import Computation
+
+_installed: contextvars.ContextVar[tuple[Executor, ...]] = contextvars.ContextVar("executors", default=())
+
+
+class Executor(abc.ABC):
+    """Runs the computations that are called inside its `with` block."""
+
+    @abc.abstractmethod
+    def invoke(self, computation: Computation, argument: Any = None) -> Any:
+        """The result of `computation` for its one argument, which is a struct if it has several."""
+
+    def __enter__(self) -> Self:
+        _installed.set((*_installed.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _installed.set(_installed.get()[:-1])
+
+
+class GraphExecutor(Executor):
+    """Converts arguments and results, and leaves running the graph to `run`, by default the evaluator."""
+
+    num_clients: int | None = None
+
+    def invoke(self, computation: Computation, argument: Any = None) -> Any:
+        leaves, found = bind_argument(argument, computation.type_signature.parameter)
+        count = self.num_clients if found is None else found
+        sizes = {} if count is None else {COHORT_SIZE: count}
+        results = self.run(computation, leaves, sizes)
+        return from_leaves(
+            computation.type_signature.result, results, lambda: size_of(dims.of(COHORT_SIZE), sizes)
+        )
+
+    def run(self, computation: Computation, leaves: list[Any], sizes: dict[dims.Symbol, int]) -> list[Any]:
+        """The leaves of the result, each in memory of its own."""
+        return list(map(owned, evaluate(computation._graph, fetch_all(leaves), sizes)))
+
+
+_make_default: Callable[[], Executor] = GraphExecutor
+
+
+def set_default_executor(make: Callable[[], Executor]) -> None:
+    global _make_default
+    _make_default = make
+
+
+def current_executor() -> Executor:
+    installed = _installed.get()
+    return installed[-1] if installed else _make_default()

@@ -1,0 +1,65 @@
+"""Computations whose code is run and not traced."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedtypes.core.errors import FedtypesError
+from fedtypes.core.graph.builder import emit
+from fedtypes.core.language.arguments import from_leaves, owned, to_leaves
+from fedtypes.core.language.binding import Parameters, signature_error
+from fedtypes.core.language.computation import Computation, define, name_of, trace
+from fedtypes.core.language.values import from_vars, to_vars
+from fedtypes.core.tensor.primitives.effects import OPAQUE, Opaque
+from fedtypes.core.types import Type
+
+
+def opaque_computation(
+    function: Callable[..., Any],
+    parameter: Type | None,
+    unpack: bool,
+    returns: Type | None,
+    *,
+    kind: str,
+    reason: str = "",
+) -> Computation:
+    """A computation of one node, which calls `function` on ordinary arrays and checks its result."""
+    name, parameters = name_of(function), Parameters.of(function)
+    if returns is None:
+        raise signature_error(f"`{name}` is not traced, so its result needs a type", "add `returns=`")
+
+    def run(*leaves: Any) -> Sequence[Any]:
+        # Copies both ways, since the function may change its arguments or keep its results.
+        args = [] if parameter is None else [from_leaves(parameter, map(owned, leaves))]
+        with np.errstate(all="warn", under="ignore"):
+            result = function(*(parameters.spread(args[0]) if unpack else args))
+        try:
+            return list(map(owned, to_leaves(result, returns)))
+        except FedtypesError as error:
+            error.message = f"`{name}` did not return the declared type: {error.message}"
+            raise
+
+    code = Opaque(name, kind, parameter, returns, run, function, unpack, reason)
+
+    def call(*argument: Any) -> Any:
+        inputs = (
+            [] if parameter is None else to_vars(argument[0], parameter, "the argument has the wrong type")
+        )
+        return from_vars(returns, emit(OPAQUE, inputs, code=code))
+
+    call.__name__, call.__doc__ = name, getattr(function, "__doc__", None)
+    computation = trace(call, parameter, False, returns, local=True)
+    computation._keywords = parameters.names[: not unpack]
+    return computation
+
+
+def python_computation(*args: Any, returns: Any = None) -> Any:
+    """Runs any Python function on ordinary arrays. Its result is checked against `returns`."""
+    return define(functools.partial(opaque_computation, kind="python"), args, returns)
+
+
+def numba_computation(*args: Any, returns: Any = None) -> Any:
+    """Compiles a function of arrays with Numba, bounds checked. Its result is checked against `returns`."""
+    return define(functools.partial(opaque_computation, kind="numba"), args, returns)

@@ -1,0 +1,182 @@
+"""Gradients and control flow: the functions that take functions. They also work on ordinary arrays."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fedtypes.core.containers import tree_leaves, tree_like, tree_map
+from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.graph.builder import emit, is_tracing, new_scope, share_captures
+from fedtypes.core.graph.evaluator import evaluate
+from fedtypes.core.graph.nodes import Shaped, Var
+from fedtypes.core.language.binding import signature_error
+from fedtypes.core.language.values import LoopState, flatten, from_vars, match_shapes, to_vars, type_of
+from fedtypes.core.tensor.array import Array, TracedArray, as_dim
+from fedtypes.core.tensor.backward import is_float, linearize
+from fedtypes.core.tensor.operands import lift, shape_error
+from fedtypes.core.tensor.primitives.control import COND, SCAN, WHILE
+from fedtypes.core.tensor.primitives.layout import ensure_shape, zeros_as
+from fedtypes.core.tensor.promotion import common_size, strong
+from fedtypes.core.types import TensorType
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _traced_arrays(tree: Any) -> list[TracedArray]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, TracedArray)]
+
+
+def _replace_traced(tree: Any, replace: Callable[[TracedArray, Any], Any], news: Sequence[Any]) -> Any:
+    remaining = iter(news)
+    return tree_map(
+        lambda leaf: replace(leaf, next(remaining)) if isinstance(leaf, TracedArray) else leaf, tree
+    )
+
+
+def _staged(function: F) -> F:
+    """Outside a computation, traces `function` and evaluates the graph at once."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return function(*args, **kwargs)
+        with new_scope() as scope:
+            result = function(*args, **kwargs)
+            graph = scope.finish(leaf.variable for leaf in _traced_arrays(result)).graph
+        return _replace_traced(
+            result, lambda old, new: new.item() if old.weak else np.array(new)[()], evaluate(graph, [])
+        )
+
+    return wrapper  # type: ignore[return-value]
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the value of `function` and its gradient for the arguments at `argnums`.
+
+    They may be structs, whose leaves that are not floats get zeros. The value must be a float scalar,
+    or with `has_aux` a pair of that and anything else.
+    """
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @_staged
+    def differentiate(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= i < len(args) for i in positions):
+            raise signature_error(f"cannot differentiate by argument {argnums} of {len(args)}")
+        type_, inputs = flatten([args[i] for i in positions])
+        if inputs and not any(map(is_float, inputs)):
+            raise FedtypesTypeError(f"a gradient needs floats, found {type_[0]}", Code.GRADIENT)
+        with new_scope() as scope:
+            given = list(args)
+            for i, traced in zip(positions, from_vars(type_, [scope.param(var.type) for var in inputs])):
+                given[i] = traced
+            value = function(*given, **kwargs)
+            value = (_scalar(value[0]), value[1]) if has_aux and _is_pair(value) else _scalar(value)
+            closure = scope.finish(leaf.variable for leaf in _traced_arrays(value))
+        active = [*map(is_float, inputs), *[False] * len(closure.captured)]
+        outputs, pull_back = linearize(closure.graph, [*inputs, *closure.captured], active)
+        found = pull_back([lift(1, outputs[0].type.dtype).variable, *[None] * (len(outputs) - 1)])
+        gradients = from_vars(
+            type_, [g or zeros_as(TracedArray(var)).variable for g, var in zip(found, inputs)]
+        )
+        value = _replace_traced(value, lambda old, new: TracedArray(new, old.weak), outputs)
+        return value, gradients[0] if isinstance(argnums, int) else tuple(gradients)
+
+    return differentiate
+
+
+def _is_pair(value: Any) -> bool:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise FedtypesTypeError("with `has_aux` the function must return a pair", Code.GRADIENT)
+    return True
+
+
+def _scalar(value: Any) -> TracedArray:
+    found = type_of(value)
+    if not (isinstance(found, TensorType) and found.shape == () and found.dtype.kind == "f"):
+        hint = "reduce it with `np.mean` or `np.sum`, and return other values with `has_aux=True`"
+        raise FedtypesTypeError(f"a gradient needs a float scalar, found {found}", Code.GRADIENT, hint=hint)
+    return lift(strong(value))
+
+
+def grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """As `value_and_grad`, without the value: the gradient, or with `has_aux` the pair `(gradient, aux)`."""
+    both = value_and_grad(function, argnums, has_aux)
+
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, found = both(*args, **kwargs)
+        return (found, value[1]) if has_aux else found
+
+    return gradient
+
+
+@_staged
+def scan(
+    function: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: Array = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Runs `state, y = function(state, x)` for each row `x` of `xs`. Gives the last state and the stacked `y`.
+
+    All may be structs. Without `xs`, it takes `length` steps.
+    """
+    state, stacks = LoopState.of(init), [lift(strong(x)) for x in tree_leaves(xs)]
+    if not all(x.dims for x in stacks) or (length is None and not stacks):
+        raise shape_error("a scan needs arrays with a first axis, or a length")
+    steps = common_size([x.dims[0] for x in stacks] + ([] if length is None else [as_dim(length)]))
+    stacks = [ensure_shape(x, (steps, *x.dims[1:])) for x in stacks]
+    with new_scope() as scope:
+        params, before = state.declare(scope)
+        rows = [TracedArray(scope.param(Shaped(x.dtype, x.dims[1:]))) for x in stacks]
+        result = function(before, tree_like(xs, rows))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise signature_error(
+                "the step of a scan must return a pair", "return `state, None` for no output"
+            )
+        row_type, outputs = flatten(result[1])
+        body = scope.finish([*state.next(result[0], params), *outputs])
+    inputs = [*state.initial, *(x.variable for x in stacks), *body.captured]
+    counts = {"carries": len(params), "sliced": len(stacks), "length": steps}
+    results = emit(SCAN, inputs, body=body.graph, reverse=bool(reverse), **counts)
+    return from_vars(state.type, results[: len(params)]), from_vars(row_type, results[len(params) :])
+
+
+def _predicate(value: Any) -> Var:
+    return to_vars(value, TensorType(bool), "a condition must be one boolean")[0]
+
+
+@_staged
+def cond(predicate: Array, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
+    """`if_true(*operands)` or `if_false(*operands)`. Only one runs, and both must give one type."""
+    with new_scope() as scope:
+        type_, outputs = flatten(if_true(*operands))
+        first = scope.finish(outputs)
+    with new_scope() as scope:
+        found = to_vars(if_false(*operands), type_, "the branches of a `cond` must give one type")
+        second = scope.finish(match_shapes(found, outputs))
+    graphs, captured = share_captures(first, second)
+    return from_vars(
+        type_, emit(COND, [_predicate(predicate), *captured], if_true=graphs[0], if_false=graphs[1])
+    )
+
+
+@_staged
+def while_loop(condition: Callable[[Any], Array], body: Callable[[Any], Any], init: Any) -> Any:
+    """Runs `state = body(state)` while `condition(state)`. It has no gradient."""
+    state = LoopState.of(init)
+    with new_scope() as scope:
+        test = scope.finish([_predicate(condition(state.declare(scope)[1]))])
+    with new_scope() as scope:
+        params, before = state.declare(scope)
+        step = scope.finish(state.next(body(before), params))
+    graphs, captured = share_captures(test, step)
+    return from_vars(
+        state.type, emit(WHILE, [*state.initial, *captured], condition=graphs[0], body=graphs[1])
+    )

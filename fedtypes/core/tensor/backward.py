@@ -1,0 +1,97 @@
+"""Reverse-mode differentiation of a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.graph.builder import attributed_to, emit
+from fedtypes.core.graph.nodes import Graph, Node, Op, Shaped, Var
+from fedtypes.core.graph.replay import inline
+from fedtypes.core.spans import Span
+from fedtypes.core.tensor.array import TracedArray
+from fedtypes.core.tensor.primitives.layout import zeros_as
+
+Cotangents = Sequence[Var | None]  # None stands for zeros.
+PullBack = Callable[[Cotangents], Cotangents]
+
+IDENTITY = Op("identity", lambda x: x, lambda x: x, lambda g, out, x: [g])
+
+
+def is_float(var: Var) -> bool:
+    return isinstance(var.type, Shaped) and var.type.dtype.kind == "f"
+
+
+def or_zeros(cotangents: Cotangents, primals: Sequence[Var]) -> list[Var]:
+    """Writes out the zeros. What is not a float has no cotangent, and stands for itself."""
+    return [
+        found or (zeros_as(TracedArray(var)).variable if is_float(var) else var)
+        for found, var in zip(cotangents, primals)
+    ]
+
+
+def linearize(graph: Graph, args: Sequence[Var], active: Sequence[bool]) -> tuple[list[Var], PullBack]:
+    """Inlines `graph`. The function returned emits the cotangents of the active `args` from the outputs'."""
+    # One variable may be passed twice and be active once, so each active argument gets a name of its own.
+    args = [_alias(var) if flag else var for var, flag in zip(args, active)]
+    depends = {var for var, flag in zip(args, active) if flag}
+    tape: list[tuple[Sequence[Var], Sequence[Var], PullBack, Span | None]] = []
+
+    def record(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
+        flags = [var in depends for var in inputs]
+        if not any(flags) or node.op.name == "stop_gradient" or not any(map(_may_carry, node.outputs)):
+            return emit(node.op, inputs, **params)
+        if node.op.linearize is not None:
+            outputs, pull_back = node.op.linearize(inputs, flags, **params)
+        else:
+            outputs = emit(node.op, inputs, **params)
+            pull_back = _by_gradient_rule(node, inputs, outputs, params)
+        depends.update(filter(_may_carry, outputs))
+        tape.append((inputs, outputs, pull_back, node.span))
+        return list(outputs)
+
+    results = inline(graph, args, record)
+
+    def pull_back_graph(seeds: Cotangents) -> Cotangents:
+        totals: dict[Var, Var] = {}
+
+        def add(variables: Sequence[Var], cotangents: Cotangents) -> None:
+            for var, found in zip(variables, cotangents, strict=True):
+                if found is not None and var in depends:
+                    known = totals.get(var)
+                    totals[var] = (TracedArray(known) + TracedArray(found)).variable if known else found
+
+        add(results, seeds)
+        for inputs, outputs, pull_back, span in reversed(tape):
+            cotangents = [totals.get(var) for var in outputs]
+            if any(cotangents):
+                with attributed_to(span):
+                    add(inputs, pull_back(cotangents))
+        return [totals.get(var) for var in args]
+
+    return results, pull_back_graph
+
+
+def _may_carry(var: Var) -> bool:
+    return is_float(var) or not isinstance(var.type, Shaped)
+
+
+def _alias(var: Var) -> Var:
+    return emit(IDENTITY, [var])[0] if is_float(var) else var
+
+
+def _by_gradient_rule(node: Node, inputs: Sequence[Var], outputs: Sequence[Var], params: Any) -> PullBack:
+    def pull_back(cotangents: Cotangents) -> Cotangents:
+        if node.op.gradient is None:
+            raise FedtypesTypeError(
+                f"`{node.op.name}` has no gradient",
+                Code.GRADIENT,
+                hint="loop with `ft.ops.scan`, or wrap the result in `ft.ops.stop_gradient`",
+                span=node.span,
+            )
+        gs = [var and TracedArray(var) for var in cotangents]
+        outs = [TracedArray(var) for var in outputs]
+        leading = (gs, outs) if node.op.multiple else (gs[0], outs[0])
+        found = node.op.gradient(*leading, *map(TracedArray, inputs), **params)
+        return [None if cotangent is None else cotangent.variable for cotangent in found]
+
+    return pull_back

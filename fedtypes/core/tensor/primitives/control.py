@@ -1,0 +1,199 @@
+"""Loops and branches. The last inputs of each are the outer values that its graphs read."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.graph.builder import Scope, build_graph, emit, new_scope, share_captures
+from fedtypes.core.graph.dims import Dim
+from fedtypes.core.graph.evaluator import Subgraph
+from fedtypes.core.graph.nodes import Graph, Node, Op, Shaped, Var, VarType, symbols_of_param
+from fedtypes.core.graph.replay import inline
+from fedtypes.core.tensor.array import TracedArray
+from fedtypes.core.tensor.backward import Cotangents, is_float, linearize, or_zeros
+from fedtypes.core.tensor.operands import ranked, shape_error
+from fedtypes.core.tensor.primitives.layout import zeros_as
+
+_BOOL = Shaped(np.dtype(bool), ())
+
+
+def types_of(variables: Sequence[Var]) -> list[Any]:
+    return [var.type for var in variables]
+
+
+def check_types(what: str, expected: Sequence[VarType], found: Sequence[VarType]) -> None:
+    if list(expected) != list(found):
+        shown = [", ".join(map(str, types)) for types in (expected, found)]
+        raise FedtypesTypeError(f"{what}: expected ({shown[0]}), found ({shown[1]})")
+
+
+def _scan_type(*inputs: Any, body: Graph, carries: int, sliced: int, length: Dim, reverse: bool) -> list[Any]:
+    stacks = inputs[carries : carries + sliced]
+    if any(ranked(stack)[:1] != (length,) for stack in stacks):
+        raise shape_error("the scanned arrays must have one length", *(stack.shape for stack in stacks))
+    rows = [attrs.evolve(stack, shape=stack.shape[1:]) for stack in stacks]
+    check_types(
+        "a scan's arguments", types_of(body.params), [*inputs[:carries], *rows, *inputs[carries + sliced :]]
+    )
+    check_types("a scan's state", inputs[:carries], types_of(body.outputs[:carries]))
+    results = types_of(body.outputs[carries:])
+    if not symbols_of_param(tuple(map(ranked, results))) <= body.free_symbols:
+        raise shape_error("each step of a scan must give arrays of the same shape")
+    return [*inputs[:carries], *(Shaped(row.dtype, (length, *row.shape)) for row in results)]
+
+
+def _scan(*inputs: Any, body: Subgraph, carries: int, sliced: int, length: int, reverse: bool) -> list[Any]:
+    state, stacks, outer = inputs[:carries], inputs[carries : carries + sliced], inputs[carries + sliced :]
+    steps = []
+    for step in reversed(range(length)) if reverse else range(length):
+        results = body(*state, *(stack[step, ...] for stack in stacks), *outer)
+        state = tuple(results[:carries])
+        steps.append(results[carries:])
+    if not steps:
+        return [
+            *state,
+            *(np.zeros((0, *body.shape_of(v)), v.type.dtype) for v in body.graph.outputs[carries:]),
+        ]
+    return [*state, *map(np.stack, zip(*(steps[::-1] if reverse else steps)))]
+
+
+def _scan_linearize(
+    inputs: Sequence[Var], active: Sequence[bool], *, body: Graph, carries: int, sliced: int, **loop: Any
+) -> tuple[Sequence[Var], Callable[[Cotangents], Cotangents]]:
+    """Scans forward, saving what the backward step reads, and then scans that step in reverse."""
+    own = carries + sliced
+    moving = [i for i in range(carries) if is_float(inputs[i])]
+    wanted_rows = [i for i in range(carries, own) if active[i]]
+    wanted_outer = [i for i in range(own, len(inputs)) if active[i]]
+    float_results = [i for i in range(carries, len(body.outputs)) if is_float(body.outputs[i])]
+
+    with new_scope() as forward:
+        args = [*map(forward.param, types_of(body.params[:own])), *inputs[own:]]
+        results, pull_back = linearize(body, args, [i in moving or active[i] for i in range(len(args))])
+
+        def backward_step(*given: Var) -> list[Var]:
+            totals, seeds = given[: len(wanted_outer)], given[len(wanted_outer) :]
+            seeded = dict(zip(moving + float_results, seeds))
+            found = or_zeros(pull_back([seeded.get(i) for i in range(len(results))]), args)
+            sums = [(TracedArray(t) + TracedArray(found[i])).variable for t, i in zip(totals, wanted_outer)]
+            return [*sums, *(found[i] for i in moving + wanted_rows)]
+
+        seed_like = [*(inputs[i] for i in wanted_outer), *(results[i] for i in moving + float_results)]
+        backward = build_graph(types_of(seed_like), backward_step)
+        row_of = dict(zip(args[carries:own], inputs[carries:own]))
+        stepwise = [var for var in backward.captured if var.scope is forward.token]
+        kept, recompute = _split_saved(forward, stepwise)
+        saved = [var for var in kept if var not in row_of]
+        step = forward.finish([*results, *saved])
+
+    scanned = emit(
+        SCAN, [*inputs[:own], *step.captured], body=step.graph, carries=carries, sliced=sliced, **loop
+    )
+    stack_of = row_of | dict(zip(saved, scanned[len(results) :]))
+
+    def step_back(*given: Var) -> list[Var]:
+        value = dict(zip(stack_of, given[len(seed_like) :]))
+        for node in recompute:
+            value.update(
+                zip(node.outputs, emit(node.op, [value.get(v, v) for v in node.inputs], **node.params))
+            )
+        return inline(
+            backward.graph, [*given[: len(seed_like)], *(value.get(v, v) for v in backward.captured)]
+        )
+
+    def pull_back_scan(cotangents: Cotangents) -> Cotangents:
+        seeds = or_zeros(cotangents, scanned[: len(results)])
+        totals = [zeros_as(TracedArray(inputs[i])).variable for i in wanted_outer]
+        operands = [*totals, *(seeds[i] for i in moving + float_results), *stack_of.values()]
+        back = build_graph(types_of([*seed_like, *stack_of]), step_back)
+        state = len(totals) + len(moving)
+        params = {"length": loop["length"], "reverse": not loop["reverse"], "sliced": len(operands) - state}
+        found = emit(SCAN, [*operands, *back.captured], body=back.graph, carries=state, **params)
+        return list(map(dict(zip(wanted_outer + moving + wanted_rows, found)).get, range(len(inputs))))
+
+    return scanned[: len(results)], pull_back_scan
+
+
+def _split_saved(step: Scope, needed: Sequence[Var]) -> tuple[list[Var], list[Node]]:
+    """Divides what the backward step reads into values to save, and nodes that cost less to run again."""
+    varying = set(step.params)
+    for node in step.nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+    wanted, again = dict.fromkeys(needed), []
+    for node in reversed(step.nodes):
+        is_free = node.op.name in ("identity", "broadcast", "reshape", "transpose") or varying.isdisjoint(
+            node.outputs
+        )
+        if is_free and not node.subgraphs and any(var in wanted for var in node.outputs):
+            again.append(node)
+            for var in node.outputs:
+                wanted.pop(var, None)
+            wanted.update(dict.fromkeys(var for var in node.inputs if var.scope is step.token))
+    return list(wanted), again[::-1]
+
+
+# The inputs are the first state, the arrays whose rows the steps take, and the outer values.
+SCAN = Op("scan", _scan_type, _scan, linearize=_scan_linearize, multiple=True)
+
+
+def _cond_type(predicate: Shaped, *outer: VarType, if_true: Graph, if_false: Graph) -> list[VarType]:
+    check_types("a condition", [_BOOL], [predicate])
+    for branch in (if_true, if_false):
+        check_types("a branch's arguments", types_of(branch.params), outer)
+    results = types_of(if_true.outputs)
+    check_types("the results of the two branches", results, types_of(if_false.outputs))
+    return results
+
+
+def emit_cond(predicate: Var, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> tuple[Var, ...]:
+    graphs, captured = share_captures(build_graph([], if_true), build_graph([], if_false))
+    return emit(COND, [predicate, *captured], if_true=graphs[0], if_false=graphs[1])
+
+
+def _cond_linearize(
+    inputs: Sequence[Var], active: Sequence[bool], *, if_true: Graph, if_false: Graph
+) -> tuple[Sequence[Var], Callable[[Cotangents], Cotangents]]:
+    """The backward pass runs the chosen branch again, since the two would save different values."""
+    predicate, *outer = inputs
+
+    def pull_back(cotangents: Cotangents) -> Cotangents:
+        def branch(graph: Graph) -> list[Var]:
+            found = or_zeros(linearize(graph, outer, active[1:])[1](cotangents), outer)
+            return [var for var, flag in zip(found, active[1:]) if flag]
+
+        found = iter(emit_cond(predicate, lambda: branch(if_true), lambda: branch(if_false)))
+        return [next(found) if flag else None for flag in active]
+
+    return emit(COND, inputs, if_true=if_true, if_false=if_false), pull_back
+
+
+COND = Op(
+    "cond",
+    _cond_type,
+    lambda predicate, *outer, if_true, if_false: (if_true if predicate else if_false)(*outer),
+    linearize=_cond_linearize,
+    multiple=True,
+)
+
+
+def _while_type(*inputs: VarType, condition: Graph, body: Graph) -> list[VarType]:
+    for graph in (condition, body):
+        check_types("a loop's arguments", types_of(graph.params), inputs)
+    check_types("a loop's condition", [_BOOL], types_of(condition.outputs))
+    check_types("a loop's state", inputs[: len(body.outputs)], types_of(body.outputs))
+    return types_of(body.outputs)
+
+
+def _while(*inputs: Any, condition: Subgraph, body: Subgraph) -> list[Any]:
+    count = len(body.graph.outputs)
+    state, outer = list(inputs[:count]), inputs[count:]
+    while condition(*state, *outer)[0]:
+        state = body(*state, *outer)
+    return state
+
+
+WHILE = Op("while_loop", _while_type, _while, multiple=True)

@@ -1,0 +1,72 @@
+"""NumPy 2's rules for bringing operands to one dtype and one shape."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedtypes.core.graph.builder import is_tracing
+from fedtypes.core.graph.dims import Dim, Shape
+from fedtypes.core.tensor.array import Array, TracedArray
+from fedtypes.core.tensor.operands import dims_of, dtype_error, lift, operand, shape_error, to_numpy
+from fedtypes.core.tensor.primitives.elementwise import cast
+from fedtypes.core.tensor.primitives.layout import broadcast, surely_differ
+from fedtypes.core.types.classes import to_dtype
+
+
+def is_weak(x: Array) -> bool:
+    """Whether `x` takes the dtype of the arrays that it meets, as a Python number does."""
+    return x.weak if isinstance(x, TracedArray) else type(x) in (int, float)
+
+
+def strong(x: Array) -> Array:
+    """`x` with a dtype of its own: a Python int becomes int32, and a float float32."""
+    if not is_weak(x):
+        return x
+    is_float = isinstance(x, float) or (isinstance(x, TracedArray) and x.dtype.kind == "f")
+    return convert(x, np.float32 if is_float else np.int32)
+
+
+def common_dtype(*operands: Array) -> np.dtype[Any]:
+    def stand_in(x: Array) -> Any:
+        if not is_weak(x):
+            return operand(x).dtype
+        return x.dtype.type(0).item() if isinstance(x, TracedArray) else type(x)(0)
+
+    stand_ins = [stand_in(x) for x in operands]
+    if len({np.result_type(x).kind in "US" for x in stand_ins}) > 1:
+        raise dtype_error("strings and numbers do not mix", *map(np.result_type, stand_ins))
+    return to_dtype(np.result_type(*stand_ins))
+
+
+def convert(x: Array, dtype: Any) -> Array:
+    """`x` as a strongly typed array of `dtype`."""
+    if isinstance(x, TracedArray):
+        return cast(TracedArray(x.variable), dtype)
+    array = to_numpy(x, dtype) if is_weak(x) else to_numpy(x).astype(dtype, copy=False)
+    return lift(array) if is_tracing() else array
+
+
+def common_size(sizes: Iterable[Dim]) -> Dim:
+    """The name under which sizes that must be equal go on: a known one, if there is any."""
+    return min(sizes, key=lambda size: not isinstance(size, int))
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    """The shape that these broadcast to. An unknown size never stretches."""
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        size = common_size([size for size in sizes if size != 1] or [1])
+        if any(other != 1 and surely_differ(size, other) for other in sizes):
+            raise shape_error("these shapes do not broadcast together", *shapes)
+        result.append(size)
+    return tuple(reversed(result))
+
+
+def broadcast_operands(operands: Sequence[Array]) -> list[Array]:
+    """Operands for an elementwise primitive, which takes scalars as they are."""
+    if any(isinstance(x, TracedArray) and not x.spec.ranked for x in operands):
+        return list(operands)
+    shape = common_shape(*map(dims_of, operands))
+    return [broadcast(x, shape) if dims_of(x) else x for x in operands]

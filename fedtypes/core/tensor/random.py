@@ -1,0 +1,111 @@
+"""Counter-based random numbers. A key is a `uint64` scalar, and the same key gives the same numbers."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.dims import Shape
+from fedtypes.core.tensor.array import Array, as_dim, as_shape
+from fedtypes.core.tensor.functions import gather
+from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, operand
+from fedtypes.core.tensor.primitives.elementwise import THREEFRY
+from fedtypes.core.tensor.primitives.layout import iota, reshape
+from fedtypes.core.tensor.promotion import convert
+
+# Each use of a key counts from its own origin, so that no key derived from it equals bits drawn from it.
+_DRAWS, _SPLITS, _FOLDS = (np.uint64(use << 62) for use in range(3))
+
+
+def _hash(key: Array, counters: Array, use: np.uint64) -> Array:
+    key = operand(key)
+    if key.dtype != np.uint64 or dims_of(key):
+        found = f"{key.dtype}{dims.show(dims_of(key))}"
+        raise dtype_error(
+            "a key must be a uint64 scalar", found, hint="make one with `ft.ops.random.key(seed)`"
+        )
+    return apply(THREEFRY, key, counters ^ use)
+
+
+def _as_uint64(value: Array, what: str) -> Array:
+    value = np.uint64(value % 2**64) if type(value) is int else operand(value)
+    if value.dtype.kind not in "iu" or dims_of(value):
+        raise dtype_error(f"{what} must be one integer", f"{value.dtype}{dims.show(dims_of(value))}")
+    return convert(value, np.uint64)
+
+
+def _bits(key: Array, shape: Shape) -> Array:
+    return reshape(_hash(key, iota(dims.product(shape), np.uint64), _DRAWS), shape)
+
+
+def key(seed: Array) -> Array:
+    """The key for an integer seed."""
+    return _as_uint64(seed, "a seed")[()]
+
+
+def split(key: Array, num: int = 2) -> Array:
+    """An array of `num` independent keys."""
+    return _hash(key, iota(as_dim(num), np.uint64), _SPLITS)
+
+
+def fold_in(key: Array, data: Array) -> Array:
+    """An independent key for each integer `data`, such as the number of a round."""
+    return _hash(key, _as_uint64(data, "the data"), _FOLDS)
+
+
+def _unit(bits: Array, dtype: np.dtype[Any]) -> Array:
+    """A float in [0, 1) from the highest of 64 bits."""
+    if dtype.kind != "f":
+        raise dtype_error("random reals must be floats", dtype)
+    precision = np.finfo(dtype).nmant + 1
+    highest = convert(bits >> (64 - precision), np.int32 if precision < 32 else np.int64)
+    return convert(highest, dtype) * 2.0**-precision
+
+
+def uniform(
+    key: Array, shape: Any = (), dtype: Any = np.float32, minval: Array = 0, maxval: Array = 1
+) -> Array:
+    """Floats drawn evenly from `[minval, maxval)`."""
+    low, high = convert(minval, dtype), convert(maxval, dtype)
+    scaled = low + _unit(_bits(key, as_shape(shape)), np.dtype(dtype)) * (high - low)
+    return np.where(scaled < high, scaled, low)  # Rounding may reach the open end.
+
+
+def normal(key: Array, shape: Any = (), dtype: Any = np.float32) -> Array:
+    """Floats from the standard normal distribution, by the Box-Muller transform."""
+    dtype, sizes = np.dtype(dtype), as_shape(shape)
+    if dtype == np.float64:
+        first, second = (_unit(bits, dtype) for bits in _bits(key, (2, *sizes)))
+    else:
+        bits = _bits(key, sizes)
+        first, second = (_unit(x, dtype if dtype.kind != "f" else np.dtype("f4")) for x in (bits, bits << 32))
+    return convert(np.sqrt(-2 * np.log(1 - first)) * _sine(second - 0.5), dtype)
+
+
+def _sine(half_turns: Array) -> Array:
+    """`sin(pi * x)` on [-0.5, 0.5], by a series that every backend vectorises and rounds alike."""
+    angle = half_turns * math.pi
+    square, total = angle * angle, 0.0
+    for n in reversed(range(12 if angle.dtype == np.float64 else 7)):
+        total = total * square + (-1) ** n / math.factorial(2 * n + 1)
+    return angle * total
+
+
+def bernoulli(key: Array, p: Array = 0.5, shape: Any = None) -> Array:
+    """Booleans that are true with probability `p`, in the shape of `p` unless one is given."""
+    return _unit(_bits(key, dims_of(p) if shape is None else as_shape(shape)), np.dtype(np.float32)) < p
+
+
+def permutation(key: Array, x: Array) -> Array:
+    """The rows of `x` in random order, or for a size `x` the int32 numbers below it."""
+    is_size = not dims_of(x)
+    order = np.argsort(_bits(key, (as_dim(x),) if is_size else dims_of(x)[:1]), kind="stable")
+    return convert(order, np.int32) if is_size else gather(x, order)
+
+
+def epoch_order(key: np.ndarray, length: int, epoch: int) -> np.ndarray:
+    """The order in which a shuffled dataset gives its elements. It is never traced."""
+    # NumPy promises that this generator's raw stream never changes.
+    bits = np.random.Philox(key=np.array([key, epoch], np.uint64)).random_raw(length)
+    return np.argsort(bits, kind="stable")

@@ -1,0 +1,261 @@
+"""The five kinds of type. `==` is equivalence: it ignores the Python class of a struct."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from fedtypes.core.containers import Name, field_position
+from fedtypes.core.errors import Code, FedtypesTypeError
+
+STRING = np.dtype(np.str_)
+DTYPES: dict[str, np.dtype[Any]] = {
+    "bool": np.dtype(bool),
+    "str": STRING,
+    **{f"{kind}{n}": np.dtype(f"{kind}{n}") for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{f"float{n}": np.dtype(f"float{n}") for n in (16, 32, 64)},
+}
+_CANONICAL = {dtype: dtype for dtype in DTYPES.values()}
+_PYTHON_DTYPES = {int: DTYPES["int32"], float: DTYPES["float32"]}
+
+
+class Placement(enum.Enum):
+    """Where a federated value lives."""
+
+    SERVER = "SERVER"
+    CLIENTS = "CLIENTS"
+
+    def __str__(self) -> str:
+        return self.name
+
+    __repr__ = __str__
+
+
+SERVER, CLIENTS = Placement.SERVER, Placement.CLIENTS
+
+
+def invalid(message: str, hint: str | None = None) -> FedtypesTypeError:
+    return FedtypesTypeError(message, Code.INVALID_TYPE, hint=hint)
+
+
+def to_dtype(spec: Any) -> np.dtype[Any]:
+    """One of the supported dtypes. Strings of every length are one dtype."""
+    try:
+        dtype = np.dtype(object if spec is None else spec)
+    except (TypeError, ValueError):
+        raise invalid(f"{spec!r} is not a dtype") from None
+    if dtype.kind in "UST":
+        return STRING
+    if (known := _CANONICAL.get(dtype if dtype.isnative else dtype.newbyteorder("="))) is None:
+        raise invalid(f"the dtype {dtype} is not supported", f"use one of {', '.join(DTYPES)}")
+    return known
+
+
+def _to_shape(spec: Any) -> tuple[int | None, ...] | None:
+    if spec is None:
+        return None
+    try:
+        shape = tuple(None if size is None else operator.index(size) for size in spec)
+    except TypeError:
+        raise invalid(f"{spec!r} is not a shape", "give a list of sizes, as in [None, 784]") from None
+    if any(size is not None and size < 0 for size in shape):
+        raise invalid(f"the shape {list(shape)} has a negative size", "write None for an unknown size")
+    return shape
+
+
+def _to_type(spec: Any) -> Type:
+    if isinstance(spec, Type):
+        return spec
+    from fedtypes.core.types.conversion import to_type  # It builds the classes below.
+
+    return to_type(spec)
+
+
+class Type:
+    """The type of a value or of a computation."""
+
+    __slots__ = ()
+    _is_leaf: ClassVar[bool] = True  # Although types are attrs classes, they are not structs.
+
+    def is_assignable_from(self, other: Any) -> bool:
+        """Whether a value of type `other` may be used where this type is expected."""
+        from fedtypes.core.types.relations import differences
+
+        return next(differences(self, _to_type(other)), None) is None
+
+    def is_equivalent_to(self, other: Any) -> bool:
+        """Whether each of the two types is assignable from the other."""
+        return self == _to_type(other)
+
+    def is_identical_to(self, other: Any) -> bool:
+        """Whether the types are equivalent, and their structs are of the same Python classes."""
+        return identity(self) == identity(_to_type(other))
+
+    def check_assignable_from(self, other: Any) -> None:
+        """Raises, showing each difference, unless this type is assignable from `other`."""
+        from fedtypes.core.types.relations import check_assignable
+
+        check_assignable(self, _to_type(other), "the type is not assignable")
+
+    def check_equivalent_to(self, other: Any) -> None:
+        """Raises, showing each difference, unless the types are equivalent."""
+        from fedtypes.core.types.relations import check_equivalent
+
+        check_equivalent(self, _to_type(other), "the types are not equivalent")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+
+@attrs.frozen(repr=False, init=False)
+class TensorType(Type):
+    """An array. A size of None is unknown, and so is the rank if the shape is None."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] | None
+
+    def __init__(self, dtype: Any, shape: Iterable[int | None] | None = ()) -> None:
+        python = _PYTHON_DTYPES.get(dtype) if isinstance(dtype, type) else None
+        self.__attrs_init__(to_dtype(dtype) if python is None else python, _to_shape(shape))
+
+    def __str__(self) -> str:
+        name = "str" if self.dtype == STRING else self.dtype.name
+        if self.shape is None:
+            return f"{name}[...]"
+        sizes = ",".join("?" if size is None else str(size) for size in self.shape)
+        return f"{name}[{sizes}]" if sizes else name
+
+
+def _to_field(spec: Any) -> tuple[Name, Type]:
+    is_pair = isinstance(spec, tuple | list) and len(spec) == 2 and isinstance(spec[0], str | None)
+    name, member = spec if is_pair else (None, spec)
+    if name == "":
+        raise invalid("the name of a field must not be empty")
+    return name, _to_type(member)
+
+
+@attrs.frozen(repr=False, init=False)
+class StructType(Type):
+    """Fields in order, given as types or as `(name or None, type)` pairs.
+
+    It is read like its values: by attribute, name, index or unpacking. They have the class `container`.
+    """
+
+    _names: tuple[Name, ...]
+    _types: tuple[Type, ...]
+    _container: type | None = attrs.field(eq=False)
+
+    def __init__(self, elements: Iterable[Any], container: type | None = None) -> None:
+        if not isinstance(elements, Iterable) or isinstance(elements, str):
+            raise invalid(f"a struct type takes a list of fields, found {elements!r}")
+        specs = elements.items() if isinstance(elements, Mapping | StructType) else elements
+        fields = [_to_field(spec) for spec in specs]
+        names = [name for name, _ in fields if name is not None]
+        if len(set(names)) != len(names):
+            raise invalid(f"a struct has two fields named {max(names, key=names.count)!r}")
+        self.__attrs_init__(tuple(n for n, _ in fields), tuple(t for _, t in fields), container)
+
+    def items(self) -> list[tuple[Name, Type]]:
+        """The `(name or None, type)` pairs."""
+        return list(zip(self._names, self._types))
+
+    def __getitem__(self, key: str | int) -> Any:
+        return self._types[field_position(self._names, key)]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __iter__(self) -> Iterator[Type]:
+        return iter(self._types)
+
+    def __len__(self) -> int:
+        return len(self._types)
+
+    def __str__(self) -> str:
+        from fedtypes.core.types.notation import quote_name
+
+        return "<" + ",".join(f"{quote_name(n)}={t}" if n else str(t) for n, t in self.items()) + ">"
+
+
+@attrs.frozen(repr=False, init=False)
+class SequenceType(Type):
+    """Any number of elements, each a tensor or a struct of tensors."""
+
+    element: Type
+
+    def __init__(self, element: Any) -> None:
+        element = _to_type(element)
+        if contains(element, SequenceType | FederatedType | FunctionType):
+            raise invalid(f"the elements of a sequence must be tensors or structs of them, found {element}")
+        self.__attrs_init__(element)
+
+    def __str__(self) -> str:
+        return f"{self.element}*"
+
+
+@attrs.frozen(repr=False, init=False)
+class FunctionType(Type):
+    """A computation. Its parameter is None if it takes none."""
+
+    parameter: Type | None
+    result: Type
+
+    def __init__(self, parameter: Any, result: Any) -> None:
+        self.__attrs_init__(None if parameter is None else _to_type(parameter), _to_type(result))
+
+    def __str__(self) -> str:
+        return f"({'' if self.parameter is None else self.parameter} -> {self.result})"
+
+
+@attrs.frozen(repr=False, init=False)
+class FederatedType(Type):
+    """A value at the server, or one at each client. `all_equal` says that they all hold the same."""
+
+    member: Type
+    placement: Placement
+    all_equal: bool
+
+    def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
+        member = _to_type(member)
+        if not isinstance(placement, Placement):
+            raise invalid(f"{placement!r} is not a placement", "use ft.SERVER or ft.CLIENTS")
+        if contains(member, FederatedType | FunctionType):
+            raise invalid(f"a placed value cannot hold placed values or functions, found {member}")
+        if placement is SERVER and all_equal is False:
+            raise invalid("there is one server, so a value at SERVER is always all_equal")
+        self.__attrs_init__(member, placement, placement is SERVER or bool(all_equal))
+
+    def __str__(self) -> str:
+        return f"{self.member if self.all_equal else f'{{{self.member}}}'}@{self.placement}"
+
+
+def children(type_: Type) -> tuple[Type, ...]:
+    """The types directly inside `type_`."""
+    match type_:
+        case StructType():
+            return type_._types
+        case SequenceType(element):
+            return (element,)
+        case FederatedType(member):
+            return (member,)
+        case FunctionType(parameter, result):
+            return (result,) if parameter is None else (parameter, result)
+    return ()
+
+
+def contains(type_: Type, kind: Any) -> bool:
+    """Whether `type_`, or any type inside it, is an instance of `kind`."""
+    return isinstance(type_, kind) or any(contains(child, kind) for child in children(type_))
+
+
+def identity(type_: Type) -> tuple[Any, ...]:
+    """A key that is equal for identical types only."""
+    container = type_._container if isinstance(type_, StructType) else None
+    return (type_, container, *map(identity, children(type_)))

@@ -1,0 +1,127 @@
+"""Reads the notation in which types print."""
+
+import json
+import re
+
+from fedtypes.core.containers import Name
+from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.types.classes import (
+    DTYPES,
+    FederatedType,
+    FunctionType,
+    Placement,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    invalid,
+)
+
+MAX_DEPTH = 64
+_WORD = r"[\w/:]+(?:\.[\w/:]+)*"
+_TOKEN = re.compile(rf'->|\.\.\.|{_WORD}|"(?:[^"\\]|\\.)*"|\S')
+
+
+def quote_name(name: str) -> str:
+    """A field's name as it prints: in quotes if it would not read back without them."""
+    return name if re.fullmatch(_WORD, name) else json.dumps(name)
+
+
+def parse_type(text: str) -> Type:
+    """The inverse of `str` on types, as in `parse_type("{<x=float32[?,784],y=int32[?]>*}@CLIENTS")`."""
+    if not isinstance(text, str):
+        raise invalid(f"parse_type takes text, found {text!r}")
+    parser = _Parser(text)
+    parsed = parser.type(0)
+    parser.expect("")
+    return parsed
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.tokens = [(m.group(), m.start()) for m in _TOKEN.finditer(text)] + [("", len(text))] * 2
+        self.position = 0
+
+    def peek(self, ahead: int = 0) -> str:
+        return self.tokens[self.position + ahead][0]
+
+    def take(self) -> str:
+        self.position += 1
+        return self.peek(-1)
+
+    def accept(self, token: str) -> bool:
+        found = self.peek() == token
+        self.position += found
+        return found
+
+    def expect(self, token: str) -> None:
+        if not self.accept(token):
+            raise self.error(repr(token) if token else "the end")
+
+    def error(self, wanted: str) -> FedtypesTypeError:
+        token, column = self.tokens[self.position]
+        found = repr(token[:40]) if token else "the end"
+        return invalid(
+            f"cannot read the type {self.text[:200]!r}: expected {wanted} at column {column + 1}, found {found}"
+        )
+
+    def type(self, depth: int) -> Type:
+        if depth > MAX_DEPTH:
+            raise invalid(f"types nest at most {MAX_DEPTH} deep")
+        if self.accept("{"):
+            member = self.type(depth + 1)
+            self.expect("}")
+            self.expect("@")
+            return FederatedType(member, self.placement(), False)
+        parsed = self.struct(depth) if self.accept("<") else self.function_or_tensor(depth)
+        if self.accept("*"):
+            parsed = SequenceType(parsed)
+        return FederatedType(parsed, self.placement(), True) if self.accept("@") else parsed
+
+    def placement(self) -> Placement:
+        if self.peek() not in Placement.__members__:
+            raise self.error("SERVER or CLIENTS")
+        return Placement[self.take()]
+
+    def struct(self, depth: int) -> Type:
+        fields: list[tuple[Name, Type]] = []
+        while not self.accept(">"):
+            if fields:
+                self.expect(",")
+            fields.append((self.name(), self.type(depth + 1)))
+        return StructType(fields)
+
+    def name(self) -> Name:
+        if self.peek(1) != "=":
+            return None
+        try:
+            name: str = self.peek() if re.fullmatch(_WORD, self.peek()) else json.loads(self.peek())
+        except ValueError:
+            raise self.error("a name") from None
+        self.position += 2
+        return name
+
+    def function_or_tensor(self, depth: int) -> Type:
+        if self.accept("("):
+            parameter = None if self.peek() == "->" else self.type(depth + 1)
+            self.expect("->")
+            result = self.type(depth + 1)
+            self.expect(")")
+            return FunctionType(parameter, result)
+        if self.peek() not in DTYPES:
+            raise self.error("a type")
+        return TensorType(DTYPES[self.take()], self.shape() if self.accept("[") else ())
+
+    def shape(self) -> list[int | None] | None:
+        if self.accept("..."):
+            self.expect("]")
+            return None
+        sizes: list[int | None] = []
+        while not self.accept("]"):
+            if sizes:
+                self.expect(",")
+            if not re.fullmatch(r"\?|[0-9]{1,18}", self.peek()):
+                raise self.error("a size or '?'")
+            sizes.append(None if self.accept("?") else int(self.take()))
+        return sizes

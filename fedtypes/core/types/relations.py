@@ -1,0 +1,96 @@
+"""Assignability, found by walking two types together so that a mismatch has a path."""
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from fedtypes.core.containers import child_path
+from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.types.classes import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+)
+
+
+@attrs.frozen
+class Difference:
+    """A place where two types disagree."""
+
+    path: str
+    expected: Type
+    found: Type
+
+    def __str__(self) -> str:
+        return f"{self.path + ': ' if self.path else ''}expected {self.expected}, found {self.found}"
+
+
+def shape_fits(expected: Sequence[int | None] | None, found: Sequence[int | None] | None) -> bool:
+    """Whether every array of the shape `found` has the shape `expected`."""
+    if expected is None or found is None:
+        return expected is None
+    return len(expected) == len(found) and all(a is None or a == b for a, b in zip(expected, found))
+
+
+def differences(expected: Type, found: Type, path: str = "") -> Iterator[Difference]:
+    """Each reason why a `found` cannot be used where an `expected` is."""
+    match expected, found:
+        case TensorType(), TensorType() if expected.dtype == found.dtype:
+            if not shape_fits(expected.shape, found.shape):
+                yield Difference(path, expected, found)
+        case StructType(), StructType() if _names_fit(expected, found):
+            for index, ((name, wanted), given) in enumerate(zip(expected.items(), found)):
+                yield from differences(wanted, given, child_path(path, name, index))
+        case SequenceType(), SequenceType():
+            yield from differences(expected.element, found.element, path)
+        case FederatedType(), FederatedType() if (
+            expected.placement is found.placement and found.all_equal >= expected.all_equal
+        ):
+            yield from differences(expected.member, found.member, path)
+        case FunctionType(), FunctionType() if (expected.parameter is None) == (found.parameter is None):
+            if expected.parameter is not None and found.parameter is not None:
+                yield from differences(found.parameter, expected.parameter, child_path(path, "parameter", 0))
+            yield from differences(expected.result, found.result, child_path(path, "result", 0))
+        case _:
+            yield Difference(path, expected, found)
+
+
+def _names_fit(expected: StructType, found: StructType) -> bool:
+    return len(expected) == len(found) and all(b in (None, a) for a, b in zip(expected._names, found._names))
+
+
+def _placement(type_: Type) -> object:
+    return type_.placement if isinstance(type_, FederatedType) else None
+
+
+_PLACEMENT_HINTS: dict[tuple[object, object], str] = {
+    (CLIENTS, SERVER): "this value is at SERVER: send it with `federated_broadcast`",
+    (SERVER, CLIENTS): "this value is at CLIENTS: aggregate it, with `federated_mean` for example",
+    (SERVER, None): "this value has no placement: give it one with `federated_value(x, ft.SERVER)`",
+    (CLIENTS, None): "this value has no placement: give it one with `federated_value(x, ft.CLIENTS)`",
+    (None, SERVER): "this value is placed: apply the function with `federated_map`",
+    (None, CLIENTS): "this value is placed: apply the function with `federated_map`",
+}
+
+
+def mismatch(message: str, found: Sequence[Difference], notes: Sequence[str] = ()) -> FedtypesTypeError:
+    """The error that lists the differences, with a hint for the first."""
+    hint = _PLACEMENT_HINTS.get((_placement(found[0].expected), _placement(found[0].found)))
+    code = Code.PLACEMENT if hint else Code.MISMATCH
+    return FedtypesTypeError(message, code, hint=hint, details=[*map(str, found), *notes])
+
+
+def check_assignable(expected: Type, found: Type, message: str, notes: Sequence[str] = ()) -> None:
+    if listed := list(differences(expected, found)):
+        raise mismatch(message, listed, notes)
+
+
+def check_equivalent(expected: Type, found: Type, message: str) -> None:
+    check_assignable(expected, found, message)
+    if reverse := [Difference(d.path, d.found, d.expected) for d in differences(found, expected)]:
+        raise mismatch(message, reverse)

@@ -1,0 +1,45 @@
+"""What NumPy lacks, or never hands over to a traced array. All of it works on ordinary arrays too."""
+
+from fedtypes.core.language.transforms import cond, scan, while_loop
+from fedtypes.core.tensor.convolution import avg_pool2d, conv2d, max_pool2d
+from fedtypes.core.tensor.creation import arange, asarray, full, ones, zeros
+from fedtypes.core.tensor.functions import (
+    debug_print,
+    divide_no_nan,
+    gather,
+    index_update,
+    log_softmax,
+    one_hot,
+    relu,
+    scatter_add,
+    sigmoid,
+    softmax,
+    stop_gradient,
+)
+from fedtypes.ops import random
+
+__all__ = [
+    "arange",
+    "asarray",
+    "avg_pool2d",
+    "cond",
+    "conv2d",
+    "debug_print",
+    "divide_no_nan",
+    "full",
+    "gather",
+    "index_update",
+    "log_softmax",
+    "max_pool2d",
+    "one_hot",
+    "ones",
+    "random",
+    "relu",
+    "scan",
+    "scatter_add",
+    "sigmoid",
+    "softmax",
+    "stop_gradient",
+    "while_loop",
+    "zeros",
+]
