@@ -41,6 +41,8 @@ from fedtypes.core.types import (
 if TYPE_CHECKING:
     from fedtypes.runtime import LocalExecutor
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CLIENTS",
     "SERVER",

@@ -21,12 +21,20 @@ class Code(enum.Enum):
     LEAKED_TRACER = "FT009"
     GRADIENT = "FT010"
     TEMPLATE = "FT011"
+    LIMIT = "FT012"
     VALUE = "FT101"
     INDEX = "FT102"
     OVERFLOW = "FT103"
     COHORT = "FT104"
     ENDLESS = "FT105"
     CLIENT = "FT106"
+    PRIVACY = "FT107"
+    EXECUTOR = "FT108"
+    FORMAT = "FT201"  # A saved computation, checkpoint or lock file is damaged, or of another version.
+    CONFIG = "FT202"
+    DATA = "FT203"
+    STORAGE = "FT204"  # A file or folder cannot be read, written or locked.
+    MISSING_EXTRA = "FT205"
 
 
 class FedtypesError(Exception):
@@ -80,6 +88,12 @@ class FieldError(FedtypesTypeError, AttributeError, KeyError, IndexError):
     """A struct lacks a field. It is each error that Python's own lookups expect."""
 
     default_code = Code.FIELD
+
+
+class MissingExtraError(FedtypesValueError, ImportError):
+    """An optional dependency is not installed."""
+
+    default_code = Code.MISSING_EXTRA
 
 
 def from_client(error: Exception, position: int) -> FedtypesError:

@@ -1,0 +1,42 @@
+"""The `fedtypes` command. Each subcommand is a module here with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import fedtypes
+
+_COMMANDS = {
+    "check": "check the types, traffic and privacy rules of computations",
+    "show": "print or draw one computation",
+    "run": "train, from a config file or on the built-in digits",
+    "plot": "draw the curves of runs",
+}
+_MISUSE, _INTERRUPTED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line and gives its exit status."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="fedtypes", description=fedtypes.__doc__)
+    parser.add_argument("--version", action="version", version=f"fedtypes {fedtypes.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        if argv[:1] == [name]:  # Only this one is imported, so that `check` never loads the compiler.
+            module = importlib.import_module(f"{__name__}.{name}")
+            command.description = module.__doc__
+            command.set_defaults(run_command=module.run)
+            module.add_arguments(command)
+    args = parser.parse_args(argv)
+    try:
+        status: int = args.run_command(args)
+    except fedtypes.FedtypesError as error:
+        print(error, file=sys.stderr)
+        return _MISUSE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status
