@@ -1,0 +1,231 @@
+"""`ClientData`: a dataset for each of many clients."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from fedtypes.core.data import streams
+from fedtypes.core.data.dataset import Dataset
+from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.types.leaves import unflatten
+from fedtypes.core.types.relations import check_assignable
+from fedtypes.simulation.data.checks import check_count, check_positive, data_error, generator, suggestion
+from fedtypes.simulation.data.ids import as_id, distinct_ids, group_by_id, number_values
+from fedtypes.simulation.data.sources import OnDemand, Rows, check_dataset, columns_of, offsets_of
+
+Step = Callable[[Dataset], Dataset]
+
+
+class ClientData:
+    """A dataset for each of many clients, made when it is asked for. Make one with a `from_` method."""
+
+    def __init__(self, ids: tuple[str, ...], source: Rows | OnDemand, steps: tuple[Step, ...] = ()) -> None:
+        if not isinstance(source, Rows | OnDemand):
+            raise FedtypesTypeError("make client data with a method such as `ClientData.from_arrays`")
+        if not ids:
+            raise data_error("the data has no clients")
+        self._ids, self._source, self._steps = ids, source, steps
+
+    @staticmethod
+    def from_arrays(arrays: Any, client_ids: Any = None, *, client_column: str | None = None) -> ClientData:
+        """Groups the rows of a struct of arrays by client. Memory-mapped arrays stay on disk.
+
+        Args:
+            client_ids: The client of each row.
+            client_column: Or the key under which `arrays` holds that. With neither, all is one client's.
+        """
+        if client_column is not None:
+            if client_ids is not None or not isinstance(arrays, Mapping):
+                raise FedtypesTypeError("`client_column` needs a dict of arrays, and no `client_ids`")
+            if client_column not in arrays:
+                raise data_error(f"there is no array {client_column!r}", suggestion(client_column, arrays))
+            arrays = dict(arrays)
+            client_ids = arrays.pop(client_column)
+        element_type, columns = columns_of(arrays)
+        if client_ids is None:
+            return ClientData(("0",), Rows(element_type, columns, offsets_of([len(columns[0])])))
+        ids, rows, sizes = group_by_id(*number_values(client_ids))
+        if len(rows) != len(columns[0]):
+            raise data_error(f"there are {len(rows)} client ids for {len(columns[0])} rows")
+        return ClientData(ids, Rows.of(element_type, columns, rows, sizes))
+
+    @staticmethod
+    def from_partition(arrays: Any, partition: Sequence[Any]) -> ClientData:
+        """Gives the client `str(i)` the rows `partition[i]` of a struct of arrays."""
+        element_type, columns = columns_of(arrays)
+        parts = [np.asarray(part) for part in partition]
+        if any(part.ndim != 1 or (part.size and part.dtype.kind not in "iu") for part in parts):
+            raise FedtypesTypeError("a partition is a list that has an array of row numbers for each client")
+        rows = np.concatenate([np.zeros(0), *parts], dtype=np.int64, casting="unsafe")
+        if (outside := rows[(rows < 0) | (rows >= len(columns[0]))]).size:
+            raise data_error(f"the partition names row {outside[0]}, and there are {len(columns[0])} rows")
+        source = Rows.of(element_type, columns, rows, np.array([len(part) for part in parts]))
+        return ClientData(tuple(map(str, range(len(parts)))), source)
+
+    @staticmethod
+    def from_clients_and_fn(client_ids: Iterable[Any], dataset_fn: Callable[[str], Dataset]) -> ClientData:
+        """Calls `dataset_fn(client_id)` whenever a client's data is needed, perhaps from several threads."""
+        ids = distinct_ids(client_ids)
+        return ClientData(ids, OnDemand(ids, dataset_fn))
+
+    @functools.cached_property
+    def client_ids(self) -> list[str]:
+        """The clients' ids. A sampler's positions index this list."""
+        return list(self._ids)
+
+    @property
+    def client_sizes(self) -> np.ndarray:
+        """How many examples each client has before preprocessing, in the order of `client_ids`."""
+        return self._source.sizes()
+
+    @functools.cached_property
+    def element_type(self) -> Any:
+        """The type of each dataset's elements, after preprocessing."""
+        return self._dataset(0).element_type
+
+    def create_dataset_for_client(self, client_id: str) -> Dataset:
+        """One client's dataset."""
+        return self._dataset(self._position(client_id))
+
+    def datasets(self, client_ids: Iterable[str] | None = None) -> Sequence[Dataset]:
+        """The cohort of these clients, or of all. Each dataset is made when its turn comes."""
+        if isinstance(client_ids, str):
+            raise FedtypesTypeError(f"expected a list of client ids, found the text {client_ids!r}")
+        everyone = range(len(self._ids))
+        return Cohort(self, everyone if client_ids is None else [self._position(i) for i in client_ids])
+
+    def create_dataset_from_all_clients(self, seed: int | None = None) -> Dataset:
+        """The clients' datasets one after another: in the order of `client_ids`, or in one that `seed` fixes."""
+        source, count = self._source, len(self._ids)
+        if isinstance(source, Rows) and not self._steps and seed is None:
+            return source.view(0, count)
+        parts = []
+        for i in range(count) if seed is None else generator(seed, "all clients").permutation(count):
+            dataset = self._preprocessed(
+                source.view(i, i + 1) if isinstance(source, Rows) else source.dataset(i)
+            )
+            if dataset.element_type is not self.element_type:
+                check_assignable(self.element_type, dataset.element_type, f"client {self._ids[i]!r} differs")
+            parts.append(dataset._stream.finite())
+        return Dataset(self.element_type, streams.concatenate(parts))
+
+    def preprocess(self, preprocess_fn: Step) -> ClientData:
+        """The same clients, with `preprocess_fn(dataset)` in place of each dataset."""
+        if not callable(preprocess_fn):
+            raise FedtypesTypeError(f"`preprocess` needs a function of a dataset, found {preprocess_fn!r}")
+        return ClientData(self._ids, self._source, (*self._steps, preprocess_fn))
+
+    def to_arrays(self) -> Any:
+        """All examples before preprocessing, client after client, as a struct of read-only arrays."""
+        rows = self._rows("`to_arrays`")
+        columns = [column[slice(None) if rows.order is None else rows.order] for column in rows.columns]
+        for column in columns:
+            column.flags.writeable = False
+        return unflatten(rows.element_type, columns)
+
+    def train_test_split(
+        self, test_fraction: float = 0.2, *, shuffle: bool = True, seed: int = 0
+    ) -> tuple[ClientData, ClientData]:
+        """Holds out a fraction of each client's examples: random ones, or without `shuffle` the last.
+
+        Both parts have all clients, and each client keeps at least one example for training.
+        """
+        rows = self._rows("`train_test_split`")
+        sizes = rows.sizes()
+        # Rounding the running total keeps the overall fraction right even if all clients are tiny.
+        held = np.diff(np.round(rows.offsets * check_positive("test_fraction", test_fraction, 1)))
+        held = np.minimum(held, np.maximum(sizes - 1, 0)).astype(np.int64)
+        if not held.any():
+            raise data_error(
+                f"the clients have too few examples to hold out {test_fraction} of them",
+                "hold out whole clients with `train_test_client_split`",
+            )
+        is_test = np.arange(sizes.sum()) >= np.repeat(rows.offsets[1:] - held, sizes)
+        if shuffle:
+            owners = np.repeat(np.arange(len(sizes)), sizes)
+            is_test = is_test[np.argsort(owners + generator(seed, "split").random(len(owners)) / 2)]
+        return self._split(rows, is_test, (self._ids, sizes - held), (self._ids, held))
+
+    def train_test_client_split(self, num_test_clients: int, seed: int = 0) -> tuple[ClientData, ClientData]:
+        """Holds out whole clients, chosen at random."""
+        count = len(self._ids)
+        if check_count("num_test_clients", num_test_clients) >= count:
+            raise data_error(f"holding out {num_test_clients} of {count} clients leaves none for training")
+        is_test = generator(seed, "client split").permutation(count) < num_test_clients
+        train, test = (tuple(self._ids[i] for i in np.flatnonzero(mask)) for mask in (~is_test, is_test))
+        source = self._source
+        if isinstance(source, OnDemand):
+            return (
+                ClientData(train, OnDemand(train, source.make), self._steps),
+                ClientData(test, OnDemand(test, source.make), self._steps),
+            )
+        sizes = source.sizes()
+        return self._split(
+            source, np.repeat(is_test, sizes), (train, sizes[~is_test]), (test, sizes[is_test])
+        )
+
+    def __repr__(self) -> str:
+        return f"ClientData({len(self._ids)} clients, {self.element_type}*)"
+
+    def _split(
+        self, rows: Rows, is_test: np.ndarray, *parts: tuple[tuple[str, ...], np.ndarray]
+    ) -> tuple[ClientData, ClientData]:
+        (train_ids, train_sizes), (test_ids, test_sizes) = parts
+        train = rows.take(np.flatnonzero(~is_test), train_sizes)
+        test = rows.take(np.flatnonzero(is_test), test_sizes)
+        return ClientData(train_ids, train, self._steps), ClientData(test_ids, test, self._steps)
+
+    def _rows(self, user: str) -> Rows:
+        if isinstance(self._source, OnDemand):
+            raise FedtypesTypeError(f"{user} needs data that is held in arrays, and a function makes this")
+        return self._source
+
+    @functools.cached_property
+    def _positions(self) -> dict[str, int]:
+        return {client_id: position for position, client_id in enumerate(self._ids)}
+
+    def _position(self, client_id: Any) -> int:
+        position = self._positions.get(as_id(client_id))
+        if position is None:
+            raise data_error(
+                f"there is no client {client_id!r}", suggestion(str(client_id), self._ids[:1000])
+            )
+        return position
+
+    def _dataset(self, position: int) -> Dataset:
+        return self._preprocessed(self._source.dataset(position))
+
+    def _preprocessed(self, dataset: Dataset) -> Dataset:
+        for step in self._steps:
+            dataset = check_dataset(step(dataset), "the function given to `preprocess`")
+        return dataset
+
+
+class Cohort(Sequence[Dataset]):
+    """The datasets of some clients, each made when it is fetched."""
+
+    def __init__(self, data: ClientData, positions: Sequence[int]) -> None:
+        self._data, self._positions = data, positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @overload
+    def __getitem__(self, index: int) -> Dataset: ...
+    @overload
+    def __getitem__(self, index: slice) -> Cohort: ...
+    def __getitem__(self, index: int | slice) -> Dataset | Cohort:
+        if isinstance(index, slice):
+            return Cohort(self._data, self._positions[index])
+        return self._data._dataset(self._positions[index])
+
+    def __iter__(self) -> Iterator[Dataset]:
+        # The inherited method would take an IndexError in a user's function for the end.
+        return map(self._data._dataset, self._positions)
+
+    def __repr__(self) -> str:
+        return f"Cohort({len(self)} clients)"

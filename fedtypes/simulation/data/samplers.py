@@ -1,0 +1,81 @@
+"""Samplers choose each round's cohort.
+
+A cohort is a pure function of the seed and the round's number, so a resumed run draws the same ones.
+"""
+
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from fedtypes.core.errors import FedtypesValueError
+from fedtypes.simulation.data.checks import check_count, check_positive, generator
+
+
+def _count(least: int, **options: Any) -> Any:
+    return attrs.field(validator=lambda _, field, value: check_count(field.name, value, least), **options)
+
+
+def _check_size(population: int, size: int) -> None:
+    if size > population:
+        raise FedtypesValueError(f"cannot sample {size} different clients from {population}")
+
+
+def _draw(random: np.random.Generator, population: int, size: int) -> np.ndarray:
+    return np.sort(random.choice(population, size, replace=False))
+
+
+@attrs.frozen
+class UniformSampler:
+    """Draws `size` different clients out of `population`, afresh in each round."""
+
+    kind: ClassVar[str] = "uniform"
+    population: int = _count(1)
+    size: int = _count(1)
+    seed: int = _count(0, default=0, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        _check_size(self.population, self.size)
+
+    def sample(self, round_num: int) -> np.ndarray:
+        """The positions of the round's clients, in rising order."""
+        random = generator(self.seed, self.kind, check_count("round_num", round_num, 0))
+        return _draw(random, self.population, self.size)
+
+
+@attrs.frozen
+class PoissonSampler:
+    """Takes each of `population` clients with probability `rate`, so a cohort may be empty."""
+
+    kind: ClassVar[str] = "poisson"
+    population: int = _count(1)
+    rate: float = attrs.field(validator=lambda _, __, rate: check_positive("rate", rate, 1, inclusive=True))
+    seed: int = _count(0, default=0, kw_only=True)
+
+    def sample(self, round_num: int) -> np.ndarray:
+        """The positions of the round's clients, in rising order."""
+        random = generator(self.seed, self.kind, check_count("round_num", round_num, 0))
+        # The same distribution as a coin for each client, at a cost that follows the cohort.
+        return _draw(random, self.population, int(random.binomial(self.population, self.rate)))
+
+
+@attrs.frozen
+class EpochSampler:
+    """Takes `size` clients a round, and none twice in an epoch, as private tree aggregation requires.
+
+    An epoch is `population // size` rounds, and the first starts with round 1. Each has a new order.
+    """
+
+    kind: ClassVar[str] = "epoch"
+    population: int = _count(1)
+    size: int = _count(1)
+    seed: int = _count(0, default=0, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        _check_size(self.population, self.size)
+
+    def sample(self, round_num: int) -> np.ndarray:
+        """The positions of the round's clients, in rising order."""
+        epoch, turn = divmod(check_count("round_num", round_num) - 1, self.population // self.size)
+        order = generator(self.seed, self.kind, epoch).permutation(self.population)
+        return np.sort(order[turn * self.size : (turn + 1) * self.size])

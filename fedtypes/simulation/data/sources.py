@@ -1,0 +1,103 @@
+"""Where clients' examples are kept. A source knows its clients by position."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedtypes.core.data.dataset import Dataset
+from fedtypes.core.data.streams import Table
+from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.types import Type
+
+
+def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Where each of the groups with these sizes starts, and where the last ends."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def is_mapped(array: Any) -> bool:
+    """Whether `array` is a view of a file."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
+def columns_of(arrays: Any) -> tuple[Type, tuple[np.ndarray, ...]]:
+    """The type of one row of a struct of arrays, and its arrays."""
+    dataset = Dataset.from_tensor_slices(arrays)
+    table = dataset._stream
+    assert isinstance(table, Table)
+    return dataset.element_type, tuple(table.columns)
+
+
+@attrs.frozen(eq=False)
+class Rows:
+    """Examples that are the rows of shared arrays.
+
+    Client `i` has the rows `order[offsets[i]:offsets[i + 1]]`. Arrays in memory are sorted by client once,
+    and need no `order`. Mapped ones stay on disk as they are.
+    """
+
+    element_type: Type
+    columns: tuple[np.ndarray, ...]
+    offsets: np.ndarray
+    order: np.ndarray | None = None
+
+    @staticmethod
+    def of(element_type: Type, columns: Sequence[np.ndarray], rows: np.ndarray, sizes: np.ndarray) -> Rows:
+        """The source whose clients have `sizes` of the `rows` each, in turn."""
+        offsets = offsets_of(sizes)
+        if np.all(np.diff(rows) == 1):
+            first = int(rows[0]) if len(rows) else 0
+            return Rows(element_type, tuple(column[first : first + len(rows)] for column in columns), offsets)
+        if any(map(is_mapped, columns)):
+            return Rows(element_type, tuple(columns), offsets, rows)
+        return Rows(element_type, tuple(column.take(rows, axis=0) for column in columns), offsets)
+
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def dataset(self, position: int) -> Dataset:
+        """One client's examples. They refer to no other rows, so they travel light."""
+        start, stop = self.offsets[position : position + 2].tolist()
+        rows = slice(start, stop) if self.order is None else self.order[start:stop]
+        return Dataset(
+            self.element_type, Table([column[rows] for column in self.columns], range(stop - start))
+        )
+
+    def view(self, start: int, stop: int) -> Dataset:
+        """The examples of a range of clients. Views share their columns, so they join without a copy."""
+        first, last = int(self.offsets[start]), int(self.offsets[stop])
+        rows = range(first, last) if self.order is None else self.order[first:last]
+        return Dataset(self.element_type, Table(self.columns, rows))
+
+    def take(self, examples: np.ndarray, sizes: np.ndarray) -> Rows:
+        """New clients that have `sizes` of these `examples`, which are numbered across the present clients."""
+        rows = examples if self.order is None else self.order[examples]
+        return Rows.of(self.element_type, self.columns, rows, sizes)
+
+
+@attrs.frozen(eq=False)
+class OnDemand:
+    """Examples that a function makes from a client's id."""
+
+    ids: Sequence[str]
+    make: Callable[[str], Dataset]
+
+    def sizes(self) -> np.ndarray:
+        return np.array([len(self.dataset(position)) for position in range(len(self.ids))], np.int64)
+
+    def dataset(self, position: int) -> Dataset:
+        return check_dataset(self.make(self.ids[position]), "the function that makes a client's data")
+
+
+def check_dataset(result: object, maker: str) -> Dataset:
+    """The `result` of a user's function, which must be a dataset."""
+    if not isinstance(result, Dataset):
+        raise FedtypesTypeError(f"{maker} must return an `ft.Dataset`, found a {type(result).__name__}")
+    return result
