@@ -82,4 +82,4 @@ def _scatter_gradient(g: Array, out: Array, x: Array, index: Array, updates: Arr
     return [apply(SCATTER, g, index, zeros_as(updates), add=False), None, np.where(won, picked, 0)]
 
 
-SCATTER = Op("scatter", _scatter_type, _scatter, _scatter_gradient)
+SCATTER: Op = Op("scatter", _scatter_type, _scatter, _scatter_gradient)

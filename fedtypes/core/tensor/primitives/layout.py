@@ -10,7 +10,7 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array
-from fedtypes.core.tensor.operands import apply, dims_of, ranked, same_dtype, shape_error, to_axis
+from fedtypes.core.tensor.operands import apply, dims_of, lift, ranked, same_dtype, shape_error, to_axis
 from fedtypes.core.types.classes import to_dtype
 
 
@@ -76,7 +76,8 @@ def broadcast(x: Array, shape: Shape) -> Array:
 
 
 def zeros_as(x: Array) -> Array:
-    return broadcast(np.zeros((), x.dtype), dims_of(x))
+    """Traced zeros of the dtype and shape of `x`."""
+    return broadcast(lift(np.zeros((), x.dtype)), dims_of(x))
 
 
 def _reshape_type(x: Shaped, *, shape: Shape) -> Shaped:
@@ -155,9 +156,10 @@ def _check_region(whole: Shape, part: Shape, starts: Shape, steps: tuple[int, ..
     if not len(whole) == len(part) == len(starts) == len(steps) or 0 in steps:
         raise shape_error("a slice needs a start, a size and a step for each axis", whole, part)
     for size, count, start, step in zip(_valid(whole), _valid(part), starts, steps):
-        if isinstance(size, int) and isinstance(count, int) and isinstance(start, int):
-            if count and not (0 <= start < size and 0 <= start + (count - 1) * step < size):
-                raise shape_error("the slice lies outside the array", whole, part)
+        if not (isinstance(size, int) and isinstance(count, int) and isinstance(start, int)):
+            continue
+        if count and not (0 <= start < size and 0 <= start + (count - 1) * step < size):
+            raise shape_error("the slice lies outside the array", whole, part)
 
 
 def _region(whole: Any, part: Any, starts: Any, steps: tuple[int, ...]) -> tuple[slice, ...]:
@@ -244,7 +246,7 @@ def _split_gradient(gs: list[Array], outs: list[Array], x: Array, *, axis: int, 
     return [apply(CONCATENATE, *[zeros_as(out) if g is None else g for g, out in zip(gs, outs)], axis=axis)]
 
 
-SPLIT = Op(
+SPLIT: Op = Op(
     "split",
     _split_type,
     lambda x, *, axis, sizes: np.split(x, list(itertools.accumulate(_valid_now(sizes)))[:-1], axis),

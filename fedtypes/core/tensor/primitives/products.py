@@ -65,7 +65,7 @@ def _windows(x: np.ndarray, *, sizes: tuple[int, ...], steps: tuple[int, ...]) -
     shape: Any = _windows_shape(x.shape, sizes, steps)
     if 0 in shape:
         return np.zeros(shape, x.dtype)
-    view = sliding_window_view(x, sizes, tuple(range(1, x.ndim - 1)))  # type: ignore[call-overload]
+    view = sliding_window_view(x, sizes, tuple(range(1, x.ndim - 1)))
     return np.moveaxis(view[(slice(None), *(slice(None, None, step) for step in steps))], x.ndim - 1, -1)
 
 
@@ -93,7 +93,7 @@ def _overlap_add(x: np.ndarray, *, shape: Any, sizes: tuple[int, ...], steps: tu
 
 
 # The transpose of `WINDOWS`.
-OVERLAP_ADD = Op(
+OVERLAP_ADD: Op = Op(
     "overlap_add",
     _overlap_add_type,
     _overlap_add,
@@ -112,7 +112,7 @@ def _max_window_type(x: Shaped) -> Shaped:
 
 def _max_window_gradient(g: Array, out: Array, x: Array) -> list[Array]:
     cells = list(np.ndindex(*x.dims[3:5]))
-    winner = np.int32(len(cells) - 1)
+    winner: Array = np.int32(len(cells) - 1)
     for position in reversed(range(len(cells) - 1)):
         row, column = cells[position]
         winner = np.where(x[:, :, :, row, column] == out, np.int32(position), winner)
