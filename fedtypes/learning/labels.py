@@ -1,0 +1,104 @@
+"""Lines labels and masks up with predictions, without ever broadcasting one against the other."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.core.errors import Code
+from fedtypes.core.graph.dims import Shape
+from fedtypes.core.tensor.array import Array
+from fedtypes.core.tensor.operands import dims_of, shape_error
+from fedtypes.core.tensor.primitives.effects import check
+from fedtypes.core.tensor.primitives.layout import ensure_shape, surely_differ
+
+
+def with_shape(x: Array, shape: Shape, message: str, hint: str | None = None) -> Array:
+    """`x`, which must have `shape`. Unknown sizes are compared when the data arrives."""
+    found = dims_of(x)
+    if len(found) != len(shape) or any(map(surely_differ, found, shape)):
+        raise shape_error(message, found, shape, hint=hint)
+    return ensure_shape(x, shape)
+
+
+def _aligned(y_true: Array, shape: Shape, message: str, hint: str | None = None) -> Array:
+    y_true = ft.ops.asarray(y_true)
+    found = dims_of(y_true)
+    if len(found) == len(shape) + 1 and found[-1] == 1:
+        y_true = y_true[..., 0]
+    elif len(found) == len(shape) - 1 and shape[-1] == 1:
+        y_true = y_true[..., None]
+    return with_shape(y_true, shape, message, hint)
+
+
+def class_labels(y_true: Array, y_pred: Array) -> Array:
+    """One label for each row of scores in `y_pred`."""
+    if len(dims_of(y_pred)) < 2:
+        raise shape_error("predictions need a batch axis and a last axis of classes", dims_of(y_pred))
+    hint = "one-hot labels go with `CategoricalCrossentropy` and `CategoricalAccuracy`"
+    is_one_hot = dims_of(y_true)[1:] == dims_of(y_pred)[1:]
+    message = "the labels must have the shape of the predictions less their last axis"
+    return _aligned(y_true, dims_of(y_pred)[:-1], message, hint if is_one_hot else None)
+
+
+def targets(y_true: Array, y_pred: Array) -> Array:
+    """One target for each element of `y_pred`, of its dtype."""
+    aligned = _aligned(y_true, dims_of(y_pred), "the labels must have the shape of the predictions")
+    return aligned.astype(np.result_type(y_pred.dtype, np.float16))
+
+
+def binary_targets(y_true: Array, y_pred: Array) -> Array:
+    """As `targets`, for labels that must lie in [0, 1]."""
+    y = targets(y_true, y_pred)
+    check(~((y < 0) | (y > 1)), "a binary label is out of range: it must lie in [0, 1]", Code.INDEX)
+    return y
+
+
+def expand_mask(mask: Array, values: Array) -> Array:
+    """A boolean for each element of `values`, from a mask over its first axes."""
+    mask = ft.ops.asarray(mask, bool)
+    hint = "a loss or metric must give a value for each step, and not their mean"
+    mask = with_shape(
+        mask, dims_of(values)[: mask.ndim], "the mask must cover the first axes of the values", hint
+    )
+    return np.broadcast_to(mask[(..., *[None] * (values.ndim - mask.ndim))], values.shape)
+
+
+class MeanSums(NamedTuple):
+    """A mean before its division, so that batches and clients can be added."""
+
+    total: Any
+    size: Any
+
+    @staticmethod
+    def of(values: Array, mask: Array | None = None) -> "MeanSums":
+        """The sum and the number of the values that `mask` keeps."""
+        values = ft.ops.asarray(values)
+        # Counts are integers, since float32 stops counting at 2**24.
+        dtype = np.result_type(values.dtype, np.float32) if values.dtype.kind == "f" else np.int64
+        values = values.astype(dtype)
+        if mask is None:
+            return MeanSums(np.sum(values), ft.ops.asarray(values.size, np.int64)[()])
+        kept = expand_mask(mask, values)
+        return MeanSums(np.sum(np.where(kept, values, 0)), np.sum(kept.astype(np.int64)))
+
+
+def ratio(total: Array, size: Array) -> Array:
+    """The mean that `MeanSums` stand for. It is 0 if nothing was counted."""
+    total = ft.ops.asarray(total)
+    dtype = total.dtype if total.dtype.kind == "f" else np.float32
+    return total.astype(dtype) / np.maximum(size, 1).astype(dtype)
+
+
+def count_rows(struct: Any) -> Array:
+    """The number of examples in a batch, or in a part of one, as an int64."""
+    return ft.ops.asarray(ft.ops.asarray(ft.tree_leaves(struct)[0]).shape[0], np.int64)[()]
+
+
+def batch_sums(values: Array, y_true: Any, mask: Array | None) -> MeanSums:
+    """The sums of what a loss or metric gave. A scalar is taken as the batch's mean, and weighs its rows."""
+    values = ft.ops.asarray(values)
+    if values.ndim or mask is not None:
+        return MeanSums.of(values, mask)
+    mean, rows = values.astype(np.result_type(values.dtype, np.float32)), count_rows(y_true)
+    return MeanSums(np.where(rows > 0, mean * rows.astype(mean.dtype), 0)[()], rows)

@@ -1,0 +1,109 @@
+"""Dense and embedding layers, and those that only reshape, activate or drop."""
+
+import math
+from typing import Any
+
+import attrs
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.tensor.array import Array
+from fedtypes.learning import activations, validation
+from fedtypes.learning.layers import base
+from fedtypes.learning.layers.base import Layer, LayerOutput, Weights
+
+
+@attrs.frozen
+class Dense(Layer):
+    """`activation(x @ kernel + bias)` on the last axis. The kernel is `[inputs, units]`."""
+
+    units: int = validation.count()
+    activation: Any = attrs.field(default=None, validator=base.is_activation)
+    use_bias: bool = True
+    kernel_initializer: Any = attrs.field(default="glorot_uniform", validator=base.is_initializer)
+    bias_initializer: Any = attrs.field(default="zeros", validator=base.is_initializer)
+
+    def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
+        kernel = (self.kernel_initializer, (base.input_size(self, input_type), self.units))
+        bias = (self.bias_initializer, (self.units,)) if self.use_bias else None
+        return base.make_weights(key, input_type, kernel=kernel, bias=bias)
+
+    def call(self, weights: Weights, x: Array) -> Array:
+        return base.finish(self, weights, x.astype(weights["kernel"].dtype) @ weights["kernel"])
+
+
+@attrs.frozen
+class Embedding(Layer):
+    """The row of `embeddings` for each token. With `mask_zero`, token 0 masks its step in later layers."""
+
+    input_dim: int = validation.count()
+    output_dim: int = validation.count()
+    embeddings_initializer: Any = attrs.field(default="uniform", validator=base.is_initializer)
+    mask_zero: bool = attrs.field(default=False, kw_only=True)
+    dtype: Any = attrs.field(default=np.float32, kw_only=True)
+
+    def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
+        table = (self.embeddings_initializer, (self.input_dim, self.output_dim))
+        return base.make_weights(key, ft.TensorType(self.dtype), embeddings=table)
+
+    def apply(
+        self, weights: Weights, x: Array, *, training: bool = False, key: Array = None, mask: Array = None
+    ) -> LayerOutput:
+        return LayerOutput(ft.ops.gather(weights["embeddings"], x), x != 0 if self.mask_zero else mask)
+
+
+@attrs.frozen
+class Activation(Layer):
+    """Applies a function, given as such or by its name."""
+
+    activation: Any = attrs.field(validator=base.is_activation)
+
+    def call(self, weights: Weights, x: Array) -> Array:
+        return activations.get(self.activation)(x)
+
+
+@attrs.frozen
+class Flatten(Layer):
+    """Joins all axes but the batch, in row-major order."""
+
+    def call(self, weights: Weights, x: Array) -> Array:
+        return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
+def _to_target_shape(given: Any) -> tuple[int, ...]:
+    shape = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(n, int | np.integer) and (n > 0 or n == -1) for n in shape) or shape.count(-1) > 1:
+        raise FedtypesValueError(
+            f"target_shape must be positive integers and at most one -1, found {given!r}"
+        )
+    return tuple(map(int, shape))
+
+
+@attrs.frozen
+class Reshape(Layer):
+    """Gives each example `target_shape`, in which one size may be -1."""
+
+    target_shape: tuple[int, ...] = attrs.field(converter=_to_target_shape)
+
+    def call(self, weights: Weights, x: Array) -> Array:
+        # The -1 is worked out from one example, so that it is known even if the batch size is not.
+        rest = math.prod(x.shape[1:]) // abs(math.prod(self.target_shape))
+        return x.reshape(x.shape[0], *(rest if size == -1 else size for size in self.target_shape))
+
+
+@attrs.frozen
+class Dropout(Layer):
+    """In training, zeroes each element with probability `rate`, and scales the others to keep the mean."""
+
+    rate: float = validation.fraction()
+
+    def apply(
+        self, weights: Weights, x: Array, *, training: bool = False, key: Array = None, mask: Array = None
+    ) -> LayerOutput:
+        if not training:
+            return LayerOutput(x, mask)
+        if key is None:
+            raise FedtypesTypeError("Dropout needs a key in training", hint="pass `key=`")
+        is_kept = ft.ops.random.bernoulli(key, 1 - self.rate, x.shape)
+        return LayerOutput(np.where(is_kept, x * (1 / (1 - self.rate)), 0), mask)

@@ -1,0 +1,141 @@
+"""Layers that standardize their input, and then scale it by `gamma` and shift it by `beta`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.tensor.array import Array
+from fedtypes.core.tensor.operands import to_axes, to_axis
+from fedtypes.learning import labels, validation
+from fedtypes.learning.layers import base
+from fedtypes.learning.layers.base import Layer, LayerOutput, Weights
+
+
+def moments(x: Array, axes: tuple[int, ...], mask: Array = None) -> tuple[Array, Array]:
+    """The mean and the biased variance over `axes`, which stay as axes of size 1, of what `mask` keeps."""
+    is_kept = None if mask is None else labels.expand_mask(mask, x)
+
+    def mean(values: Array) -> Array:
+        if is_kept is None:
+            return np.mean(values, axes, keepdims=True)
+        count = np.sum(is_kept.astype(x.dtype), axes, keepdims=True)
+        return np.sum(np.where(is_kept, values, 0), axes, keepdims=True) / np.maximum(count, 1)
+
+    average = mean(x)
+    return average, mean(np.square(x - average))
+
+
+def standardize(x: Array, mean: Array, variance: Array, epsilon: float) -> Array:
+    """`x` with the given mean and variance taken out."""
+    return (x - mean) * (1 / np.sqrt(variance + epsilon))
+
+
+def _along(weight: Array, axes: Sequence[int], x: Array) -> Array:
+    """A weight, shaped to broadcast against `x` along its `axes`."""
+    sizes = iter(weight.shape)
+    return weight.reshape([next(sizes) if axis in axes else 1 for axis in range(min(axes), x.ndim)])
+
+
+@attrs.frozen
+class _Normalization(Layer):
+    center: bool = attrs.field(default=True, kw_only=True)
+    scale: bool = attrs.field(default=True, kw_only=True)
+    beta_initializer: Any = attrs.field(default="zeros", validator=base.is_initializer, kw_only=True)
+    gamma_initializer: Any = attrs.field(default="ones", validator=base.is_initializer, kw_only=True)
+
+    def _make_weights(
+        self, key: Array, input_type: Any, shape: tuple[int, ...], **more: Any
+    ) -> dict[str, Array]:
+        gamma = (self.gamma_initializer, shape) if self.scale else None
+        beta = (self.beta_initializer, shape) if self.center else None
+        return base.make_weights(key, input_type, gamma=gamma, beta=beta, **more)
+
+    def _affine(self, weights: Weights, x: Array, axes: Sequence[int]) -> Array:
+        x = x * _along(weights["gamma"], axes, x) if self.scale else x
+        return x + _along(weights["beta"], axes, x) if self.center else x
+
+
+def _floats(x: Array) -> Array:
+    return x if x.dtype.kind == "f" else x.astype(np.float32)
+
+
+@attrs.frozen
+class BatchNormalization(_Normalization):
+    """Standardizes each channel: in training over the batch, and otherwise by moving averages of that.
+
+    The averages are non-trainable weights. A frozen layer uses them in training too.
+    """
+
+    statistics = ("moving_mean", "moving_variance")
+    axis: int = -1
+    momentum: float = validation.unit(0.99)
+    epsilon: float = validation.non_negative(1e-3)
+
+    def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
+        shape = (base.input_size(self, input_type, self.axis),)
+        return self._make_weights(
+            key, input_type, shape, moving_mean=("zeros", shape), moving_variance=("ones", shape)
+        )
+
+    def apply(
+        self, weights: Weights, x: Array, *, training: bool = False, key: Array = None, mask: Array = None
+    ) -> LayerOutput:
+        x, axis, updates = _floats(x), to_axis(self.axis, x.ndim), {}
+        if training and self.trainable:
+            mean, variance = moments(x, tuple(a for a in range(x.ndim) if a != axis), mask)
+            has_data = x.shape[0] > 0 if mask is None else np.any(mask)
+            for name, value in zip(self.statistics, (mean, variance)):
+                moved = self.momentum * weights[name] + (1 - self.momentum) * np.ravel(value)
+                updates[name] = np.where(has_data, moved, weights[name])
+        else:
+            mean, variance = (_along(weights[name], [axis], x) for name in self.statistics)
+        output = self._affine(weights, standardize(x, mean, variance, self.epsilon), [axis])
+        return LayerOutput(output, mask, updates)
+
+
+@attrs.frozen
+class LayerNormalization(_Normalization):
+    """Standardizes each example over `axis`, which may be several."""
+
+    axis: int | Sequence[int] = -1
+    epsilon: float = validation.non_negative(1e-3)
+
+    def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
+        axes = sorted(to_axes(self.axis, len(base.tensor_type(input_type).shape or ())))
+        return self._make_weights(key, input_type, tuple(base.input_size(self, input_type, a) for a in axes))
+
+    def call(self, weights: Weights, x: Array) -> Array:
+        x, axes = _floats(x), to_axes(self.axis, x.ndim)
+        return self._affine(weights, standardize(x, *moments(x, axes), self.epsilon), axes)
+
+
+def _check_groups(_: Any, field: Any, groups: Any) -> None:
+    validation.check_number("groups", groups, "a positive integer or -1", lambda n: n > 0 or n == -1, int)
+
+
+@attrs.frozen
+class GroupNormalization(_Normalization):
+    """Standardizes each example over each of `groups` runs of channels. With -1, each channel is a group."""
+
+    groups: int = attrs.field(default=32, converter=validation.to_python, validator=_check_groups)
+    axis: int = -1
+    epsilon: float = validation.non_negative(1e-3)
+
+    def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
+        channels = base.input_size(self, input_type, self.axis)
+        if channels % self.groups:
+            raise FedtypesTypeError(f"{channels} channels do not split into {self.groups} groups", Code.SHAPE)
+        return self._make_weights(key, input_type, (channels,))
+
+    def apply(
+        self, weights: Weights, x: Array, *, training: bool = False, key: Array = None, mask: Array = None
+    ) -> LayerOutput:
+        axis = to_axis(self.axis, x.ndim)
+        groups = x.shape[axis] if self.groups == -1 else self.groups
+        grouped = _floats(x).reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+        others = tuple(a for a in range(1, grouped.ndim) if a != axis)
+        output = standardize(grouped, *moments(grouped, others, mask), self.epsilon).reshape(x.shape)
+        return LayerOutput(self._affine(weights, output, [axis]), mask)

@@ -1,0 +1,191 @@
+"""Metrics, with the names and arguments that Keras gives them.
+
+A metric is a struct of sums, which batches and clients add up, and a last step that finalizes them.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.core.tensor.array import Array
+from fedtypes.core.tensor.operands import dims_of
+from fedtypes.core.tensor.primitives.gathers import check_index
+from fedtypes.learning import labels, losses, validation
+
+__all__ = [
+    "BinaryAccuracy",
+    "CategoricalAccuracy",
+    "MeanAbsoluteError",
+    "MeanMetricWrapper",
+    "MeanSquaredError",
+    "Metric",
+    "Precision",
+    "Recall",
+    "RootMeanSquaredError",
+    "SparseCategoricalAccuracy",
+    "SparseTopKCategoricalAccuracy",
+]
+
+
+class Metric(abc.ABC):
+    """A metric. A subclass has a `name`, and defines `sums` and `finalize`."""
+
+    name: str
+
+    @abc.abstractmethod
+    def sums(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> Any:
+        """The unfinalized metric of one batch: a struct of arrays that may be added to another batch's."""
+
+    @abc.abstractmethod
+    def finalize(self, sums: Any) -> Any:
+        """The metric's value, from the total of the sums."""
+
+    def __call__(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> Any:
+        """The metric's value on one batch."""
+        return self.finalize(self.sums(ft.ops.asarray(y_true), ft.ops.asarray(y_pred), mask))
+
+
+class _Mean(Metric):
+    """The mean of a value over all examples or steps that no mask hides. It is 0 if there are none."""
+
+    @abc.abstractmethod
+    def _values(self, y_true: Array, y_pred: Array) -> Array: ...
+
+    def sums(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> Any:
+        return labels.batch_sums(self._values(y_true, y_pred), y_true, mask)
+
+    def finalize(self, sums: Any) -> Array:
+        return labels.ratio(*sums)
+
+
+@attrs.frozen
+class MeanMetricWrapper(_Mean):
+    """The mean of `fn(y_true, y_pred)`, which gives a value for each example or step."""
+
+    fn: Callable[[Array, Array], Array]
+    name: str = attrs.Factory(lambda self: getattr(self.fn, "__name__", "mean"), takes_self=True)
+
+    def _values(self, y_true: Array, y_pred: Array) -> Array:
+        return self.fn(y_true, y_pred)
+
+
+@attrs.frozen
+class SparseCategoricalAccuracy(_Mean):
+    """How often the highest score is that of the integer label."""
+
+    name: str = "accuracy"
+
+    def _values(self, y_true: Array, y_pred: Array) -> Array:
+        label = check_index(labels.class_labels(y_true, y_pred), dims_of(y_pred)[-1])
+        return np.argmax(y_pred, axis=-1) == label
+
+
+@attrs.frozen
+class SparseTopKCategoricalAccuracy(_Mean):
+    """How often fewer than `k` classes score above the integer label."""
+
+    k: int = validation.count(5)
+    name: str = "top_k_accuracy"
+
+    def _values(self, y_true: Array, y_pred: Array) -> Array:
+        is_label = ft.ops.one_hot(labels.class_labels(y_true, y_pred), y_pred.shape[-1], bool)
+        score = np.sum(np.where(is_label, y_pred, 0), axis=-1)
+        return (np.sum(y_pred > score[..., None], axis=-1) < self.k) & ~np.isnan(score)
+
+
+@attrs.frozen
+class CategoricalAccuracy(_Mean):
+    """How often the highest score is that of the one-hot label."""
+
+    name: str = "accuracy"
+
+    def _values(self, y_true: Array, y_pred: Array) -> Array:
+        return np.argmax(y_pred, axis=-1) == np.argmax(labels.targets(y_true, y_pred), axis=-1)
+
+
+def _decisions(y_true: Array, y_pred: Array, threshold: float) -> tuple[Array, Array]:
+    return labels.binary_targets(y_true, y_pred) > 0.5, y_pred > threshold
+
+
+@attrs.frozen
+class BinaryAccuracy(_Mean):
+    """How often a prediction is above `threshold` just when its label is 1. For logits, use 0."""
+
+    name: str = "accuracy"
+    threshold: float = attrs.field(default=0.5, converter=float, kw_only=True)
+
+    def _values(self, y_true: Array, y_pred: Array) -> Array:
+        actual, predicted = _decisions(y_true, y_pred, self.threshold)
+        return actual == predicted
+
+
+@attrs.frozen
+class _TruePositiveShare(Metric):
+    thresholds: float = attrs.field(default=0.5, converter=float)
+
+    @abc.abstractmethod
+    def _among(self, actual: Array, predicted: Array) -> Array: ...
+
+    def sums(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> Any:
+        actual, predicted = _decisions(y_true, y_pred, self.thresholds)
+        among = self._among(actual, predicted)
+        return labels.MeanSums.of(
+            actual & predicted, among if mask is None else among & labels.expand_mask(mask, among)
+        )
+
+    def finalize(self, sums: Any) -> Array:
+        return labels.ratio(*sums)
+
+
+@attrs.frozen
+class Precision(_TruePositiveShare):
+    """Of the predictions above `thresholds`, the share whose label is 1."""
+
+    name: str = attrs.field(default="precision", kw_only=True)
+
+    def _among(self, actual: Array, predicted: Array) -> Array:
+        return predicted
+
+
+@attrs.frozen
+class Recall(_TruePositiveShare):
+    """Of the labels that are 1, the share whose prediction is above `thresholds`."""
+
+    name: str = attrs.field(default="recall", kw_only=True)
+
+    def _among(self, actual: Array, predicted: Array) -> Array:
+        return actual
+
+
+@attrs.frozen
+class MeanSquaredError(_Mean):
+    """The mean of `(prediction - y)**2`."""
+
+    name: str = "mean_squared_error"
+
+    def _values(self, y_true: Array, y_pred: Array) -> Array:
+        return losses.MeanSquaredError().call(y_true, y_pred)
+
+
+@attrs.frozen
+class RootMeanSquaredError(MeanSquaredError):
+    """The root of the mean of `(prediction - y)**2`."""
+
+    name: str = "root_mean_squared_error"
+
+    def finalize(self, sums: Any) -> Array:
+        return np.sqrt(labels.ratio(*sums))
+
+
+@attrs.frozen
+class MeanAbsoluteError(_Mean):
+    """The mean of `abs(prediction - y)`."""
+
+    name: str = "mean_absolute_error"
+
+    def _values(self, y_true: Array, y_pred: Array) -> Array:
+        return losses.MeanAbsoluteError().call(y_true, y_pred)

@@ -1,0 +1,238 @@
+"""A model: initial weights, and pure functions of weights and a batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.core.containers import describe, tree_like
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.tensor.array import Array
+from fedtypes.core.types.leaves import map_type
+from fedtypes.learning import labels
+from fedtypes.learning.batches import BatchLayout
+from fedtypes.learning.losses import Loss
+from fedtypes.learning.metrics import Metric
+from fedtypes.learning.weights import ModelWeights, by_name, conform, names_from_paths
+
+LossFunction = Callable[[Array, Array], Array]
+
+
+class ForwardOutput(NamedTuple):
+    """What a forward pass gives.
+
+    Attributes:
+        predictions: What the loss and the metrics compare with the labels.
+        mask: Booleans over the first axes of the predictions. False counts in neither loss nor metrics.
+        non_trainable: The new non-trainable weights. None leaves them as they are.
+        penalty: A scalar that is added to the batch's loss, such as a regularizer.
+    """
+
+    predictions: Any
+    mask: Array | None = None
+    non_trainable: Any = None
+    penalty: Array | None = None
+
+
+class BatchOutput(NamedTuple):
+    """What a model makes of one batch.
+
+    Attributes:
+        loss: The batch's mean loss.
+        num_examples: Its number of rows, as an int64.
+        metrics: Unfinalized metrics by name: sums, to add up and give to `Model.finalize_metrics`.
+        non_trainable: The non-trainable weights after the batch.
+    """
+
+    loss: Array
+    num_examples: Array
+    metrics: dict[str, Any]
+    non_trainable: Any
+
+
+class Model:
+    """Initial weights, a forward pass, a loss and metrics. It is type-checked when it is made.
+
+    Its methods are pure, and work on traced and on ordinary arrays.
+
+    Args:
+        initial_weights: A `ModelWeights`, or any other struct of arrays, which are then all trainable.
+        input_type: The type of a batch: a struct with the fields `x` and `y`, or a pair.
+        forward: `forward(weights, batch, *, training, key)` gives a `ForwardOutput`, or just the
+            predictions. `weights` is a `ModelWeights`.
+        loss: A `Loss`, or a function of labels and predictions that gives the loss of each example.
+        metrics: What to report besides `loss` and `num_examples`.
+        weight_names: A `ModelWeights` of names. By default a weight is named by its place in the struct.
+    """
+
+    def __init__(
+        self,
+        initial_weights: Any,
+        input_type: Any,
+        forward: Callable[..., Any],
+        loss: Loss | LossFunction,
+        metrics: Sequence[Metric] = (),
+        *,
+        weight_names: ModelWeights | None = None,
+    ) -> None:
+        self.initial_weights = _to_weights(initial_weights)
+        self.weight_names = _to_names(weight_names, self.initial_weights)
+        self._layout = BatchLayout.of(input_type)
+        self.input_type = self._layout.type
+        self.loss, self.metrics = _to_loss(loss), _to_metrics(metrics)
+        self._forward = forward
+        self._metrics_type = ft.numpy_computation(
+            lambda weights, batch: self.evaluate(weights, batch).metrics,
+            weights_type_from_model(self),
+            self.input_type,
+        ).type_signature.result
+
+    def forward(
+        self, weights: ModelWeights, batch: Any, *, training: bool = False, key: Array = None
+    ) -> ForwardOutput:
+        """The predictions, their mask if any, and the new non-trainable weights."""
+        return self._run(weights, self._layout.conform(batch), training, key)
+
+    def _run(self, weights: ModelWeights, batch: Any, training: bool, key: Array) -> ForwardOutput:
+        weights, key = conform(weights, self.initial_weights), ft.ops.random.key(0) if key is None else key
+        output = self._forward(weights, batch, training=training, key=key)
+        if output is None:
+            raise FedtypesTypeError("the forward pass returned None", hint="return the predictions")
+        if not isinstance(output, ForwardOutput):
+            output = ForwardOutput(output)
+        if output.non_trainable is None:
+            return output._replace(non_trainable=weights.non_trainable)
+        return output._replace(
+            non_trainable=conform(output.non_trainable, self.initial_weights.non_trainable)
+        )
+
+    def predict(self, weights: ModelWeights, x: Any) -> Any:
+        """The predictions for a batch of inputs, in inference mode."""
+        return self._run(weights, self._layout.unlabelled(x), False, None).predictions
+
+    def evaluate(
+        self, weights: ModelWeights, batch: Any, *, training: bool = False, key: Array = None
+    ) -> BatchOutput:
+        """The loss and the metrics of one batch, by default in inference mode."""
+        batch = self._layout.conform(batch)
+        return self._score(self._run(weights, batch, training, key), batch)
+
+    def loss_and_gradients(
+        self, weights: ModelWeights, batch: Any, *, key: Array = None
+    ) -> tuple[BatchOutput, Any]:
+        """One batch in training mode, and the gradient of its loss for `weights.trainable`.
+
+        `key` drives dropout and the like, so give each batch its own.
+        """
+
+        weights = conform(weights, self.initial_weights)
+
+        def objective(trainable: Any) -> tuple[Array, BatchOutput]:
+            output = self.evaluate(
+                ModelWeights(trainable, weights.non_trainable), batch, training=True, key=key
+            )
+            return output.loss, output
+
+        gradients, output = ft.grad(objective, has_aux=True)(weights.trainable)
+        return output, gradients
+
+    def _score(self, output: ForwardOutput, batch: Any) -> BatchOutput:
+        """Compares the result of a forward pass with the labels of its batch."""
+        y = self._layout.labels(batch)
+        values = (self.loss.call if isinstance(self.loss, Loss) else self.loss)(y, output.predictions)
+        total, size = labels.batch_sums(values, y, output.mask)
+        loss = labels.ratio(total, size)
+        if output.penalty is not None:
+            loss, total = loss + output.penalty, total + output.penalty * size.astype(total.dtype)
+        rows = labels.count_rows(self._layout.inputs(batch))
+        sums = {metric.name: metric.sums(y, output.predictions, output.mask) for metric in self.metrics}
+        sums = {"loss": labels.MeanSums(total, size), **sums, "num_examples": rows}
+        return BatchOutput(loss, rows, sums, output.non_trainable)
+
+    def zero_metrics(self) -> dict[str, Any]:
+        """The unfinalized metrics of no data, to which those of batches are added."""
+        zeros: dict[str, Any] = map_type(_zeros, self._metrics_type)
+        return zeros
+
+    def finalize_metrics(self, sums: Any) -> dict[str, Any]:
+        """`loss`, each metric and `num_examples`, from the total of unfinalized metrics."""
+        finalized = {metric.name: metric.finalize(sums[metric.name]) for metric in self.metrics}
+        return {"loss": labels.ratio(*sums["loss"]), **finalized, "num_examples": sums["num_examples"]}
+
+    def weights_by_name(self, weights: ModelWeights) -> dict[str, Array]:
+        """Each weight under its name, the trainable ones first."""
+        return by_name(self.weight_names, conform(weights, self.initial_weights))
+
+    def weights_from_names(self, named: Mapping[str, Array]) -> ModelWeights:
+        """The inverse of `weights_by_name`."""
+        names = ft.tree_leaves(self.weight_names)
+        if set(named) != set(names):
+            missing, unknown = sorted(set(names) - set(named)), sorted(set(named) - set(names))
+            raise FedtypesValueError(
+                f"the names do not match the model's: missing {missing}, unknown {unknown}"
+            )
+        ordered = conform(dict(named), self.weights_by_name(self.initial_weights))
+        weights: ModelWeights = tree_like(self.initial_weights, ordered.values())
+        return weights
+
+
+def weights_type_from_model(model: Model) -> ft.StructType:
+    """The type of the model's `ModelWeights`."""
+    if not isinstance(model, Model):
+        raise FedtypesTypeError(f"expected a Model, found {describe(model)}")
+    weights_type: ft.StructType = ft.type_from_tensors(model.initial_weights)
+    return weights_type
+
+
+def _zeros(type_: Any) -> Array:
+    return np.zeros(type_.shape, type_.dtype)[()]
+
+
+def _to_weights(given: Any) -> ModelWeights:
+    def own(leaf: Array) -> np.ndarray:
+        array = np.array(leaf, ft.type_from_tensors(leaf).dtype)
+        array.flags.writeable = False
+        return array
+
+    weights: ModelWeights = ft.tree_map(
+        own, given if isinstance(given, ModelWeights) else ModelWeights(given)
+    )
+    if any(leaf.dtype.kind != "f" for leaf in ft.tree_leaves(weights.trainable)):
+        raise FedtypesTypeError(
+            f"trainable weights must be floats, found {ft.type_from_tensors(weights.trainable)}"
+        )
+    return weights
+
+
+def _to_names(given: ModelWeights | None, weights: ModelWeights) -> ModelWeights:
+    names: ModelWeights = (
+        names_from_paths(weights) if given is None else ft.tree_map(lambda _, name: name, weights, given)
+    )
+    _check_distinct(ft.tree_leaves(names), "weights")
+    return names
+
+
+def _to_loss(loss: Any) -> Loss | LossFunction:
+    if isinstance(loss, type) or not callable(loss):
+        raise FedtypesTypeError(
+            f"expected a loss, found {loss!r}", hint="write `losses.MeanSquaredError()` or the like"
+        )
+    checked: LossFunction = loss
+    return checked
+
+
+def _to_metrics(metrics: Any) -> tuple[Metric, ...]:
+    if not isinstance(metrics, list | tuple | None) or not all(isinstance(m, Metric) for m in metrics or ()):
+        hint = (
+            "write `[metrics.SparseCategoricalAccuracy()]`, or wrap a function in `metrics.MeanMetricWrapper`"
+        )
+        raise FedtypesTypeError(f"expected a list of metrics, found {metrics!r}", hint=hint)
+    _check_distinct(["loss", "num_examples", *(metric.name for metric in metrics or ())], "metrics")
+    return tuple(metrics or ())
+
+
+def _check_distinct(names: list[str], what: str) -> None:
+    if len(set(names)) != len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise FedtypesValueError(f"two {what} are called {repeated!r}", hint="give one of them another name")

@@ -1,0 +1,263 @@
+"""Optimizers, for clients and for the server. They are pure, and work on traced and on ordinary arrays."""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.tensor.array import Array, TracedArray
+from fedtypes.core.tensor.operands import dims_of
+from fedtypes.core.types.leaves import map_type
+from fedtypes.learning import validation
+from fedtypes.learning.labels import with_shape
+
+__all__ = [
+    "Optimizer",
+    "build_adagrad",
+    "build_adam",
+    "build_adamw",
+    "build_rmsprop",
+    "build_sgdm",
+    "build_yogi",
+    "schedule_learning_rate",
+]
+
+
+class Optimizer(abc.ABC):
+    """Two pure functions over an explicit state."""
+
+    @abc.abstractmethod
+    def initialize(self, weights_type: Any) -> Any:
+        """The first state, for weights of that type."""
+
+    @abc.abstractmethod
+    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        """The state and the weights after one step."""
+
+    def with_learning_rate(self, learning_rate: Array) -> "Optimizer":
+        """The same optimizer at another rate, which may be traced. Only schedules need it."""
+        raise FedtypesTypeError(
+            f"the rate of {type(self).__name__} cannot be changed", hint="define `with_learning_rate` on it"
+        )
+
+
+def _filled(weights_type: Any, value: float) -> Any:
+    def fill(leaf: Any) -> Array:
+        if not isinstance(leaf, ft.TensorType) or leaf.shape is None or None in leaf.shape:
+            raise FedtypesTypeError(f"an optimizer's weights must be tensors of known shape, found {leaf}")
+        return ft.ops.full(leaf.shape, value, leaf.dtype)
+
+    return map_type(fill, ft.to_type(weights_type))
+
+
+def _like(weight: Array, gradient: Array) -> Array:
+    if weight.dtype.kind != "f":
+        raise FedtypesTypeError(f"an optimizer's weights must be floats, found {weight.dtype}")
+    gradient = ft.ops.asarray(gradient, weight.dtype)
+    return with_shape(gradient, dims_of(weight), "a gradient must have the shape of its weight")
+
+
+def _check_rate(_: Any, field: Any, rate: Any) -> None:
+    if not (isinstance(rate, TracedArray) and rate.ndim == 0):
+        validation.check_number(
+            field.name, rate, "a finite number that is not negative", lambda x: 0 <= x < math.inf
+        )
+
+
+@attrs.frozen(eq=False)
+class _Descent(Optimizer):
+    """Subtracts the learning rate times a direction."""
+
+    learning_rate: Array = attrs.field(converter=validation.to_python, validator=_check_rate)
+
+    @abc.abstractmethod
+    def _direction(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        """The next state, and the direction."""
+
+    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        weights = ft.tree_map(ft.ops.asarray, weights)
+        state, direction = self._direction(state, weights, ft.tree_map(_like, weights, gradients))
+        return state, ft.tree_map(
+            lambda w, d: w - ft.ops.asarray(self.learning_rate, w.dtype) * d, weights, direction
+        )
+
+    def with_learning_rate(self, learning_rate: Array) -> Optimizer:
+        return attrs.evolve(self, learning_rate=learning_rate)
+
+
+def _decayed(direction: Any, weights: Any, weight_decay: float | None) -> Any:
+    if weight_decay is None:
+        return direction
+    return ft.tree_map(lambda d, w: d + weight_decay * w, direction, weights)
+
+
+def _moving_average(decay: float, average: Array, value: Array) -> Array:
+    return decay * average + (1 - decay) * value
+
+
+@attrs.frozen(eq=False)
+class _Sgdm(_Descent):
+    momentum: float | None = validation.unit(None)
+    weight_decay: float | None = validation.non_negative(None)
+
+    def initialize(self, weights_type: Any) -> Any:
+        return () if self.momentum is None else {"accumulator": _filled(weights_type, 0)}
+
+    def _direction(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        gradients = _decayed(gradients, weights, self.weight_decay)
+        if self.momentum is None:
+            return state, gradients
+        m = ft.tree_map(lambda m, g: self.momentum * m + g, state["accumulator"], gradients)
+        return {"accumulator": m}, m
+
+
+@attrs.frozen(eq=False)
+class _Adagrad(_Descent):
+    initial_preconditioner_value: float = validation.non_negative()
+    epsilon: float = validation.non_negative()
+
+    def initialize(self, weights_type: Any) -> Any:
+        return {"preconditioner": _filled(weights_type, self.initial_preconditioner_value)}
+
+    def _direction(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        v = ft.tree_map(lambda v, g: v + g * g, state["preconditioner"], gradients)
+        direction = ft.tree_map(lambda g, v: ft.ops.divide_no_nan(g, np.sqrt(v + self.epsilon)), gradients, v)
+        return {"preconditioner": v}, direction
+
+
+@attrs.frozen(eq=False)
+class _RmsProp(_Descent):
+    decay: float = validation.unit()
+    epsilon: float = validation.non_negative()
+
+    def initialize(self, weights_type: Any) -> Any:
+        return {"preconditioner": _filled(weights_type, 0)}
+
+    def _direction(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        v = ft.tree_map(
+            lambda v, g: _moving_average(self.decay, v, g * g), state["preconditioner"], gradients
+        )
+        direction = ft.tree_map(lambda g, v: ft.ops.divide_no_nan(g, np.sqrt(v) + self.epsilon), gradients, v)
+        return {"preconditioner": v}, direction
+
+
+def _one_minus_power(base: float, exponent: Array) -> Array:
+    """`1 - base**exponent`, which written so would lose most of its digits in float32."""
+    return -np.expm1(exponent * (math.log(base) if base else -math.inf))
+
+
+@attrs.frozen(eq=False)
+class _Adam(_Descent):
+    beta_1: float = validation.fraction()
+    beta_2: float = validation.fraction()
+    epsilon: float = validation.non_negative()
+    weight_decay: float | None = validation.non_negative(None)
+    initial_preconditioner_value: float = validation.non_negative(0.0)
+
+    def initialize(self, weights_type: Any) -> Any:
+        return {
+            "step": np.int32(0),
+            "accumulator": _filled(weights_type, 0),
+            "preconditioner": _filled(weights_type, self.initial_preconditioner_value),
+        }
+
+    def _second_moment(self, v: Array, g: Array) -> Array:
+        return _moving_average(self.beta_2, v, g * g)
+
+    def _direction(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        step = state["step"] + 1
+        m = ft.tree_map(lambda m, g: _moving_average(self.beta_1, m, g), state["accumulator"], gradients)
+        v = ft.tree_map(self._second_moment, state["preconditioner"], gradients)
+        t = ft.ops.asarray(step, np.result_type(np.float32, *(w.dtype for w in ft.tree_leaves(weights))))
+        correction = np.sqrt(_one_minus_power(self.beta_2, t)) / _one_minus_power(self.beta_1, t)
+        direction = ft.tree_map(
+            lambda m, v: ft.ops.divide_no_nan(correction.astype(m.dtype) * m, np.sqrt(v) + self.epsilon), m, v
+        )
+        state = {"step": step, "accumulator": m, "preconditioner": v}
+        return state, _decayed(direction, weights, self.weight_decay)
+
+
+@attrs.frozen(eq=False)
+class _Yogi(_Adam):
+    def _second_moment(self, v: Array, g: Array) -> Array:
+        square = g * g
+        return v + (1 - self.beta_2) * np.sign(square - v) * square
+
+
+@attrs.frozen(eq=False)
+class _Scheduled(Optimizer):
+    optimizer: Optimizer
+    schedule_fn: Callable[[Array], Array]
+
+    def initialize(self, weights_type: Any) -> Any:
+        return {"round_num": np.int32(0), "optimizer": self.optimizer.initialize(weights_type)}
+
+    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        optimizer = self.optimizer.with_learning_rate(self.schedule_fn(state["round_num"]))
+        inner, weights = optimizer.next(state["optimizer"], weights, gradients)
+        return {"round_num": state["round_num"] + 1, "optimizer": inner}, weights
+
+
+def build_sgdm(
+    learning_rate: Array = 0.01, momentum: float | None = None, weight_decay: float | None = None
+) -> Optimizer:
+    """Gradient descent. `weight_decay` times the weights joins the gradient, ahead of any momentum."""
+    return _Sgdm(learning_rate, momentum, weight_decay)
+
+
+def build_adagrad(
+    learning_rate: Array, initial_preconditioner_value: float = 0.1, epsilon: float = 1e-7
+) -> Optimizer:
+    """Adagrad (Duchi et al. 2011): divides by the root of the sum of all squared gradients."""
+    return _Adagrad(learning_rate, initial_preconditioner_value, epsilon)
+
+
+def build_rmsprop(learning_rate: Array, decay: float = 0.9, epsilon: float = 1e-7) -> Optimizer:
+    """RMSProp: divides by the root of a moving average of the squared gradients."""
+    return _RmsProp(learning_rate, decay, epsilon)
+
+
+def build_adam(
+    learning_rate: Array, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-7
+) -> Optimizer:
+    """Adam (Kingma and Ba 2015), with the bias correction applied to the rate."""
+    return _Adam(learning_rate, beta_1, beta_2, epsilon)
+
+
+def build_adamw(
+    learning_rate: Array,
+    beta_1: float = 0.9,
+    beta_2: float = 0.999,
+    epsilon: float = 1e-7,
+    weight_decay: float = 0.004,
+) -> Optimizer:
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019)."""
+    return _Adam(learning_rate, beta_1, beta_2, epsilon, weight_decay)
+
+
+def build_yogi(
+    learning_rate: Array,
+    beta_1: float = 0.9,
+    beta_2: float = 0.999,
+    epsilon: float = 1e-3,
+    initial_preconditioner_value: float = 1e-6,
+) -> Optimizer:
+    """Yogi (Zaheer et al. 2018): Adam whose second moment moves by additive steps."""
+    return _Yogi(learning_rate, beta_1, beta_2, epsilon, None, initial_preconditioner_value)
+
+
+def schedule_learning_rate(optimizer: Optimizer, schedule_fn: Callable[[Array], Array]) -> Optimizer:
+    """`optimizer` at the rate `schedule_fn(step)`, where `step` is an int32 that counts its steps from 0.
+
+    At the server a step is a round. On a client it is a batch, and the count starts again in each round.
+    """
+    if not hasattr(optimizer, "with_learning_rate") or not callable(schedule_fn):
+        raise FedtypesTypeError(
+            f"expected an optimizer and a function, found {optimizer!r} and {schedule_fn!r}"
+        )
+    return _Scheduled(optimizer, schedule_fn)
