@@ -7,7 +7,14 @@ from fedtypes import ops
 from fedtypes.core.containers import tree_leaves, tree_map, update_struct
 from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import FedtypesError
-from fedtypes.core.federated.aggregation import federated_mean, federated_sum
+from fedtypes.core.federated.aggregation import (
+    federated_aggregate,
+    federated_max,
+    federated_mean,
+    federated_min,
+    federated_sum,
+)
+from fedtypes.core.federated.gossip import federated_gossip
 from fedtypes.core.federated.intrinsics import (
     federated_broadcast,
     federated_eval,
@@ -15,14 +22,28 @@ from fedtypes.core.federated.intrinsics import (
     federated_split_key,
     federated_value,
     federated_zip,
-    sequence_reduce,
 )
+from fedtypes.core.federated.secure import (
+    federated_secure_modular_sum,
+    federated_secure_sum,
+    federated_secure_sum_bitwidth,
+)
+from fedtypes.core.federated.selection import federated_secure_select, federated_select
+from fedtypes.core.federated.sequences import federated_collect, sequence_map, sequence_reduce, sequence_sum
 from fedtypes.core.language.computation import Computation, federated_computation, numpy_computation
 from fedtypes.core.language.executor import set_default_executor
 from fedtypes.core.language.opaque import numba_computation, python_computation
 from fedtypes.core.language.transforms import grad, value_and_grad
 from fedtypes.core.language.values import type_of as type_from_tensors
-from fedtypes.core.templates import IterativeProcess
+from fedtypes.core.templates import (
+    AggregationProcess,
+    EstimationProcess,
+    IterativeProcess,
+    MeasuredProcess,
+    MeasuredProcessOutput,
+    chain_measured_processes,
+    concatenate_measured_processes,
+)
 from fedtypes.core.types import (
     CLIENTS,
     SERVER,
@@ -46,22 +67,38 @@ __version__ = "0.1.0"
 __all__ = [
     "CLIENTS",
     "SERVER",
+    "AggregationProcess",
     "Computation",
     "Dataset",
+    "EstimationProcess",
     "FederatedType",
     "FedtypesError",
     "FunctionType",
     "IterativeProcess",
     "LocalExecutor",
+    "MeasuredProcess",
+    "MeasuredProcessOutput",
     "SequenceType",
     "StructType",
     "TensorType",
     "Type",
+    "chain_measured_processes",
+    "concatenate_measured_processes",
+    "federated_aggregate",
     "federated_broadcast",
+    "federated_collect",
     "federated_computation",
     "federated_eval",
+    "federated_gossip",
     "federated_map",
+    "federated_max",
     "federated_mean",
+    "federated_min",
+    "federated_secure_modular_sum",
+    "federated_secure_select",
+    "federated_secure_sum",
+    "federated_secure_sum_bitwidth",
+    "federated_select",
     "federated_split_key",
     "federated_sum",
     "federated_value",
@@ -72,7 +109,9 @@ __all__ = [
     "ops",
     "parse_type",
     "python_computation",
+    "sequence_map",
     "sequence_reduce",
+    "sequence_sum",
     "to_type",
     "tree_leaves",
     "tree_map",

@@ -4,15 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from fedtypes.core.containers import container_of, fields_of, tree_leaves
-from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.federated import primitives
 from fedtypes.core.federated.placed import Placed
 from fedtypes.core.graph.builder import emit, is_tracing, new_scope
-from fedtypes.core.language.binding import call_with, signature_error
+from fedtypes.core.language.binding import Parameters, call_with, signature_error
 from fedtypes.core.language.values import declare, flatten, flatten_result, type_of
 from fedtypes.core.tensor import random
-from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, SequenceType, StructType, Type
+from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, StructType, TensorType, Type
 from fedtypes.core.types.classes import contains
 from fedtypes.core.types.leaves import leaf_paths, leaf_types
 from fedtypes.core.types.relations import Difference, mismatch
@@ -58,6 +57,13 @@ def _misplaced(value: Any, name: str, wanted: Placement, is_required: bool) -> F
     )
 
 
+def require_member(value: Placed, fits: Callable[[TensorType], bool], wanted: str) -> None:
+    """Raises `wanted` unless the member of `value` is one tensor that `fits`."""
+    member = value.type_signature.member
+    if not isinstance(member, TensorType) or not fits(member):
+        raise FedtypesTypeError(f"{wanted}, found {member}")
+
+
 def _check_placement(placement: Any) -> None:
     if not isinstance(placement, Placement):
         raise FedtypesTypeError(
@@ -94,7 +100,7 @@ def federated_value(value: Any, placement: Placement) -> Any:
 def run_at(
     placement: Placement, function: Callable[..., Any], *values: Placed, result: Type | None = None
 ) -> Any:
-    """Maps a Python function of the members of `values`. `result` is a declared type to report."""
+    """Maps a Python function of the members of `values`. `result` is its declared type, if any."""
     with new_scope() as scope:
         members = [declare(scope, value.type_signature.member) for value in values]
         found, outputs = flatten_result(function(*members), function)
@@ -102,7 +108,12 @@ def run_at(
     inputs = [*(var for value in values for var in value._variables), *body.captured]
     clients = primitives.COHORT if placement is CLIENTS else None
     results = emit(primitives.MAP, inputs, body=body.graph, placement=placement, clients=clients)
-    return Placed(FederatedType(found if result is None else result, placement), results)
+    return Placed(FederatedType(as_declared(found, result), placement), results)
+
+
+def as_declared(found: Type, declared: Type | None) -> Type:
+    """Inlining a function can tell more about sizes than it promised, and callers see only the promise."""
+    return declared if declared is not None and declared.is_assignable_from(found) else found
 
 
 def declared_result(function: Any, name: str) -> Type | None:
@@ -112,6 +123,18 @@ def declared_result(function: Any, name: str) -> Type | None:
             f"`{name}` needs a function, found {type_of(function)}", "the function comes first"
         )
     return getattr(getattr(function, "type_signature", None), "result", None)
+
+
+def require_binary(function: Any, name: str, role: str, operands: str) -> None:
+    """Checks that the argument `role` of the intrinsic `name` is a function of two `operands`."""
+    declared_result(function, name)
+    if hasattr(function, "type_signature"):
+        parameter = function.type_signature.parameter
+        is_binary = isinstance(parameter, StructType) and len(parameter) == 2
+    else:
+        is_binary = Parameters.of(function).accepts(2)
+    if not is_binary:
+        raise signature_error(f"the `{role}` of `{name}` must take two arguments: {operands}")
 
 
 def federated_map(fn: Callable[..., Any], arg: Any) -> Any:
@@ -132,32 +155,3 @@ def federated_split_key(key: Any) -> Any:
     sent = federated_broadcast(zipped(key, "federated_split_key", SERVER))
     (positions,) = emit(primitives.POSITIONS, [], clients=primitives.COHORT)
     return run_at(CLIENTS, random.fold_in, sent, Placed(positions.type, [positions]))
-
-
-def on_sequence(
-    name: str, function: Callable[..., Any], value: Any, *others: Any, result: Type | None = None
-) -> Any:
-    """`function` of a dataset and of `others`, where they are: unplaced, or all at one placement."""
-    require_tracing(name)
-    member = value.type_signature.member if isinstance(value, Placed) else type_of(value)
-    if not isinstance(member, SequenceType):
-        raise FedtypesTypeError(f"`{name}` needs a sequence, found {type_of(value)}")
-    if isinstance(value, Dataset):
-        return function(value, *others)
-    placement = value.type_signature.placement
-    is_placed = [contains(type_of(other), FederatedType) for other in others]
-    placed = [zipped(other, name, placement) for other, flag in zip(others, is_placed) if flag]
-
-    def local(dataset: Dataset, *members: Any) -> Any:
-        remaining = iter(members)
-        return function(dataset, *(next(remaining) if flag else x for x, flag in zip(others, is_placed)))
-
-    return run_at(placement, local, value, *placed, result=result)
-
-
-def sequence_reduce(value: Any, zero: Any, op: Callable[..., Any]) -> Any:
-    """`T*, U, (<U,T> -> U) -> U`: folds a sequence where it is."""
-    result = declared_result(op, "sequence_reduce")
-    return on_sequence(
-        "sequence_reduce", lambda dataset, state: dataset.reduce(state, op), value, zero, result=result
-    )

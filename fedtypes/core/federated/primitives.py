@@ -1,4 +1,4 @@
-"""The federated ops. Every intrinsic is composed of these.
+"""The federated ops of which most intrinsics are composed, and which the runtime streams.
 
 At run time a value that differs between clients is a `PerClient`. Any other, at the server or the same
 at all clients, is the plain array or stream.
@@ -55,12 +55,17 @@ def member_at(placement: Placement | None, type_: VarType) -> Any:
     return type_.member if isinstance(type_, FederatedType) else public_type(type_)
 
 
-def _seen_at(placement: Placement, types: Sequence[VarType]) -> list[Any]:
+def check_cohort(clients: Dim) -> None:
+    if clients != COHORT:
+        raise FedtypesTypeError(f"an intrinsic runs on the whole cohort, and not on {clients} clients")
+
+
+def seen_at(placement: Placement, types: Sequence[VarType]) -> list[Any]:
     """Unplaced values are known everywhere."""
     return [member_at(placement if isinstance(t, FederatedType) else None, t) for t in types]
 
 
-def _check_takes(params: Sequence[Var], found: Sequence[Any]) -> None:
+def check_takes(params: Sequence[Var], found: Sequence[Any]) -> None:
     expected = StructType(public_type(param.type) for param in params)
     check_assignable(expected, StructType(found), "the function does not take these values")
 
@@ -77,9 +82,16 @@ VALUE = Op(
     lambda *values, placement: values,
     multiple=True,
 )
+
+
+def _positions_type(*, clients: Dim) -> FederatedType:
+    check_cohort(clients)
+    return FederatedType(TensorType(np.int64), CLIENTS)
+
+
 POSITIONS = Op(
     "federated_positions",
-    lambda *, clients: FederatedType(TensorType(np.int64), CLIENTS),
+    _positions_type,
     lambda *, clients: PerClient([np.asarray(i, np.int64) for i in range(clients)]),
 )
 
@@ -87,7 +99,7 @@ POSITIONS = Op(
 def _map_type(
     *inputs: VarType, body: Graph, placement: Placement, clients: Dim | None
 ) -> list[FederatedType]:
-    _check_takes(body.params, _seen_at(placement, inputs))
+    check_takes(body.params, seen_at(placement, inputs))
     if clients != (COHORT if placement is CLIENTS else None):
         raise FedtypesTypeError(f"a map at {placement} cannot run on {clients} clients")
     return [FederatedType(public_type(var.type), placement) for var in body.outputs]
@@ -106,17 +118,31 @@ def _map(*inputs: Any, body: Subgraph, placement: Placement, clients: int | None
 MAP = Op("federated_map", _map_type, _map, multiple=True)
 
 
+SECURE_SUMS = ("federated_secure_sum", "federated_secure_sum_bitwidth", "federated_secure_modular_sum")
+AGGREGATIONS = (
+    "federated_aggregate",
+    "federated_max",
+    "federated_mean",
+    "federated_min",
+    "federated_sum",
+    *SECURE_SUMS,
+)
+
+
 def _aggregate_type(
     *inputs: VarType, kind: str, values: int, accumulate: Graph, merge: Graph, clients: Dim
 ) -> list[FederatedType]:
     width = len(accumulate.outputs)
+    if kind not in AGGREGATIONS or not 0 <= values <= len(inputs) - width:
+        raise FedtypesTypeError(f"there is no aggregation {kind!r} of {values} values")
+    check_cohort(clients)
     state = [public_type(param.type) for param in accumulate.params[:width]]
     members = [member_at(CLIENTS, value) for value in inputs[width : width + values]]
     zero, outer = ([member_at(None, x) for x in part] for part in (inputs[:width], inputs[width + values :]))
-    _check_takes(accumulate.params, [*zero, *members, *outer])
-    _check_takes(merge.params, [*state, *state, *outer])
+    check_takes(accumulate.params, [*zero, *members, *outer])
+    check_takes(merge.params, [*state, *state, *outer])
     for graph in (accumulate, merge):
-        _check_takes(accumulate.params[:width], [public_type(var.type) for var in graph.outputs])
+        check_takes(accumulate.params[:width], [public_type(var.type) for var in graph.outputs])
     return [FederatedType(leaf, SERVER) for leaf in state]
 
 

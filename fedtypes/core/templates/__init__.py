@@ -1,0 +1,20 @@
+"""Shapes that computations must have to fit together."""
+
+from fedtypes.core.templates.composition import chain_measured_processes, concatenate_measured_processes
+from fedtypes.core.templates.processes import (
+    AggregationProcess,
+    EstimationProcess,
+    IterativeProcess,
+    MeasuredProcess,
+    MeasuredProcessOutput,
+)
+
+__all__ = [
+    "AggregationProcess",
+    "EstimationProcess",
+    "IterativeProcess",
+    "MeasuredProcess",
+    "MeasuredProcessOutput",
+    "chain_measured_processes",
+    "concatenate_measured_processes",
+]

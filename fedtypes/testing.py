@@ -1,0 +1,68 @@
+"""Assertions on types, whose messages show where two types differ. A type's text will do for a type."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fedtypes.core.containers import child_path
+from fedtypes.core.types import FunctionType, StructType, Type, to_type
+from fedtypes.core.types.classes import children
+from fedtypes.core.types.relations import Difference, differences
+
+__all__ = ["assert_type_assignable_from", "assert_types_equivalent", "assert_types_identical"]
+
+
+def assert_type_assignable_from(target_type: Any, source_type: Any) -> None:
+    """Asserts that a value of `source_type` may be used where a `target_type` is expected."""
+    __tracebackhide__ = True
+    target, source = to_type(target_type), to_type(source_type)
+    _assert_none(
+        differences(target, source), "the first type is not assignable from the second", target, source
+    )
+
+
+def assert_types_equivalent(first_type: Any, second_type: Any) -> None:
+    """Asserts that each type is assignable from the other."""
+    __tracebackhide__ = True
+    first, second = to_type(first_type), to_type(second_type)
+    _assert_none(_inequalities(first, second, classes=False), "the types are not equivalent", first, second)
+
+
+def assert_types_identical(first_type: Any, second_type: Any) -> None:
+    """Asserts that the types are equivalent, and that their structs are of the same Python classes."""
+    __tracebackhide__ = True
+    first, second = to_type(first_type), to_type(second_type)
+    _assert_none(_inequalities(first, second, classes=True), "the types are not identical", first, second)
+
+
+def _assert_none(found: Iterable[object], message: str, first: Type, second: Type) -> None:
+    __tracebackhide__ = True
+    if lines := [str(difference) for difference in found]:
+        raise AssertionError("\n".join([message, *lines, f"first:  {first}", f"second: {second}"]))
+
+
+def _head(type_: Type) -> object:
+    """What there is to a type besides the types inside it."""
+    if isinstance(type_, StructType):
+        return type_._names
+    placing = getattr(type_, "placement", None), getattr(type_, "all_equal", None)
+    return (type(type_), len(children(type_)), placing) if children(type_) else type_
+
+
+def _child_paths(type_: Type, path: str) -> list[str]:
+    if isinstance(type_, StructType):
+        return [child_path(path, name, index) for index, name in enumerate(type_._names)]
+    if isinstance(type_, FunctionType):
+        return [child_path(path, name, 0) for name in ("parameter", "result")[-len(children(type_)) :]]
+    return [path]
+
+
+def _inequalities(first: Type, second: Type, *, classes: bool, path: str = "") -> Iterator[object]:
+    if _head(first) != _head(second):
+        yield Difference(path, first, second)
+        return
+    containers = [getattr(type_, "_container", None) for type_ in (first, second)]
+    if classes and containers[0] is not containers[1]:
+        names = [getattr(container, "__qualname__", "no class") for container in containers]
+        yield f"{path + ': ' if path else ''}expected {names[0]}, found {names[1]}"
+    for own, wanted, given in zip(_child_paths(first, path), children(first), children(second)):
+        yield from _inequalities(wanted, given, classes=classes, path=own)
