@@ -1,0 +1,63 @@
+"""Safetensors files with a JSON header and a checksum, which safetensors itself lacks."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.program.files import write_atomically
+
+FORMAT_VERSION = 1
+_KEY = "fedtypes"  # One entry holds the whole header: safetensors writes several in any order.
+
+
+class DamagedFileError(FedtypesValueError):
+    """A file is not as it was written."""
+
+    default_code = Code.FORMAT
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Any], **header: Any) -> str:
+    """Writes the file atomically, and gives its checksum."""
+    # safetensors copies an array's memory as it lies, whatever its strides.
+    dense = {name: np.asarray(x, x.dtype.newbyteorder("<"), order="C") for name, x in tensors.items()}
+    header["format_version"] = FORMAT_VERSION
+    checksum = _checksum(dense, header)
+    write_atomically(path, safetensors.numpy.save(dense, {_KEY: json.dumps({**header, "sha256": checksum})}))
+    return checksum
+
+
+def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The tensors and the header of a file that is intact."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = json.loads(file.metadata()[_KEY])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        intact = header["sha256"] == _checksum(tensors, {k: v for k, v in header.items() if k != "sha256"})
+    except PermissionError as error:
+        raise FedtypesValueError(f"cannot read {path}: {error}", Code.STORAGE) from error
+    except (safetensors.SafetensorError, OSError, ValueError, TypeError, KeyError) as error:
+        raise DamagedFileError(f"{path} is damaged: {error}") from error
+    if not intact:
+        raise DamagedFileError(f"{path} is damaged: its checksum is wrong")
+    if header["format_version"] > FORMAT_VERSION:
+        raise FedtypesValueError(
+            f"{path} has format version {header['format_version']}, and this fedtypes reads {FORMAT_VERSION}",
+            Code.FORMAT,
+            hint="upgrade fedtypes",
+        )
+    return tensors, header
+
+
+def _checksum(tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> str:
+    layout = {name: (x.dtype.name, x.shape) for name, x in tensors.items()}
+    digest = hashlib.sha256(json.dumps([header, layout], sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
