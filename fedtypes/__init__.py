@@ -32,6 +32,7 @@ from fedtypes.core.federated.selection import federated_secure_select, federated
 from fedtypes.core.federated.sequences import federated_collect, sequence_map, sequence_reduce, sequence_sum
 from fedtypes.core.language.computation import Computation, federated_computation, numpy_computation
 from fedtypes.core.language.executor import set_default_executor
+from fedtypes.core.language.jax_functions import jax_computation
 from fedtypes.core.language.opaque import numba_computation, python_computation
 from fedtypes.core.language.transforms import grad, value_and_grad
 from fedtypes.core.language.values import type_of as type_from_tensors
@@ -104,6 +105,7 @@ __all__ = [
     "federated_value",
     "federated_zip",
     "grad",
+    "jax_computation",
     "numba_computation",
     "numpy_computation",
     "ops",
