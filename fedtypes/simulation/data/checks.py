@@ -3,16 +3,24 @@
 import difflib
 import math
 import numbers
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
 
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.spans import user_span
 
 
 def data_error(message: str, hint: str | None = None) -> FedtypesValueError:
     """The error for data that cannot be read or divided as asked."""
     return FedtypesValueError(message, Code.DATA, hint=hint)
+
+
+def warn(message: str) -> None:
+    """Tells of data that was left out or replaced, at the user's line."""
+    span = user_span()
+    warnings.warn_explicit(message, UserWarning, *((span.file, span.line) if span else (__file__, 0)))
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

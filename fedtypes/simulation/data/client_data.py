@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 import numpy as np
 
@@ -15,6 +15,13 @@ from fedtypes.core.types.leaves import unflatten
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.checks import check_count, check_positive, data_error, generator, suggestion
 from fedtypes.simulation.data.ids import as_id, distinct_ids, group_by_id, number_values
+from fedtypes.simulation.data.readers.files import PathLike
+from fedtypes.simulation.data.readers.leaf import read_leaf
+from fedtypes.simulation.data.readers.npz import read_npz
+from fedtypes.simulation.data.readers.plays import read_play
+from fedtypes.simulation.data.tables.encoding import RawTable
+from fedtypes.simulation.data.tables.options import Options, TableOptions
+from fedtypes.simulation.data.tables.schema import TableSchema
 from fedtypes.simulation.data.sources import OnDemand, Rows, check_dataset, columns_of, offsets_of
 
 Step = Callable[[Dataset], Dataset]
@@ -72,6 +79,84 @@ class ClientData:
         ids = distinct_ids(client_ids)
         return ClientData(ids, OnDemand(ids, dataset_fn))
 
+    @staticmethod
+    def from_csv(
+        path: PathLike,
+        client_column: str | None = None,
+        *,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        **options: Unpack[TableOptions],
+    ) -> ClientData:
+        """Reads a CSV file, which may be gzipped. Needs the extra `data`.
+
+        Args:
+            client_column: The column of ids. Without it, all rows are one client's.
+            delimiter: What separates cells. Like `decimal` and `encoding`, it is found if not given.
+            decimal: The decimal mark, "." or ",".
+            encoding: The text encoding, such as "cp1251".
+
+        Keyword Args:
+            columns: The columns of a row that is a struct. By default, all but the client's.
+            features: Or the columns that make up a vector `x`. With `label`, by default all others.
+            label: The column that is `y`.
+            dtypes: Dtypes by column. By default, floats and features are float32 and integers int32.
+            categorical: A list of columns, or a dict that gives each its vocabulary, or None to fit one.
+            missing: For a missing value: "error", "drop" its row, or fill in the "mean", "median" or a number.
+            scaling: "standard" or "minmax", or a dict that gives columns one of those or `(center, scale)`.
+            schema: The `schema` of the training data. It takes the place of the options above.
+        """
+        from fedtypes.simulation.data.tables import delimited, loading
+
+        checked = Options.of(options)
+        wanted = [*checked.names, *([] if client_column is None else [str(client_column)])]
+        cells = delimited.read_csv(path, wanted, delimiter, encoding)
+        return _from_table(*loading.load(cells, client_column, checked, decimal))
+
+    @staticmethod
+    def from_parquet(
+        path: PathLike, client_column: str | None = None, **options: Unpack[TableOptions]
+    ) -> ClientData:
+        """Reads a Parquet file or a folder of them, with the options of `from_csv`. Needs the extra `data`."""
+        from fedtypes.simulation.data.tables import loading, typed
+
+        return _from_table(*loading.load(typed.read_parquet(path), client_column, Options.of(options)))
+
+    @staticmethod
+    def from_dataframe(
+        frame: Any, client_column: str | None = None, **options: Unpack[TableOptions]
+    ) -> ClientData:
+        """Takes a pandas, Polars or Arrow table, with the options of `from_csv`. Needs the extra `data`."""
+        from fedtypes.simulation.data.tables import loading, typed
+
+        return _from_table(*loading.load(typed.read_frame(frame), client_column, Options.of(options)))
+
+    @staticmethod
+    def from_npz(
+        path: PathLike, client_column: str | None = None, *, fields: Mapping[str, str] | None = None
+    ) -> ClientData:
+        """Reads the arrays of an NPZ file: all, or those that `fields` gives for each field of a row."""
+        return ClientData.from_arrays(read_npz(path, client_column, fields), client_column=client_column)
+
+    @staticmethod
+    def from_leaf(path: PathLike, *, vocabulary: str | None = None) -> ClientData:
+        """Reads a JSON file of the LEAF benchmark, or a folder of them. Text becomes tokens as in `from_play`."""
+        arrays, users, counts = read_leaf(path, vocabulary)
+        ids, rows, sizes = group_by_id(users, np.repeat(np.arange(len(users)), counts))
+        return ClientData(ids, Rows.of(*columns_of(arrays), rows, sizes))
+
+    @staticmethod
+    def from_play(
+        path: PathLike, sequence_length: int = 80, *, vocabulary: str | None = None, encoding: str | None = None
+    ) -> ClientData:
+        """Reads a play whose speeches are headed `NAME:`. Each speaker is a client.
+
+        `x` is `sequence_length` tokens of the speaker's lines, and `y` has the token after each. A token is
+        a character's code point, or its position in `vocabulary` counted from 1. Padding is 0.
+        """
+        return ClientData.from_arrays(*read_play(path, sequence_length, vocabulary, encoding))
+
     @functools.cached_property
     def client_ids(self) -> list[str]:
         """The clients' ids. A sampler's positions index this list."""
@@ -87,6 +172,11 @@ class ClientData:
         """The type of each dataset's elements, after preprocessing."""
         return self._dataset(0).element_type
 
+    @property
+    def schema(self) -> TableSchema | None:
+        """For a table, the dtypes, vocabularies and scaling in use. A split fits them to its training part."""
+        return self._source.schema if isinstance(self._source, Rows) else None
+
     def create_dataset_for_client(self, client_id: str) -> Dataset:
         """One client's dataset."""
         return self._dataset(self._position(client_id))
@@ -99,7 +189,7 @@ class ClientData:
         return Cohort(self, everyone if client_ids is None else [self._position(i) for i in client_ids])
 
     def create_dataset_from_all_clients(self, seed: int | None = None) -> Dataset:
-        """The clients' datasets one after another: in the order of `client_ids`, or in one that `seed` fixes."""
+        """The clients' datasets in turn: in the order of `client_ids`, or in one that `seed` fixes."""
         source, count = self._source, len(self._ids)
         if isinstance(source, Rows) and not self._steps and seed is None:
             return source.view(0, count)
@@ -175,8 +265,7 @@ class ClientData:
         self, rows: Rows, is_test: np.ndarray, *parts: tuple[tuple[str, ...], np.ndarray]
     ) -> tuple[ClientData, ClientData]:
         (train_ids, train_sizes), (test_ids, test_sizes) = parts
-        train = rows.take(np.flatnonzero(~is_test), train_sizes)
-        test = rows.take(np.flatnonzero(is_test), test_sizes)
+        train, test = rows.split(is_test, train_sizes, test_sizes)
         return ClientData(train_ids, train, self._steps), ClientData(test_ids, test, self._steps)
 
     def _rows(self, user: str) -> Rows:
@@ -203,6 +292,10 @@ class ClientData:
         for step in self._steps:
             dataset = check_dataset(step(dataset), "the function given to `preprocess`")
         return dataset
+
+
+def _from_table(ids: tuple[str, ...], sizes: np.ndarray, table: RawTable) -> ClientData:
+    return ClientData(ids, Rows.of_table(table, sizes))
 
 
 class Cohort(Sequence[Dataset]):

@@ -13,6 +13,8 @@ from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.data.streams import Table
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.types import Type
+from fedtypes.simulation.data.tables.encoding import RawTable
+from fedtypes.simulation.data.tables.schema import TableSchema
 
 
 def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -41,12 +43,18 @@ class Rows:
 
     Client `i` has the rows `order[offsets[i]:offsets[i + 1]]`. Arrays in memory are sorted by client once,
     and need no `order`. Mapped ones stay on disk as they are.
+
+    Attributes:
+        schema: How the rows were made, if they come from a table.
+        raw: The table's values, kept if a split must fit the schema again.
     """
 
     element_type: Type
     columns: tuple[np.ndarray, ...]
     offsets: np.ndarray
     order: np.ndarray | None = None
+    schema: TableSchema | None = None
+    raw: RawTable | None = None
 
     @staticmethod
     def of(element_type: Type, columns: Sequence[np.ndarray], rows: np.ndarray, sizes: np.ndarray) -> Rows:
@@ -58,6 +66,13 @@ class Rows:
         if any(map(is_mapped, columns)):
             return Rows(element_type, tuple(columns), offsets, rows)
         return Rows(element_type, tuple(column.take(rows, axis=0) for column in columns), offsets)
+
+    @staticmethod
+    def of_table(table: RawTable, sizes: np.ndarray, schema: TableSchema | None = None) -> Rows:
+        """The rows of a table that is sorted by client: by the `schema`, or by one fitted to them."""
+        raw = table if schema is None and table.needs_fitting else None
+        schema = schema or table.fit()
+        return Rows(*columns_of(table.encode(schema)), offsets_of(sizes), schema=schema, raw=raw)
 
     def sizes(self) -> np.ndarray:
         return np.diff(self.offsets)
@@ -76,10 +91,17 @@ class Rows:
         rows = range(first, last) if self.order is None else self.order[first:last]
         return Dataset(self.element_type, Table(self.columns, rows))
 
-    def take(self, examples: np.ndarray, sizes: np.ndarray) -> Rows:
-        """New clients that have `sizes` of these `examples`, which are numbered across the present clients."""
+    def split(self, is_test: np.ndarray, train_sizes: np.ndarray, test_sizes: np.ndarray) -> tuple[Rows, Rows]:
+        """The training and test examples. All that is fitted is fitted again, to the former alone."""
+        train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
+        if self.raw is None:
+            return self._take(train, train_sizes), self._take(test, test_sizes)
+        fitted = Rows.of_table(self.raw.take(train), train_sizes)
+        return fitted, Rows.of_table(self.raw.take(test), test_sizes, fitted.schema)
+
+    def _take(self, examples: np.ndarray, sizes: np.ndarray) -> Rows:
         rows = examples if self.order is None else self.order[examples]
-        return Rows.of(self.element_type, self.columns, rows, sizes)
+        return attrs.evolve(Rows.of(self.element_type, self.columns, rows, sizes), schema=self.schema)
 
 
 @attrs.frozen(eq=False)

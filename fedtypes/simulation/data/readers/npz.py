@@ -1,0 +1,32 @@
+"""Reads NumPy's archives, without ever unpickling."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedtypes.simulation.data.checks import data_error, suggestion
+from fedtypes.simulation.data.readers.files import PathLike, reading
+
+
+def read_npz(path: PathLike, client_column: str | None, fields: Mapping[str, str] | None) -> dict[str, np.ndarray]:
+    """The arrays that `fields` names, or all, and the clients' ids. They have one length."""
+    with reading(path) as file, file.open("rb") as stream:
+        archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
+        keys = dict(fields or zip(archive.files, archive.files))
+        if client_column is not None:
+            keys[client_column] = client_column
+        arrays = {}
+        for name, key in keys.items():
+            if key not in archive.files:
+                raise data_error(f"{path} has no array {key!r}", suggestion(key, archive.files))
+            try:
+                arrays[name] = np.asarray(archive[key])
+            except ValueError as error:
+                hint = "save numbers or `str` arrays: objects need pickle, which can run code"
+                raise data_error(f"{path}: cannot read the array {key!r}: {error}", hint) from error
+    lengths = {array.shape[:1] for array in arrays.values()}
+    if len(lengths) != 1 or () in lengths:
+        shapes = {keys[name]: array.shape for name, array in arrays.items()}
+        hint = 'choose some, as in `fields={"x": "x_train", "y": "y_train"}`'
+        raise data_error(f"{path}: the arrays must have one length, and their shapes are {shapes}", hint)
+    return arrays

@@ -1,0 +1,59 @@
+"""Reads the text of a play, by speaker."""
+
+import re
+import unicodedata
+
+import numpy as np
+
+from fedtypes.simulation.data.checks import check_count, data_error, warn
+from fedtypes.simulation.data.readers.charsets import read_utf8
+from fedtypes.simulation.data.readers.files import PathLike
+from fedtypes.simulation.data.readers.tokens import tokenize
+
+_HEADING = re.compile(r"(\w[^:]{0,39}?)\s*:\s*(.*)")
+
+
+def read_play(
+    path: PathLike, sequence_length: int, vocabulary: str | None, encoding: str | None
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Examples for predicting the next character, and the speaker of each."""
+    length = check_count("sequence_length", sequence_length)
+    windows, speakers = [], []
+    for speaker, lines in _lines_by_speaker(path, encoding).items():
+        text = "\n".join(lines) + "\n"
+        # Windows share one character, so that each but the speaker's first is a target exactly once.
+        for start in range(0, len(text) - 1, length):
+            windows.append(text[start : start + length + 1])
+            speakers.append(speaker)
+    tokens = tokenize(windows, vocabulary, str(path))
+    tokens = np.pad(tokens, [(0, 0), (0, length + 1 - tokens.shape[1])])
+    targets = np.ascontiguousarray(tokens[:, 1:])
+    # An input is padding exactly where its target is, so that a mask of the one serves the other.
+    return {"x": np.where(targets == 0, 0, tokens[:, :-1]), "y": targets}, speakers
+
+
+def _lines_by_speaker(path: PathLike, encoding: str | None) -> dict[str, list[str]]:
+    text = unicodedata.normalize("NFC", read_utf8(path, encoding).decode())
+    spoken: dict[str, list[str]] = {}
+    speaker, after_blank, unspoken = None, True, 0
+    for line in map(str.strip, text.split("\n")):
+        # Verse often ends in a colon, so only a name in capitals heads a speech wherever it stands.
+        heading = _HEADING.fullmatch(line)
+        if heading and ((after_blank and not heading[2]) or _is_name(heading[1], after_blank)):
+            speaker, words = heading[1], heading[2]
+        else:
+            words = line
+        after_blank = not line
+        if words and speaker is None:
+            unspoken += 1
+        elif words and speaker is not None:
+            spoken.setdefault(speaker, []).append(words)
+    if not spoken:
+        raise data_error(f"{path} has no speeches", "head each with a line such as `ROMEO:`")
+    if unspoken:
+        warn(f"{path}: left out {unspoken} lines that stand before the first speech")
+    return spoken
+
+
+def _is_name(text: str, after_blank: bool) -> bool:
+    return text.isupper() and (after_blank or len(text) > 1)

@@ -1,0 +1,195 @@
+"""Chooses a table's columns, reads their values, and groups the rows by client."""
+
+import collections
+import unicodedata
+
+import attrs
+import numpy as np
+
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.simulation.data.checks import data_error, warn
+from fedtypes.simulation.data.ids import group_by_id
+from fedtypes.simulation.data.tables import numerals
+from fedtypes.simulation.data.tables.cells import Arrow, Cells, as_mask, pa, pc
+from fedtypes.simulation.data.tables.encoding import RawTable
+from fedtypes.simulation.data.tables.names import plain
+from fedtypes.simulation.data.tables.options import Options
+from fedtypes.simulation.data.tables.values import Places, Values
+
+
+def load(
+    cells: Cells, client_column: str | None, options: Options, decimal: str | None = None
+) -> tuple[tuple[str, ...], np.ndarray, RawTable]:
+    """The clients' ids and sizes, and their rows in turn."""
+    if decimal not in (None, ".", ","):
+        raise FedtypesValueError(f'`decimal` must be "." or ",", found {decimal!r}')
+    if not isinstance(client_column, str | None):
+        raise FedtypesTypeError(f"`client_column` must be the name of a column, found {client_column!r}")
+    places = cells.places
+    client = None if client_column is None else cells.find(client_column)
+    columns, options = _choose_columns(cells, client, options)
+    if not len(places.rows):
+        raise data_error(f"{places.source} has no rows")
+    values = _read_columns(cells, columns, options, decimal)
+    options = _with_text_label(options, values)
+    if client is None:
+        owners = Values(np.zeros(len(places.rows), np.int32), np.zeros(len(places.rows), bool), ["0"])
+    else:
+        owners = _read_texts(cells.columns[client], cells.names[client], places)
+    client_name = client_column or ""
+    table = RawTable(values, places, options)
+    if options.missing == "drop":
+        complete = _complete_rows({client_name: owners, **values}, places)
+        owners, table = owners.take(complete), table.take(complete)
+    elif owners.missing.any():
+        raise places.error(places.first(owners.missing), client_name, "the client id is missing")
+    ids, rows, sizes = group_by_id(owners.texts or [], owners.data)
+    return tuple(i for i, size in zip(ids, sizes) if size), sizes[sizes > 0], table.take(rows)
+
+
+def _choose_columns(cells: Cells, client: int | None, options: Options) -> tuple[dict[str, Arrow], Options]:
+    """The columns in use by the names that they will have, and the options in those names."""
+    positions = {name: cells.find(name) for name in options.names}
+    names = {position: name for name, position in reversed(positions.items())}
+    label = [] if options.label is None else [positions[options.label]]
+    if listed := options.columns or options.features:
+        chosen = [positions[name] for name in listed]
+    else:
+        chosen = [i for i in range(len(cells.names)) if i != client and i not in label]
+    if not chosen:
+        raise data_error(f"{cells.places.source} has no columns but the client's and the label's")
+    # A text file's header may be in any letter case, so its names are made plain where that merges none.
+    spellings = collections.Counter(map(plain, cells.names))
+    for i in set(chosen) - names.keys():
+        name = cells.names[i]
+        if not name:
+            problem = f"{cells.places.source}: column {i + 1} has values and no name"
+            raise data_error(problem, "name it, or list the others in `columns` or `features`")
+        if spellings[plain(name)] > 1:
+            cells.find(name)
+        names[i] = plain(name) if cells.delimiter and spellings[plain(name)] == 1 else name
+    if len({*chosen, *label}) < len(chosen) + len(label):
+        raise data_error(f"{cells.places.source}: one column is chosen twice, in different spellings")
+    options = attrs.evolve(
+        options,
+        dtypes={names[positions[name]]: dtype for name, dtype in options.dtypes.items()},
+        categorical={names[positions[name]]: items for name, items in options.categorical.items()},
+        scaling={names[positions[name]]: how for name, how in options.scaling.items()},
+    )
+    return {names[i]: cells.columns[i] for i in [*chosen, *label]}, options
+
+
+def _read_columns(
+    cells: Cells, columns: dict[str, Arrow], options: Options, decimal: str | None
+) -> dict[str, Values]:
+    numbers: dict[str, Arrow] = {}
+    unparsed: dict[str, Arrow] = {}
+    for name, column in columns.items():
+        dtype = options.dtypes.get(name)
+        is_feature = options.wants_x and name != options.label
+        if name in options.categorical or (dtype is not None and dtype.kind == "U" and not is_feature):
+            continue
+        must_be_numbers = is_feature or dtype is not None or name in options.scaling
+        if _holds_numbers(column.type):
+            numbers[name] = column
+        elif must_be_numbers or cells.delimiter:
+            text = numerals.without_missing(_as_text(column, name, cells.places))
+            if (booleans := numerals.parse_booleans(text)) is not None:
+                numbers[name] = booleans
+            elif must_be_numbers or numerals.is_mostly_numbers(text):
+                unparsed[name] = text
+    decimal = decimal or numerals.find_decimal(cells, unparsed)
+    for name, text in unparsed.items():
+        numbers[name] = _parse(text, name, cells.places, decimal)
+    return {
+        name: _read_numbers(numbers[name], name, cells.places)
+        if name in numbers
+        else _read_texts(column, name, cells.places)
+        for name, column in columns.items()
+    }
+
+
+def _parse(text: Arrow, name: str, places: Places, decimal: str) -> Arrow:
+    numbers = numerals.parse_numbers(text, decimal)
+    if numbers.null_count > text.null_count:
+        row = places.first(as_mask(pc.and_(numbers.is_null(), text.is_valid())))
+        is_other_mark = any(numerals.is_number(text[row : row + 1], mark) for mark in ".,")
+        hint = (
+            f"the decimal mark is taken to be {decimal!r}: use one throughout, or give `decimal`"
+            if is_other_mark
+            else "correct it, or if the column holds categories list it in `categorical`"
+        )
+        raise places.error(row, name, f"{text[row].as_py()!r} is not a number", hint)
+    return numbers
+
+
+def _is_list(type_: Arrow) -> bool:
+    return bool(pa.types.is_list(type_) or pa.types.is_large_list(type_) or pa.types.is_fixed_size_list(type_))
+
+
+def _holds_numbers(type_: Arrow) -> bool:
+    if _is_list(type_):
+        return _holds_numbers(type_.value_type)
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    return any(is_kind(type_) for is_kind in kinds)
+
+
+def _read_numbers(column: Arrow, name: str, places: Places) -> Values:
+    """A column of lists, which must have one length, gives a matrix."""
+    shape = [len(column)]
+    while _is_list(column.type):
+        lengths = pc.fill_null(pc.list_value_length(column), -1).to_numpy().reshape(shape)
+        if (uneven := lengths != max(lengths.flat[0], 1)).any():
+            raise places.error(places.first(uneven), name, "the list is empty, or not as long as the first")
+        shape.append(lengths.flat[0])
+        column = pc.list_flatten(column)
+    if pa.types.is_decimal(column.type) or pa.types.is_floating(column.type):
+        column = column.cast(pa.float64())
+    missing = as_mask(column.is_null(nan_is_null=True))
+    data = column.fill_null(pa.scalar(0).cast(column.type)).to_numpy(zero_copy_only=False)
+    values = Values(data.reshape(shape), missing.reshape(shape))
+    if (infinite := np.isinf(values.data)).any():
+        raise places.error(places.first(infinite), name, "the number is infinite")
+    return values
+
+
+def _as_text(column: Arrow, name: str, places: Places) -> Arrow:
+    try:
+        if pa.types.is_floating(column.type):
+            # pandas keeps whole numbers as floats once one is missing, and Arrow writes large ones as 1e+10.
+            column = pc.if_else(pc.is_nan(column), None, column)
+            if pc.all(pc.equal(column, pc.floor(column))).as_py():
+                column = column.cast(pa.int64())
+        return column.cast(pa.string())
+    except pa.ArrowException as error:
+        raise data_error(f"{places.source}, column {name!r}: cannot read {column.type} as text: {error}") from error
+
+
+def _read_texts(column: Arrow, name: str, places: Places) -> Values:
+    """Texts that differ only in how their accents are stored are the same. The empty one is missing."""
+    encoded = _as_text(column, name, places).fill_null("").dictionary_encode().combine_chunks()
+    positions = {"": 0}
+    normal = (unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist())
+    numbers = np.array([positions.setdefault(text, len(positions)) for text in normal], np.int32)
+    data = numbers[encoded.indices.to_numpy()]
+    return Values(data, data == 0, list(positions))
+
+
+def _with_text_label(options: Options, values: dict[str, Values]) -> Options:
+    """A label that is text is categorical, unless it is declared to be `str`."""
+    label = options.label
+    if label is None or label in options.dtypes or values[label].texts is None:
+        return options
+    return attrs.evolve(options, categorical={label: None, **options.categorical})
+
+
+def _complete_rows(columns: dict[str, Values], places: Places) -> np.ndarray:
+    gaps = np.array([values.incomplete_rows() for values in columns.values()])
+    incomplete = gaps.any(axis=0)
+    if incomplete.any():
+        row = places.first(incomplete)
+        place = places.describe(row, list(columns)[gaps[:, row].argmax()])
+        if incomplete.all():
+            raise data_error(f"{place}: the value is missing, and no row is complete")
+        warn(f"{place}: the value is missing; dropped {incomplete.sum()} of {len(incomplete)} rows for that")
+    return np.flatnonzero(~incomplete)

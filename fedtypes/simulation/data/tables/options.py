@@ -1,0 +1,169 @@
+"""What a user may ask of a table."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import attrs
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.simulation.data.checks import check_positive, suggestion
+from fedtypes.simulation.data.tables.schema import TableSchema
+
+Scaling = str | tuple[float, float]
+_POLICIES = ("error", "drop", "mean", "median")
+_SCALINGS = ("standard", "minmax")
+
+
+class TableOptions(TypedDict, total=False):
+    """The keyword arguments of every table reader. `ClientData.from_csv` describes them."""
+
+    columns: Sequence[str] | None
+    features: Sequence[str] | None
+    label: str | None
+    dtypes: Mapping[str, DTypeLike] | None
+    categorical: Sequence[str] | Mapping[str, Sequence[Any] | None] | None
+    missing: str | float
+    scaling: str | Mapping[str, Scaling] | None
+    schema: TableSchema | None
+
+
+@attrs.frozen
+class Options:
+    """`TableOptions`, checked and in one form. A vocabulary of None is to be fitted."""
+
+    columns: tuple[str, ...] | None
+    features: tuple[str, ...] | None
+    label: str | None
+    dtypes: dict[str, np.dtype[Any]]
+    categorical: dict[str, tuple[str, ...] | None]
+    missing: str | float
+    scaling: dict[str, Scaling]
+    default_scaling: str | None
+    schema: TableSchema | None
+
+    @staticmethod
+    def of(given: TableOptions) -> Options:
+        for name in given.keys() - TableOptions.__annotations__.keys():
+            raise FedtypesTypeError(f"there is no option `{name}`", hint=suggestion(name, TableOptions.__annotations__))
+        if (schema := given.get("schema")) is not None:
+            given = _following(schema, given)
+        label, categorical, scaling = given.get("label"), given.get("categorical"), given.get("scaling")
+        if label is not None and not isinstance(label, str):
+            raise FedtypesTypeError(f"`label` must be the name of one column, found {label!r}")
+        if not isinstance(categorical, Mapping):
+            categorical = dict.fromkeys(_names("categorical", categorical or None) or ())
+        default_scaling = _choice("scaling", scaling, _SCALINGS) if isinstance(scaling, str) else None
+        options = Options(
+            columns=_names("columns", given.get("columns")),
+            features=_names("features", given.get("features")),
+            label=label,
+            dtypes={name: _dtype(name, dtype) for name, dtype in _by_name("dtypes", given.get("dtypes")).items()},
+            categorical={name: _vocabulary(name, items) for name, items in categorical.items()},
+            missing=_policy(given.get("missing", "error")),
+            scaling={} if default_scaling else {n: _scaling(how) for n, how in _by_name("scaling", scaling).items()},
+            default_scaling=default_scaling,
+            schema=schema,
+        )
+        if options.columns is not None and options.wants_x:
+            raise FedtypesValueError("give either `columns`, or `features` and `label`")
+        if label in (options.features or ()):
+            raise FedtypesValueError(f"the label {label!r} is also among the `features`")
+        return options
+
+    @property
+    def wants_x(self) -> bool:
+        """Whether a row is `x` and `y`, and not a struct of its columns."""
+        return self.features is not None or self.label is not None
+
+    @property
+    def names(self) -> list[str]:
+        """All columns that the options name."""
+        chosen = [*(self.columns or self.features or ()), *([] if self.label is None else [self.label])]
+        return list(dict.fromkeys([*chosen, *self.dtypes, *self.categorical, *self.scaling]))
+
+
+def _following(schema: TableSchema, given: TableOptions) -> TableOptions:
+    """The options that read the columns of `schema`, which settles all else."""
+    if not isinstance(schema, TableSchema):
+        raise FedtypesTypeError(f"`schema` must be a TableSchema, found a {type(schema).__name__}")
+    asked = (_names("features", given.get("features")) or schema.features, given.get("label") or schema.label)
+    if asked != (schema.features, schema.label):
+        raise FedtypesValueError(f"the schema has other features or another label: {schema.features}, {schema.label!r}")
+    return TableOptions(
+        columns=None if schema.features else [column.name for column in schema.columns],
+        features=schema.features,
+        label=schema.label,
+        dtypes={column.name: column.dtype for column in schema.columns},
+        categorical={c.name: c.vocabulary for c in schema.columns if c.vocabulary is not None},
+        missing="drop" if schema.drop_missing else given.get("missing", "error"),
+    )
+
+
+def _names(option: str, names: Any) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    listed = (names,) if isinstance(names, str) or not np.iterable(names) else tuple(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise FedtypesTypeError(f"`{option}` must be a list of column names, found {names!r}")
+    if not listed or len(set(listed)) < len(listed):
+        raise FedtypesValueError(f"`{option}` must name some columns, and each once: found {names!r}")
+    return listed
+
+
+def _by_name(option: str, value: Any) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise FedtypesTypeError(f"`{option}` must be a dict by column name, found {value!r}")
+    return value or {}
+
+
+def _choice(option: str, value: str, known: Sequence[str]) -> str:
+    if value not in known:
+        raise FedtypesValueError(f"`{option}` cannot be {value!r}", hint=suggestion(value, known))
+    return value
+
+
+def _dtype(name: str, value: Any) -> np.dtype[Any]:
+    try:
+        dtype = np.dtype(value)
+        if dtype.kind in "biufU":
+            return np.dtype(str) if dtype.kind == "U" else dtype
+    except TypeError:
+        pass
+    raise FedtypesTypeError(f"the dtype of {name!r} must be a kind of number, bool or str, found {value!r}")
+
+
+def _vocabulary(name: str, items: Any) -> tuple[str, ...] | None:
+    if items is None:
+        return None
+    if isinstance(items, str | set | frozenset) or not np.iterable(items):
+        raise FedtypesTypeError(f"the vocabulary of {name!r} must be a list, found {items!r}")
+    vocabulary = tuple(str(item).lower() if isinstance(item, bool) else str(item) for item in items)
+    if len(set(vocabulary)) < len(vocabulary):
+        raise FedtypesValueError(f"the vocabulary of {name!r} has a category twice")
+    return vocabulary
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
+
+
+def _policy(missing: Any) -> str | float:
+    if isinstance(missing, str):
+        return _choice("missing", missing, _POLICIES)
+    if not _is_finite(missing):
+        raise FedtypesValueError(f"`missing` must be a finite number or one of {_POLICIES}, found {missing!r}")
+    return float(missing)
+
+
+def _scaling(how: Any) -> Scaling:
+    if isinstance(how, str):
+        return _choice("scaling", how, _SCALINGS)
+    if not isinstance(how, Sequence) or len(how) != 2 or not _is_finite(how[0]):
+        raise FedtypesTypeError(f"a column's scaling is (center, scale) or one of {_SCALINGS}, found {how!r}")
+    return float(how[0]), check_positive("scale", how[1])

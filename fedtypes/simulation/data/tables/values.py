@@ -1,0 +1,53 @@
+"""A table's values: read and checked, and not yet filled, scaled or numbered."""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from fedtypes.core.errors import FedtypesValueError
+from fedtypes.simulation.data.checks import data_error
+
+
+@attrs.frozen(eq=False)
+class Places:
+    """Where rows come from, for messages.
+
+    Attributes:
+        rows: Each row's number in `source`.
+    """
+
+    source: str
+    rows: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Places:
+        return Places(self.source, self.rows[rows])
+
+    def describe(self, row: int, column: str) -> str:
+        return f"{self.source}, row {self.rows[row]}, column {column!r}"
+
+    def first(self, faulty: np.ndarray) -> int:
+        """Of the rows with a `faulty` value, the one that comes first in the source."""
+        rows = np.nonzero(faulty)[0]
+        return int(rows[self.rows[rows].argmin()])
+
+    def error(self, row: int, column: str, problem: str, hint: str | None = None) -> FedtypesValueError:
+        return data_error(f"{self.describe(row, column)}: {problem}", hint)
+
+
+@attrs.frozen(eq=False)
+class Values:
+    """One column: numbers, or positions in `texts`. `data` means nothing where it is `missing`."""
+
+    data: np.ndarray
+    missing: np.ndarray
+    texts: list[str] | None = None
+
+    def take(self, rows: np.ndarray) -> Values:
+        return Values(self.data[rows], self.missing[rows], self.texts)
+
+    def present(self) -> np.ndarray:
+        return np.asarray(self.data[~self.missing])
+
+    def incomplete_rows(self) -> np.ndarray:
+        return np.asarray(self.missing.any(axis=tuple(range(1, self.missing.ndim))))
