@@ -11,11 +11,13 @@ from fedtypes.simulation.data.partitioners import (
 )
 from fedtypes.simulation.data.readers.idx import read_idx
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
+from fedtypes.simulation.data.tables.schema import TableSchema
 
 __all__ = [
     "ClientData",
     "EpochSampler",
     "PoissonSampler",
+    "TableSchema",
     "UniformSampler",
     "load_digits",
     "load_fashion_mnist",

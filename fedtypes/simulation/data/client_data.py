@@ -19,10 +19,10 @@ from fedtypes.simulation.data.readers.files import PathLike
 from fedtypes.simulation.data.readers.leaf import read_leaf
 from fedtypes.simulation.data.readers.npz import read_npz
 from fedtypes.simulation.data.readers.plays import read_play
+from fedtypes.simulation.data.sources import OnDemand, Rows, check_dataset, columns_of, offsets_of
 from fedtypes.simulation.data.tables.encoding import RawTable
 from fedtypes.simulation.data.tables.options import Options, TableOptions
 from fedtypes.simulation.data.tables.schema import TableSchema
-from fedtypes.simulation.data.sources import OnDemand, Rows, check_dataset, columns_of, offsets_of
 
 Step = Callable[[Dataset], Dataset]
 
@@ -103,7 +103,7 @@ class ClientData:
             label: The column that is `y`.
             dtypes: Dtypes by column. By default, floats and features are float32 and integers int32.
             categorical: A list of columns, or a dict that gives each its vocabulary, or None to fit one.
-            missing: For a missing value: "error", "drop" its row, or fill in the "mean", "median" or a number.
+            missing: "error", "drop" the row, or fill in the "mean", the "median" or a number.
             scaling: "standard" or "minmax", or a dict that gives columns one of those or `(center, scale)`.
             schema: The `schema` of the training data. It takes the place of the options above.
         """
@@ -118,7 +118,7 @@ class ClientData:
     def from_parquet(
         path: PathLike, client_column: str | None = None, **options: Unpack[TableOptions]
     ) -> ClientData:
-        """Reads a Parquet file or a folder of them, with the options of `from_csv`. Needs the extra `data`."""
+        """Reads a Parquet file or folder, with the options of `from_csv`. Needs the extra `data`."""
         from fedtypes.simulation.data.tables import loading, typed
 
         return _from_table(*loading.load(typed.read_parquet(path), client_column, Options.of(options)))
@@ -141,14 +141,18 @@ class ClientData:
 
     @staticmethod
     def from_leaf(path: PathLike, *, vocabulary: str | None = None) -> ClientData:
-        """Reads a JSON file of the LEAF benchmark, or a folder of them. Text becomes tokens as in `from_play`."""
+        """Reads a JSON file or folder of the LEAF benchmark. Text becomes tokens as in `from_play`."""
         arrays, users, counts = read_leaf(path, vocabulary)
         ids, rows, sizes = group_by_id(users, np.repeat(np.arange(len(users)), counts))
         return ClientData(ids, Rows.of(*columns_of(arrays), rows, sizes))
 
     @staticmethod
     def from_play(
-        path: PathLike, sequence_length: int = 80, *, vocabulary: str | None = None, encoding: str | None = None
+        path: PathLike,
+        sequence_length: int = 80,
+        *,
+        vocabulary: str | None = None,
+        encoding: str | None = None,
     ) -> ClientData:
         """Reads a play whose speeches are headed `NAME:`. Each speaker is a client.
 
@@ -174,7 +178,7 @@ class ClientData:
 
     @property
     def schema(self) -> TableSchema | None:
-        """For a table, the dtypes, vocabularies and scaling in use. A split fits them to its training part."""
+        """A table's dtypes, vocabularies and scaling. A split fits them to its training part."""
         return self._source.schema if isinstance(self._source, Rows) else None
 
     def create_dataset_for_client(self, client_id: str) -> Dataset:

@@ -70,8 +70,9 @@ class Rows:
     @staticmethod
     def of_table(table: RawTable, sizes: np.ndarray, schema: TableSchema | None = None) -> Rows:
         """The rows of a table that is sorted by client: by the `schema`, or by one fitted to them."""
-        raw = table if schema is None and table.needs_fitting else None
+        is_fitted = schema is None and table.needs_fitting
         schema = schema or table.fit()
+        raw = table.with_dtypes_of(schema) if is_fitted else None
         return Rows(*columns_of(table.encode(schema)), offsets_of(sizes), schema=schema, raw=raw)
 
     def sizes(self) -> np.ndarray:
@@ -91,7 +92,9 @@ class Rows:
         rows = range(first, last) if self.order is None else self.order[first:last]
         return Dataset(self.element_type, Table(self.columns, rows))
 
-    def split(self, is_test: np.ndarray, train_sizes: np.ndarray, test_sizes: np.ndarray) -> tuple[Rows, Rows]:
+    def split(
+        self, is_test: np.ndarray, train_sizes: np.ndarray, test_sizes: np.ndarray
+    ) -> tuple[Rows, Rows]:
         """The training and test examples. All that is fitted is fitted again, to the former alone."""
         train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
         if self.raw is None:

@@ -14,10 +14,16 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_BINARY_FORMATS = {b"PK\x03\x04": "a workbook or an archive", b"\xd0\xcf\x11\xe0": "a workbook", b"PAR1": "Parquet"}
+_BINARY_FORMATS = {
+    b"PK\x03\x04": "a workbook or an archive",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"PAR1": "Parquet",
+}
 # Western text has neither long runs of accented letters, nor these signs inside words, nor UTF-8's pairs.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xa3\xa5\xb1\xb3\xb9\xbc-\xbf](?<=[a-z].)[a-z]|[\xc2\xc3][\x80-\xbf]")
-_HINT = 'save it as UTF-8, or name its encoding, as in `encoding="cp1251"`'
+_NOT_WESTERN = re.compile(
+    rb"[\xc0-\xff]{3}|[\x80-\xff]{4}|[\xa3\xa5\xb1\xb3\xb9\xbc-\xbf](?<=[a-z].)[a-z]|[\xc2\xc3][\x80-\xbf]"
+)
+_HINT = 'save it as UTF-8, or name its encoding, as in `encoding="cp1250"`'
 
 
 def read_utf8(path: PathLike, encoding: str | None = None) -> bytes:
@@ -46,7 +52,9 @@ def _decode(content: bytes, path: PathLike, encoding: str | None) -> str:
         if known:
             raise _undecodable(content, path, error.start, f"the text is not {known}") from None
         if _NOT_WESTERN.search(content):
-            raise _undecodable(content, path, error.start, "the text is neither UTF-8 nor Windows-1252") from None
+            raise _undecodable(
+                content, path, error.start, "the text is neither UTF-8 nor Windows-1252"
+            ) from None
     return _decode(content, path, "cp1252")
 
 

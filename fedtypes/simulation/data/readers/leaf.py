@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.dtypes import narrowed
 from fedtypes.simulation.data.readers.charsets import read_utf8
 from fedtypes.simulation.data.readers.files import PathLike, reading
 from fedtypes.simulation.data.readers.tokens import tokenize
@@ -35,7 +36,7 @@ def read_leaf(path: PathLike, vocabulary: str | None) -> tuple[Examples, list[st
     if x.dtype.kind == y.dtype.kind == "U" and x.ndim == y.ndim == 1:
         x, y = (tokenize(texts, vocabulary, str(path)) for texts in (x, y))
         y = y[:, 0] if y.shape[1] == 1 else y
-    return {"x": _narrowed(x), "y": _narrowed(y)}, users, sizes
+    return {"x": narrowed(x), "y": narrowed(y)}, users, sizes
 
 
 def _read_users(file: Path) -> dict[str, dict[str, list[Any]]]:
@@ -43,7 +44,9 @@ def _read_users(file: Path) -> dict[str, dict[str, list[Any]]]:
     try:
         document = json.loads(content)
     except json.JSONDecodeError as error:
-        raise data_error(f"{file}, row {error.lineno}, column {error.colno}: not JSON: {error.msg}") from error
+        raise data_error(
+            f"{file}, row {error.lineno}, column {error.colno}: not JSON: {error.msg}"
+        ) from error
     match document:
         case {"users": list(listed), "user_data": dict(users)}:
             names = [str(name) for name in listed]
@@ -57,7 +60,9 @@ def _read_users(file: Path) -> dict[str, dict[str, list[Any]]]:
         match fields:
             case {"x": list(x), "y": list(y)} if len(x) == len(y):
                 if promised.get(user, len(y)) != len(y):
-                    raise data_error(f"{file}, user {user!r}: `num_samples` is {promised[user]!r}, not {len(y)}")
+                    raise data_error(
+                        f"{file}, user {user!r}: `num_samples` is {promised[user]!r}, not {len(y)}"
+                    )
             case _:
                 raise data_error(f"{file}, user {user!r}: expected the lists `x` and `y`, of one length")
     return users
@@ -83,7 +88,7 @@ def _as_array(items: list[Any], place: str) -> np.ndarray:
         raise data_error(f"{place}: the examples differ in shape") from None
     if array.dtype.kind in "biuf":
         with np.errstate(over="ignore"):
-            array = array.astype(np.float32) if array.dtype.kind == "f" else array
+            array = narrowed(array)
         faulty = ~np.isfinite(array)
     else:
         # NumPy would turn the numbers beside a text into text.
@@ -94,10 +99,3 @@ def _as_array(items: list[Any], place: str) -> np.ndarray:
         row = np.unravel_index(faulty.argmax(), faulty.shape)[0]
         raise data_error(f"{place}, row {row}: a value is missing, not finite, or unlike the others")
     return array
-
-
-def _narrowed(array: np.ndarray) -> np.ndarray:
-    """In the language's default dtypes, where they hold the values."""
-    if array.dtype.kind == "i" and np.array_equal(array.astype(np.int32), array):
-        return array.astype(np.int32, copy=False)
-    return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array

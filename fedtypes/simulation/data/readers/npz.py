@@ -8,7 +8,9 @@ from fedtypes.simulation.data.checks import data_error, suggestion
 from fedtypes.simulation.data.readers.files import PathLike, reading
 
 
-def read_npz(path: PathLike, client_column: str | None, fields: Mapping[str, str] | None) -> dict[str, np.ndarray]:
+def read_npz(
+    path: PathLike, client_column: str | None, fields: Mapping[str, str] | None
+) -> dict[str, np.ndarray]:
     """The arrays that `fields` names, or all, and the clients' ids. They have one length."""
     with reading(path) as file, file.open("rb") as stream:
         archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)

@@ -17,7 +17,9 @@ def tokenize(texts: Sequence[str], vocabulary: str | None, source: str) -> np.nd
     if vocabulary is None:
         return points
     if not isinstance(vocabulary, str) or not vocabulary or len(set(vocabulary)) < len(vocabulary):
-        raise FedtypesValueError(f"`vocabulary` must be a text that has each character once, found {vocabulary!r}")
+        raise FedtypesValueError(
+            f"`vocabulary` must be a text that has each character once, found {vocabulary!r}"
+        )
     known = [0, *map(ord, vocabulary)]
     table = np.full(max(*known, points.max(initial=0)) + 1, -1, np.int32)
     table[known] = np.arange(len(known))

@@ -29,7 +29,7 @@ class Cells:
     delimiter: str | None = None
 
     def find(self, name: str) -> int:
-        """The position of a column. Letter case and word separators matter only if they tell columns apart."""
+        """The position of a column. Letter case and spacing matter only if they tell columns apart."""
         found = [i for i, other in enumerate(self.names) if other == name]
         found = found or [i for i, other in enumerate(self.names) if plain(other) == plain(name)]
         if not found:
@@ -37,7 +37,9 @@ class Cells:
             raise data_error(f"{self.places.source} has no column {name!r}", hint)
         if len(found) > 1:
             numbers = " and ".join(str(i + 1) for i in found)
-            raise data_error(f"{self.places.source}: the columns {numbers} are all named {name!r}", "rename them")
+            raise data_error(
+                f"{self.places.source}: the columns {numbers} are all named {name!r}", "rename them"
+            )
         return found[0]
 
 

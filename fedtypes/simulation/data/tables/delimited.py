@@ -41,6 +41,7 @@ def read_csv(path: PathLike, wanted: Collection[str], delimiter: str | None, enc
         header.delimiter,
     )
     _refuse_totals(cells)
+    _refuse_second_header(cells)
     return cells
 
 
@@ -81,16 +82,27 @@ def _split_carefully(body: memoryview, header: Header, source: str) -> list[Arro
                 column.append(cell)
     except csv.Error as error:
         hint = 'close the quote, and write a quote inside a cell as ""'
-        raise data_error(f"{source}, row {number + 1}: a quoted cell does not end properly ({error})", hint) from error
+        raise data_error(
+            f"{source}, row {number + 1}: a quoted cell does not end properly ({error})", hint
+        ) from error
     return [pa.chunked_array([column], pa.string()) for column in columns]
 
 
 def _uneven_row(source: str, number: int, row: list[str], names: list[str]) -> FedtypesValueError:
     column = names[len(row)] if len(row) < len(names) else len(names) + 1
     return data_error(
-        f"{source}, row {number}, column {column!r}: the row has {len(row)} cells, and the header {len(names)}",
+        f"{source}, row {number}, column {column!r}: expected {len(names)} cells, found {len(row)}",
         "give each row a cell for each column, and put quotes around a cell that holds the delimiter",
     )
+
+
+def _refuse_second_header(cells: Cells) -> None:
+    """Files that were joined end to end have one."""
+    rows = np.flatnonzero(as_mask(pc.equal(cells.columns[0], cells.names[0])))
+    for name, column in zip(cells.names, cells.columns):
+        rows = rows[as_mask(pc.equal(column.take(rows), name))] if len(rows) else rows
+    if len(rows):
+        raise cells.places.error(rows[0], cells.names[0], "the header stands here again", "delete the row")
 
 
 def _refuse_totals(cells: Cells) -> None:

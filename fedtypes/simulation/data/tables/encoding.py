@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from fedtypes.simulation.data.checks import data_error, warn
+from fedtypes.simulation.data.dtypes import narrowed
 from fedtypes.simulation.data.tables.options import Options
 from fedtypes.simulation.data.tables.schema import Column, TableSchema
 from fedtypes.simulation.data.tables.values import Places, Values
@@ -26,6 +27,11 @@ class RawTable:
     def take(self, rows: np.ndarray) -> RawTable:
         values = {name: column.take(rows) for name, column in self.values.items()}
         return RawTable(values, self.places.take(rows), self.options)
+
+    def with_dtypes_of(self, schema: TableSchema) -> RawTable:
+        """The same table, any part of which is fitted to the dtypes of `schema`."""
+        dtypes = {column.name: np.dtype(column.dtype) for column in schema.columns}
+        return attrs.evolve(self, options=attrs.evolve(self.options, dtypes=dtypes))
 
     @property
     def needs_fitting(self) -> bool:
@@ -58,23 +64,31 @@ class RawTable:
     def _fit_column(self, name: str) -> Column:
         options, values = self.options, self.values[name]
         fills = options.missing not in ("error", "drop") and name != options.label
+        dtype = options.dtypes[name] if name in options.dtypes else self._default_dtype(name, fills)
+        if name in options.scaling and (dtype.kind != "f" or values.texts is not None):
+            raise data_error(f"the column {name!r} cannot be scaled, because it does not hold floats")
         if values.texts is not None:
-            fill = 0.0 if fills else None
-            if name not in options.categorical:
-                return Column(name, "str", fill=fill)
-            vocabulary = options.categorical[name] or _sorted([values.texts[i] for i in np.unique(values.present())])
-            return Column(name, options.dtypes.get(name, _INT), vocabulary, fill)
+            return Column(name, dtype, self._fit_vocabulary(name, values.texts), 0.0 if fills else None)
         fill = self._fit_fill(name) if fills else None
-        is_feature = options.wants_x and name != options.label
-        dtype = options.dtypes.get(name) if name in options.dtypes else None
-        if dtype is None:
-            is_changed = name in options.scaling or (fills and values.missing.any())
-            dtype = _FLOAT if is_feature or is_changed else _default_dtype(values)
         if dtype.kind != "f":
-            if name in options.scaling:
-                raise data_error(f"the column {name!r} cannot be scaled, because its dtype is {dtype}")
             return Column(name, dtype, fill=None if fill is None else round(fill))
         return Column(name, dtype, None, fill, *self._fit_scaling(name))
+
+    def _default_dtype(self, name: str, fills: bool) -> np.dtype[Any]:
+        options, values = self.options, self.values[name]
+        if values.texts is not None:
+            return _INT if name in options.categorical else np.dtype(str)
+        is_changed = name in options.scaling or (fills and values.missing.any())
+        if values.data.dtype.kind == "f" or is_changed or options.is_feature(name):
+            return _FLOAT
+        return narrowed(values.data).dtype
+
+    def _fit_vocabulary(self, name: str, texts: list[str]) -> tuple[str, ...] | None:
+        if name not in self.options.categorical:
+            return None
+        return self.options.categorical[name] or _sorted(
+            [texts[i] for i in np.unique(self.values[name].present())]
+        )
 
     def _fit_fill(self, name: str) -> float:
         policy = self.options.missing
@@ -95,18 +109,24 @@ class RawTable:
     def _sample(self, name: str) -> np.ndarray:
         sample = self.values[name].present().astype(np.float64)
         if not sample.size:
-            raise data_error(f"{self.places.source}, column {name!r}: the training rows have no values to fit")
+            raise data_error(
+                f"{self.places.source}, column {name!r}: the training rows have no values to fit"
+            )
         return sample
 
     def _encode_column(self, column: Column, is_label: bool) -> np.ndarray:
         values = self.values[column.name]
         if column.fill is None and values.missing.any():
             hint = 'give `missing="drop"`' + ("" if is_label else ', `"mean"`, `"median"` or a number')
-            raise self.places.error(self.places.first(values.missing), column.name, "the value is missing", hint)
+            raise self.places.error(
+                self.places.first(values.missing), column.name, "the value is missing", hint
+            )
         if values.texts is None:
             data = values.data
             if column.fill is not None and values.missing.any():
-                data = np.where(values.missing, int(column.fill) if column.fill % 1 == 0 else column.fill, data)
+                data = np.where(
+                    values.missing, int(column.fill) if column.fill % 1 == 0 else column.fill, data
+                )
             if (column.center, column.scale) != (0, 1):
                 data = (data - column.center) / column.scale
             return self._cast(column, data)
@@ -124,8 +144,12 @@ class RawTable:
             row = self.places.first(unknown)
             problem = f"{texts[values.data[row]]!r} is not in the vocabulary"
             if is_label:
-                raise self.places.error(row, name, problem, f"list all labels: `categorical={{{name!r}: [...]}}`")
-            warn(f"{self.places.describe(row, name)}: {problem}; {unknown.sum()} such values count as unknown")
+                raise self.places.error(
+                    row, name, problem, f"list all labels: `categorical={{{name!r}: [...]}}`"
+                )
+            warn(
+                f"{self.places.describe(row, name)}: {problem}; {unknown.sum()} such values count as unknown"
+            )
         return np.asarray(numbers)
 
     def _cast(self, column: Column, data: np.ndarray) -> np.ndarray:
@@ -135,14 +159,10 @@ class RawTable:
         if faulty.any():
             row = self.places.first(faulty)
             problem = f"{data[row]} is not a finite {column.dtype}"
-            raise self.places.error(row, column.name, problem, "correct it, or choose another type in `dtypes`")
+            raise self.places.error(
+                row, column.name, problem, "correct it, or choose another type in `dtypes`"
+            )
         return array
-
-
-def _default_dtype(values: Values) -> np.dtype[Any]:
-    if values.data.dtype.kind in "iu":
-        return _INT if np.array_equal(values.data.astype(_INT), values.data) else values.data.dtype
-    return _FLOAT if values.data.dtype.kind == "f" else values.data.dtype
 
 
 def _sorted(categories: list[str]) -> tuple[str, ...]:

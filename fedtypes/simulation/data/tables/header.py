@@ -82,13 +82,23 @@ class _Sample:
 
     def merit(self) -> tuple[float, ...]:
         fitting = sum(_width(row) <= len(self.names) and len(row) >= _width(self.names) for row in self.body)
-        return self.matches, len(self.names) > 1, fitting / (len(self.body) or 1), -self.header, len(self.names)
+        return (
+            self.matches,
+            len(self.names) > 1,
+            fitting / (len(self.body) or 1),
+            -self.header,
+            len(self.names),
+        )
 
     def check(self, source: str) -> None:
         """Refuses to take a row of data for the header, or for a title."""
         pattern = _numbers(self.body[0]) if self.body else []
         for i in range(self.header + (not self.matches)):
-            if any(pattern) and _numbers(self.rows[i]) == pattern and not (i < self.header and len(pattern) < 3):
+            if (
+                any(pattern)
+                and _numbers(self.rows[i]) == pattern
+                and not (i < self.header and len(pattern) < 3)
+            ):
                 raise data_error(
                     f"{source}, row {i + 1}: this looks like data, and no header stands above it",
                     "start the file with a row that names the columns",

@@ -86,7 +86,7 @@ def _read_columns(
     unparsed: dict[str, Arrow] = {}
     for name, column in columns.items():
         dtype = options.dtypes.get(name)
-        is_feature = options.wants_x and name != options.label
+        is_feature = options.is_feature(name)
         if name in options.categorical or (dtype is not None and dtype.kind == "U" and not is_feature):
             continue
         must_be_numbers = is_feature or dtype is not None or name in options.scaling
@@ -117,14 +117,16 @@ def _parse(text: Arrow, name: str, places: Places, decimal: str) -> Arrow:
         hint = (
             f"the decimal mark is taken to be {decimal!r}: use one throughout, or give `decimal`"
             if is_other_mark
-            else "correct it, or if the column holds categories list it in `categorical`"
+            else "correct it, or list the column in `categorical`, or give it the dtype `str`"
         )
         raise places.error(row, name, f"{text[row].as_py()!r} is not a number", hint)
     return numbers
 
 
 def _is_list(type_: Arrow) -> bool:
-    return bool(pa.types.is_list(type_) or pa.types.is_large_list(type_) or pa.types.is_fixed_size_list(type_))
+    return bool(
+        pa.types.is_list(type_) or pa.types.is_large_list(type_) or pa.types.is_fixed_size_list(type_)
+    )
 
 
 def _holds_numbers(type_: Arrow) -> bool:
@@ -162,7 +164,9 @@ def _as_text(column: Arrow, name: str, places: Places) -> Arrow:
                 column = column.cast(pa.int64())
         return column.cast(pa.string())
     except pa.ArrowException as error:
-        raise data_error(f"{places.source}, column {name!r}: cannot read {column.type} as text: {error}") from error
+        raise data_error(
+            f"{places.source}, column {name!r}: cannot read {column.type} as text: {error}"
+        ) from error
 
 
 def _read_texts(column: Arrow, name: str, places: Places) -> Values:

@@ -10,7 +10,11 @@ from fedtypes.simulation.data.tables.cells import Arrow, Cells, as_mask, pa, pc
 _OTHER_MARK = {".": ",", ",": "."}
 _HEAD = 1000
 _MISSING = ["na", "n/a", "#n/a", "nan", "null", "none", "?"]
-_MISSING_SPELLINGS = ["", "NaN", *(case(word) for word in _MISSING for case in (str.lower, str.upper, str.title))]
+_MISSING_SPELLINGS = [
+    "",
+    "NaN",
+    *(case(word) for word in _MISSING for case in (str.lower, str.upper, str.title)),
+]
 
 
 def _pattern(decimal: str) -> str:
@@ -59,12 +63,12 @@ def find_decimal(cells: Cells, columns: Mapping[str, Arrow]) -> str:
 def parse_numbers(text: Arrow, decimal: str) -> Arrow:
     """Integers if all cells are, and otherwise floats. A cell that is no number becomes null."""
     if not pc.any(pc.match_substring(text, _OTHER_MARK[decimal])).as_py():
-        plain = _cast(text if decimal == "." else pc.replace_substring(text, ",", "."))
+        plain = _as_numbers(text if decimal == "." else pc.replace_substring(text, ",", "."))
         if plain is not None:
             return plain
     digits = pc.if_else(pa.array(is_number(text, decimal)), _in_ascii(text), None)
     digits = pc.replace_substring_regex(digits, rf"^\+|[{_OTHER_MARK[decimal]} '’]", "")
-    return _cast(pc.replace_substring(digits, ",", "."))
+    return _as_numbers(pc.replace_substring(digits, ",", "."))
 
 
 def parse_booleans(text: Arrow) -> Arrow | None:
@@ -72,7 +76,7 @@ def parse_booleans(text: Arrow) -> Arrow | None:
     words = pa.array(["true", "false"], text.type)
     for sample in (_HEAD, None):
         lower = pc.ascii_lower(text[:sample])
-        if not pc.all(pc.is_in(lower.drop_null(), words), min_count=sample is None).as_py():
+        if not pc.all(pc.is_in(lower.drop_null(), words), min_count=0 if sample else 1).as_py():
             return None
     return pc.equal(lower, "true")
 
@@ -86,11 +90,15 @@ def _in_ascii(text: Arrow) -> Arrow:
     return pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "−", "-")
 
 
-def _cast(text: Arrow) -> Arrow | None:
-    for type_ in (pa.int64(), pa.float64()):
-        try:
-            text[:_HEAD].cast(type_)  # A cast that fails is slow, so it should fail early.
-            return text.cast(type_)
-        except pa.ArrowInvalid:
-            continue
-    return None
+def _as_numbers(text: Arrow) -> Arrow | None:
+    # Floats first, because the cast to integers also takes hexadecimal.
+    floats = _cast(text, pa.float64())
+    return None if floats is None else _cast(text, pa.int64()) or floats
+
+
+def _cast(text: Arrow, type_: Arrow) -> Arrow | None:
+    try:
+        text[:_HEAD].cast(type_)  # A cast that fails is slow, so it should fail early.
+        return text.cast(type_)
+    except pa.ArrowInvalid:
+        return None

@@ -50,7 +50,9 @@ class Options:
     @staticmethod
     def of(given: TableOptions) -> Options:
         for name in given.keys() - TableOptions.__annotations__.keys():
-            raise FedtypesTypeError(f"there is no option `{name}`", hint=suggestion(name, TableOptions.__annotations__))
+            raise FedtypesTypeError(
+                f"there is no option `{name}`", hint=suggestion(name, TableOptions.__annotations__)
+            )
         if (schema := given.get("schema")) is not None:
             given = _following(schema, given)
         label, categorical, scaling = given.get("label"), given.get("categorical"), given.get("scaling")
@@ -63,10 +65,14 @@ class Options:
             columns=_names("columns", given.get("columns")),
             features=_names("features", given.get("features")),
             label=label,
-            dtypes={name: _dtype(name, dtype) for name, dtype in _by_name("dtypes", given.get("dtypes")).items()},
+            dtypes={
+                name: _dtype(name, dtype) for name, dtype in _by_name("dtypes", given.get("dtypes")).items()
+            },
             categorical={name: _vocabulary(name, items) for name, items in categorical.items()},
             missing=_policy(given.get("missing", "error")),
-            scaling={} if default_scaling else {n: _scaling(how) for n, how in _by_name("scaling", scaling).items()},
+            scaling={}
+            if default_scaling
+            else {n: _scaling(how) for n, how in _by_name("scaling", scaling).items()},
             default_scaling=default_scaling,
             schema=schema,
         )
@@ -81,6 +87,10 @@ class Options:
         """Whether a row is `x` and `y`, and not a struct of its columns."""
         return self.features is not None or self.label is not None
 
+    def is_feature(self, name: str) -> bool:
+        """Whether a column in use is part of `x`."""
+        return self.wants_x and name != self.label
+
     @property
     def names(self) -> list[str]:
         """All columns that the options name."""
@@ -94,7 +104,9 @@ def _following(schema: TableSchema, given: TableOptions) -> TableOptions:
         raise FedtypesTypeError(f"`schema` must be a TableSchema, found a {type(schema).__name__}")
     asked = (_names("features", given.get("features")) or schema.features, given.get("label") or schema.label)
     if asked != (schema.features, schema.label):
-        raise FedtypesValueError(f"the schema has other features or another label: {schema.features}, {schema.label!r}")
+        raise FedtypesValueError(
+            f"the schema has other features or another label: {schema.features}, {schema.label!r}"
+        )
     return TableOptions(
         columns=None if schema.features else [column.name for column in schema.columns],
         features=schema.features,
@@ -144,8 +156,8 @@ def _vocabulary(name: str, items: Any) -> tuple[str, ...] | None:
     if isinstance(items, str | set | frozenset) or not np.iterable(items):
         raise FedtypesTypeError(f"the vocabulary of {name!r} must be a list, found {items!r}")
     vocabulary = tuple(str(item).lower() if isinstance(item, bool) else str(item) for item in items)
-    if len(set(vocabulary)) < len(vocabulary):
-        raise FedtypesValueError(f"the vocabulary of {name!r} has a category twice")
+    if not vocabulary or len(set(vocabulary)) < len(vocabulary):
+        raise FedtypesValueError(f"the vocabulary of {name!r} is empty, or has a category twice")
     return vocabulary
 
 
@@ -157,7 +169,9 @@ def _policy(missing: Any) -> str | float:
     if isinstance(missing, str):
         return _choice("missing", missing, _POLICIES)
     if not _is_finite(missing):
-        raise FedtypesValueError(f"`missing` must be a finite number or one of {_POLICIES}, found {missing!r}")
+        raise FedtypesValueError(
+            f"`missing` must be a finite number or one of {_POLICIES}, found {missing!r}"
+        )
     return float(missing)
 
 

@@ -73,7 +73,10 @@ class TableSchema:
             if (found := (fields.pop("format"), fields.pop("version"))) != (_FORMAT, _VERSION):
                 raise ValueError(f"expected version {_VERSION} of {_FORMAT!r}, found {found}")
             schema = TableSchema(tuple(Column(**column) for column in fields.pop("columns")), **fields)
-            if unknown := {*(schema.features or ()), schema.label} - {None, *(c.name for c in schema.columns)}:
+            if unknown := {*(schema.features or ()), schema.label} - {
+                None,
+                *(c.name for c in schema.columns),
+            }:
                 raise ValueError(f"it does not describe the column {unknown.pop()!r}")
         except (KeyError, TypeError, ValueError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
