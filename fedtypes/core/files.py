@@ -1,0 +1,53 @@
+"""Writing files so that neither a kill, a power cut nor a full disk leaves half of one."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedtypes.core.errors import Code, FedtypesValueError
+
+
+@contextlib.contextmanager
+def accessing(path: Path, verb: str = "write") -> Iterator[None]:
+    """Turns what the operating system refuses into an error that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise FedtypesValueError(
+            f"cannot {verb} {path}: {error.strerror or error}",
+            Code.STORAGE,
+            hint="check the free disk space and the permissions; what was saved before is intact",
+        ) from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replaces the file at `path`, which holds either the old content or the new at every moment."""
+    partial = path.with_name(f".{path.name}.partial")
+    with accessing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        _sync_folder(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Waits until what was written to a file is on the disk."""
+    with accessing(path), path.open("ab") as file:
+        os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a renaming durable, where the system lets a folder be opened and synced."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
