@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import fedtypes
+from fedtypes.core.spans import user_span
 
 _COMMANDS = {
     "check": "check the types, traffic and privacy rules of computations",
@@ -35,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = args.run_command(args)
     except fedtypes.FedtypesError as error:
+        if error.span == user_span():
+            error.span = None  # The script that launched the command is not at fault.
         print(error, file=sys.stderr)
         return _MISUSE
     except KeyboardInterrupt:

@@ -3,13 +3,16 @@
 import collections
 import dataclasses
 import difflib
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any, TypeVar
 
 import attrs
+import numpy as np
 
-from fedtypes.core.errors import FedtypesTypeError, FieldError
+from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
 
 T = TypeVar("T")
 Name = str | None
@@ -43,11 +46,19 @@ class Struct:
         return len(self._values)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Struct) and (self._names, self._values) == (other._names, other._values)
+        """It equals any struct with the same fields, since it has no class of its own to insist on."""
+        fields = fields_of(other)
+        return fields is not None and other is not None and fields == list(zip(self._names, self._values))
 
     def __repr__(self) -> str:
         fields = (f"{n}={v!r}" if n else repr(v) for n, v in zip(self._names, self._values))
         return f"Struct({', '.join(fields)})"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str | None:
+    """The hint for a word that may be a misspelling of a known one."""
+    close = difflib.get_close_matches(word, list(known), 1)
+    return f"did you mean {close[0]!r}?" if close else None
 
 
 def field_position(names: Sequence[Name], key: str | int) -> int:
@@ -56,11 +67,10 @@ def field_position(names: Sequence[Name], key: str | int) -> int:
         if key in names:
             return names.index(key)
         known = [name for name in names if name]
-        close = difflib.get_close_matches(key, known, 1)
-        hint = f"did you mean {close[0]!r}?" if close else f"its named fields are {known}"
+        hint = suggestion(key, known) or f"its named fields are {known}"
         raise FieldError(f"the struct has no field {key!r}", hint=hint)
     try:
-        return range(len(names))[key]
+        return range(len(names))[operator.index(key)]
     except (IndexError, TypeError):
         raise FieldError(f"a struct of {len(names)} fields has no field {key!r}") from None
 
@@ -68,22 +78,29 @@ def field_position(names: Sequence[Name], key: str | int) -> int:
 def fields_of(value: Any) -> Fields | None:
     """The names and values in a struct, or None if `value` is a leaf."""
     kind = type(value)
-    if isinstance(value, tuple | list):
-        names = getattr(kind, "_fields", None)
-        return list(zip(names, value)) if names else [(None, item) for item in value]
-    if isinstance(value, Mapping) and not attrs.has(kind):
-        if not all(isinstance(key, str) for key in value):
-            raise FedtypesTypeError(f"the keys of a struct must be strings, found {list(value)}")
-        return list(value.items())
+    if kind is np.ndarray:
+        return None
     if kind is Struct:
         return list(zip(value._names, value._values))
-    if value is None:
-        return []
-    if attrs.has(kind) and not getattr(kind, "_is_leaf", False):
-        return [(field.name, getattr(value, field.name)) for field in attrs.fields(kind)]
+    if kind is not dict and (names := _declared_names(kind)) is not None:
+        return [(name, getattr(value, name)) for name in names]
+    if isinstance(value, tuple | list):
+        return [(None, item) for item in value]
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise FedtypesTypeError(f"the keys of a struct must be strings, found {list(value)}", Code.FIELD)
+        return list(value.items())
+    return [] if value is None else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _declared_names(kind: Any) -> Sequence[str] | None:
+    """The fields of a named tuple, an attrs class or a dataclass."""
+    if attrs.has(kind):
+        return None if getattr(kind, "_is_leaf", False) else [field.name for field in attrs.fields(kind)]
     if dataclasses.is_dataclass(kind):
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(kind)]
-    return None
+        return [field.name for field in dataclasses.fields(kind)]
+    return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
 
 
 def container_of(value: Any) -> type | None:
@@ -97,9 +114,11 @@ def build(container: type | None, names: Sequence[Name], values: Sequence[Any]) 
         return Struct(zip(names, values))
     if container is NoneType:
         return None
+    if container is dict:
+        return dict(zip(names, values))
     if issubclass(container, tuple | list):
-        return container(*values) if hasattr(container, "_fields") else container(values)
-    if attrs.has(container) or dataclasses.is_dataclass(container):
+        return tuple.__new__(container, values) if hasattr(container, "_fields") else container(values)
+    if _declared_names(container) is not None:
         # Validators and converters expect real values, and these may be tracers or types.
         instance: Any = object.__new__(container)
         for name, value in zip(names, values):
@@ -115,16 +134,22 @@ def child_path(path: str, name: Name, index: int) -> str:
     return f"{path}[{index}]" if name is None else f"{path}.{name}" if path else name
 
 
+def join_paths(outer: str, inner: str) -> str:
+    """The way to `inner`, a path that starts at `outer`."""
+    return f"{outer}.{inner}" if outer and inner and inner[0] != "[" else outer + inner
+
+
 def match_fields(value: Any, names: Sequence[Name]) -> list[Any] | None:
     """The fields of `value` in the order of `names`, or None if it is no such struct.
 
     Dicts bind by key. Other structs bind by position, and the names that they have must agree.
     """
+    if isinstance(value, Mapping):
+        fits = len(value) == len(names) and all(name in value for name in names)
+        return [value[name] for name in names] if fits else None
     fields = fields_of(value)
     if fields is None or len(fields) != len(names):
         return None
-    if isinstance(value, Mapping):
-        return [value[name] for name in names] if all(name in value for name in names) else None
     if any(found is not None and found != name for (found, _), name in zip(fields, names)):
         return None
     return [item for _, item in fields]
@@ -132,11 +157,13 @@ def match_fields(value: Any, names: Sequence[Name]) -> list[Any] | None:
 
 def describe(value: Any) -> str:
     """A few words on what `value` is, for messages."""
-    fields = fields_of(value)
-    if value is None or fields is None:
-        return "None" if value is None else f"a {type(value).__name__}"
-    names = [name for name, _ in fields if name]
-    return f"a {type(value).__name__} of {names if names else f'{len(fields)} items'}"
+    if value is None:
+        return "None"
+    kind, fields = type(value).__name__, fields_of(value)
+    noun = "an array" if kind == "ndarray" else f"{'an' if kind[0] in 'aeioAEIO' else 'a'} {kind}"
+    if fields is None:
+        return noun
+    return f"{noun} of {[name for name, _ in fields if name] or f'{len(fields)} items'}"
 
 
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

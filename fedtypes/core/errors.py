@@ -2,13 +2,16 @@
 
 import contextlib
 import enum
+import os
+import re
 from collections.abc import Iterator, Sequence
+from types import TracebackType
 
-from fedtypes.core.spans import Span, user_span
+from fedtypes.core.spans import Span, is_library, raising_span, traceback_entries, user_span
 
 
 class Code(enum.Enum):
-    """The kinds of error. A code never changes its meaning."""
+    """The kinds of error. A code never changes its meaning, and `docs/errors.md` explains each."""
 
     INVALID_TYPE = "FT001"
     MISMATCH = "FT002"
@@ -30,11 +33,15 @@ class Code(enum.Enum):
     CLIENT = "FT106"
     PRIVACY = "FT107"
     EXECUTOR = "FT108"
-    FORMAT = "FT201"  # A saved computation, checkpoint or lock file is damaged, or of another version.
+    FORMAT = "FT201"
     CONFIG = "FT202"
     DATA = "FT203"
-    STORAGE = "FT204"  # A file or folder cannot be read, written or locked.
+    STORAGE = "FT204"
     MISSING_EXTRA = "FT205"
+    IMPORT = "FT301"
+    LOCK = "FT302"
+    TRAFFIC = "FT303"
+    FLOW = "FT304"
 
 
 class FedtypesError(Exception):
@@ -67,7 +74,8 @@ class FedtypesError(Exception):
             if source := self.span.source:
                 lines.append(source)
                 if columns := self.span.columns:
-                    lines.append(" " * columns[0] + "^" * (columns[1] - columns[0]))
+                    indent = re.sub(r"[^\t]", " ", source[: columns[0]])
+                    lines.append(indent + "^" * (columns[1] - columns[0]))
         lines.extend(self.details)
         if self.hint:
             lines.append(f"hint: {self.hint}")
@@ -99,7 +107,8 @@ class MissingExtraError(FedtypesValueError, ImportError):
 def from_client(error: Exception, position: int) -> FedtypesError:
     """The error to raise for one that the client at `position` met."""
     if not isinstance(error, FedtypesError):
-        cause, error = error, FedtypesValueError(f"{type(error).__name__}: {error}", Code.CLIENT)
+        cause = error
+        error = FedtypesValueError(f"{type(cause).__name__}: {cause}", Code.CLIENT, span=raising_span(cause))
         error.__cause__ = cause
     error.client = position
     return error
@@ -120,3 +129,27 @@ def relocate(error: FedtypesError, span: Span | None) -> None:
     if span is not None and not error.__dict__.get("_claimed"):
         error.span = span
         error.__dict__["_claimed"] = True
+
+
+class _UserFrames:
+    """Drops the library's frames from the traceback of an error that leaves the `with` block.
+
+    They stay if the fault may be the library's, or if `FEDTYPES_FULL_TRACEBACK` is set.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception) or os.environ.get("FEDTYPES_FULL_TRACEBACK"):
+            return
+        entries = traceback_entries(error)
+        kept = [entry for entry in entries if not is_library(entry.tb_frame.f_code.co_filename)]
+        if isinstance(error, FedtypesError) or kept[-1:] == entries[-1:]:
+            head = None
+            for entry in reversed(kept):
+                head = TracebackType(head, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+            error.__traceback__ = head
+
+
+user_frames = _UserFrames()

@@ -1,17 +1,19 @@
 """Places in the user's source."""
 
+import dis
+import functools
 import itertools
 import linecache
 import os
 import sys
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 
 import attrs
 import numpy as np
 
-_LIBRARY_FOLDERS = tuple(
-    os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), np.__file__, attrs.__file__)
-)
+_PACKAGES = (os.path.dirname(__file__), np.__file__, attrs.__file__, attrs.fields.__code__.co_filename)
+_LIBRARIES = (*(os.path.dirname(path) + os.sep for path in _PACKAGES), "<attrs ", "<frozen ")
+_STANDARD_LIBRARY = os.path.dirname(linecache.__file__) + os.sep
 
 
 @attrs.frozen
@@ -41,23 +43,64 @@ class Span:
         if self._code is None:
             return None
         first, last, start, end = next(itertools.islice(self._code.co_positions(), self._offset // 2, None))
-        return None if first != last or start is None or end is None else (start, end)
+        if first != last or start is None or end is None:
+            return None
+        encoded = self.source.encode()  # Python counts bytes.
+        return len(encoded[:start].decode(errors="ignore")), len(encoded[:end].decode(errors="ignore"))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(file: str) -> bool:
+    """Whether `file` belongs to fedtypes, to what it is built on, or to Python itself."""
+    return file.startswith(_LIBRARIES) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
 
 
 def user_span() -> Span | None:
-    """The innermost line on the stack that is not the library's own."""
+    """The innermost line on the stack that is the user's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if not code.co_filename.startswith(_LIBRARY_FOLDERS):
+        if not is_library(code.co_filename):
             return Span(code.co_filename, frame.f_lineno, code, frame.f_lasti)
         frame = frame.f_back
     return None
 
 
+def traceback_entries(error: BaseException) -> list[TracebackType]:
+    """The calls that `error` has passed through, outermost first."""
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def raising_span(error: BaseException) -> Span | None:
+    """The innermost of the user's lines in the traceback of `error`."""
+    for entry in reversed(traceback_entries(error)):
+        code = entry.tb_frame.f_code
+        if not is_library(code.co_filename):
+            return Span(code.co_filename, entry.tb_lineno, code, entry.tb_lasti)
+    return None
+
+
+def user_code(function: object) -> CodeType | None:
+    """The code of `function`, if the user wrote it."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return code if isinstance(code, CodeType) and not is_library(code.co_filename) else None
+
+
 def definition_span(function: object) -> Span | None:
     """The line that defines `function`, or if it is the library's the user's line that led to it."""
-    code = getattr(function, "__code__", None)
-    if code is None or code.co_filename.startswith(_LIBRARY_FOLDERS):
-        return user_span()
-    return Span(code.co_filename, code.co_firstlineno)
+    code = user_code(function)
+    return user_span() if code is None else Span(code.co_filename, code.co_firstlineno)
+
+
+def return_span(function: object) -> Span | None:
+    """The line of the one `return` in `function`, or else where it is defined."""
+    if (code := user_code(function)) is not None:
+        steps = (step for step in dis.get_instructions(code) if step.opname.startswith("RETURN_"))
+        lines = {step.positions.lineno for step in steps if step.positions}
+        if len(lines) == 1 and (line := lines.pop()):
+            return Span(code.co_filename, line)
+    return definition_span(function)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import enum
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -22,6 +24,10 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _CANONICAL = {dtype: dtype for dtype in DTYPES.values()}
 _PYTHON_DTYPES = {int: DTYPES["int32"], float: DTYPES["float32"]}
+
+MAX_DEPTH = 64  # Of types inside types. Every walk over a type may therefore recurse.
+MAX_PARTS = 1_000_000  # Of types inside one type, each counted as often as it appears.
+MAX_RANK = 64  # As in NumPy.
 
 
 class Placement(enum.Enum):
@@ -43,11 +49,20 @@ def invalid(message: str, hint: str | None = None) -> FedtypesTypeError:
     return FedtypesTypeError(message, Code.INVALID_TYPE, hint=hint)
 
 
+def beyond_limit(message: str) -> FedtypesTypeError:
+    return FedtypesTypeError(message, Code.LIMIT)
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise beyond_limit(f"types nest at most {MAX_DEPTH} deep")
+
+
 def to_dtype(spec: Any) -> np.dtype[Any]:
     """One of the supported dtypes. Strings of every length are one dtype."""
     try:
         dtype = np.dtype(object if spec is None else spec)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):
         raise invalid(f"{spec!r} is not a dtype") from None
     if dtype.kind in "UST":
         return STRING
@@ -60,9 +75,12 @@ def _to_shape(spec: Any) -> tuple[int | None, ...] | None:
     if spec is None:
         return None
     try:
-        shape = tuple(None if size is None else operator.index(size) for size in spec)
+        sizes = itertools.islice(spec, MAX_RANK + 1)
+        shape = tuple(None if size is None else operator.index(size) for size in sizes)
     except TypeError:
         raise invalid(f"{spec!r} is not a shape", "give a list of sizes, as in [None, 784]") from None
+    if len(shape) > MAX_RANK or any(size is not None and abs(size) >= 2**63 for size in shape):
+        raise beyond_limit(f"a tensor has at most {MAX_RANK} axes, each of a size below 2**63")
     if any(size is not None and size < 0 for size in shape):
         raise invalid(f"the shape {list(shape)} has a negative size", "write None for an unknown size")
     return shape
@@ -80,6 +98,7 @@ class Type:
     """The type of a value or of a computation."""
 
     __slots__ = ()
+    _extent: tuple[int, int]  # Its depth and its number of parts.
     _is_leaf: ClassVar[bool] = True  # Although types are attrs classes, they are not structs.
 
     def is_assignable_from(self, other: Any) -> bool:
@@ -108,8 +127,25 @@ class Type:
 
         check_equivalent(self, _to_type(other), "the types are not equivalent")
 
+    def check_identical_to(self, other: Any) -> None:
+        """Raises unless the types are identical."""
+        self.check_equivalent_to(other)
+        if not self.is_identical_to(other):
+            raise FedtypesTypeError(f"the types are both {self}, but their structs are of different classes")
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
+
+
+def _extent_around(inner: Iterable[Type]) -> tuple[int, int]:
+    """The extent of a type that holds these, which must be within the limits."""
+    depth, parts = 0, 1
+    for type_ in inner:
+        depth, parts = max(depth, type_._extent[0] + 1), parts + type_._extent[1]
+    check_depth(depth)
+    if parts > MAX_PARTS:
+        raise beyond_limit(f"a type has at most {MAX_PARTS:,} parts")
+    return depth, parts
 
 
 @attrs.frozen(repr=False, init=False)
@@ -118,6 +154,7 @@ class TensorType(Type):
 
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
+    _extent = (0, 1)
 
     def __init__(self, dtype: Any, shape: Iterable[int | None] | None = ()) -> None:
         python = _PYTHON_DTYPES.get(dtype) if isinstance(dtype, type) else None
@@ -149,22 +186,33 @@ class StructType(Type):
     _names: tuple[Name, ...]
     _types: tuple[Type, ...]
     _container: type | None = attrs.field(eq=False)
+    _extent: tuple[int, int] = attrs.field(eq=False)
 
     def __init__(self, elements: Iterable[Any], container: type | None = None) -> None:
         if not isinstance(elements, Iterable) or isinstance(elements, str):
             raise invalid(f"a struct type takes a list of fields, found {elements!r}")
         specs = elements.items() if isinstance(elements, Mapping | StructType) else elements
         fields = [_to_field(spec) for spec in specs]
-        names = [name for name, _ in fields if name is not None]
-        if len(set(names)) != len(names):
-            raise invalid(f"a struct has two fields named {max(names, key=names.count)!r}")
-        self.__attrs_init__(tuple(n for n, _ in fields), tuple(t for _, t in fields), container)
+        names, types = tuple(name for name, _ in fields), tuple(type_ for _, type_ in fields)
+        named = [name for name in names if name is not None]
+        if len(set(named)) != len(named):
+            raise invalid(
+                f"a struct has two fields named {collections.Counter(named).most_common(1)[0][0]!r}"
+            )
+        self.__attrs_init__(names, types, container, _extent_around(types))
+
+    @property
+    def python_container(self) -> type | None:
+        """The class of its values, if it names one."""
+        return self._container
 
     def items(self) -> list[tuple[Name, Type]]:
         """The `(name or None, type)` pairs."""
         return list(zip(self._names, self._types))
 
-    def __getitem__(self, key: str | int) -> Any:
+    def __getitem__(self, key: str | int | slice) -> Any:
+        if isinstance(key, slice):
+            return StructType(self.items()[key])
         return self._types[field_position(self._names, key)]
 
     def __getattr__(self, name: str) -> Any:
@@ -189,12 +237,13 @@ class SequenceType(Type):
     """Any number of elements, each a tensor or a struct of tensors."""
 
     element: Type
+    _extent: tuple[int, int] = attrs.field(eq=False)
 
     def __init__(self, element: Any) -> None:
         element = _to_type(element)
         if contains(element, SequenceType | FederatedType | FunctionType):
             raise invalid(f"the elements of a sequence must be tensors or structs of them, found {element}")
-        self.__attrs_init__(element)
+        self.__attrs_init__(element, _extent_around([element]))
 
     def __str__(self) -> str:
         return f"{self.element}*"
@@ -206,9 +255,13 @@ class FunctionType(Type):
 
     parameter: Type | None
     result: Type
+    _extent: tuple[int, int] = attrs.field(eq=False)
 
     def __init__(self, parameter: Any, result: Any) -> None:
-        self.__attrs_init__(None if parameter is None else _to_type(parameter), _to_type(result))
+        parameter, result = None if parameter is None else _to_type(parameter), _to_type(result)
+        self.__attrs_init__(
+            parameter, result, _extent_around([result] + [parameter] * (parameter is not None))
+        )
 
     def __str__(self) -> str:
         return f"({'' if self.parameter is None else self.parameter} -> {self.result})"
@@ -221,6 +274,7 @@ class FederatedType(Type):
     member: Type
     placement: Placement
     all_equal: bool
+    _extent: tuple[int, int] = attrs.field(eq=False)
 
     def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
         member = _to_type(member)
@@ -230,7 +284,9 @@ class FederatedType(Type):
             raise invalid(f"a placed value cannot hold placed values or functions, found {member}")
         if placement is SERVER and all_equal is False:
             raise invalid("there is one server, so a value at SERVER is always all_equal")
-        self.__attrs_init__(member, placement, placement is SERVER or bool(all_equal))
+        self.__attrs_init__(
+            member, placement, placement is SERVER or bool(all_equal), _extent_around([member])
+        )
 
     def __str__(self) -> str:
         return f"{self.member if self.all_equal else f'{{{self.member}}}'}@{self.placement}"
@@ -257,5 +313,11 @@ def contains(type_: Type, kind: Any) -> bool:
 
 def identity(type_: Type) -> tuple[Any, ...]:
     """A key that is equal for identical types only."""
-    container = type_._container if isinstance(type_, StructType) else None
-    return (type_, container, *map(identity, children(type_)))
+    return type_, *_containers(type_)
+
+
+def _containers(type_: Type) -> Iterator[type | None]:
+    if isinstance(type_, StructType):
+        yield type_._container
+    for child in children(type_):
+        yield from _containers(child)

@@ -3,7 +3,7 @@
 import json
 import re
 
-from fedtypes.core.containers import Name
+from fedtypes.core.containers import Name, suggestion
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.types.classes import (
     DTYPES,
@@ -14,12 +14,14 @@ from fedtypes.core.types.classes import (
     StructType,
     TensorType,
     Type,
+    beyond_limit,
+    check_depth,
     invalid,
 )
 
-MAX_DEPTH = 64
+MAX_LENGTH = 1_000_000
 _WORD = r"[\w/:]+(?:\.[\w/:]+)*"
-_TOKEN = re.compile(rf'->|\.\.\.|{_WORD}|"(?:[^"\\]|\\.)*"|\S')
+_TOKEN = re.compile(rf'->|\.\.\.|{_WORD}|"(?:[^"\\]|\\.)*+"?|\S')
 
 
 def quote_name(name: str) -> str:
@@ -31,6 +33,8 @@ def parse_type(text: str) -> Type:
     """The inverse of `str` on types, as in `parse_type("{<x=float32[?,784],y=int32[?]>*}@CLIENTS")`."""
     if not isinstance(text, str):
         raise invalid(f"parse_type takes text, found {text!r}")
+    if len(text) > MAX_LENGTH:
+        raise beyond_limit(f"the text of a type has at most {MAX_LENGTH:,} characters")
     parser = _Parser(text)
     parsed = parser.type(0)
     parser.expect("")
@@ -40,35 +44,38 @@ def parse_type(text: str) -> Type:
 class _Parser:
     def __init__(self, text: str) -> None:
         self.text = text
-        self.tokens = [(m.group(), m.start()) for m in _TOKEN.finditer(text)] + [("", len(text))] * 2
-        self.position = 0
+        self.unread = ((match.group(), match.start()) for match in _TOKEN.finditer(text))
+        self.tokens = [self.read(), self.read()]
+
+    def read(self) -> tuple[str, int]:
+        """The next token and its column. Past the end it is empty."""
+        return next(self.unread, ("", len(self.text)))
 
     def peek(self, ahead: int = 0) -> str:
-        return self.tokens[self.position + ahead][0]
+        return self.tokens[ahead][0]
 
     def take(self) -> str:
-        self.position += 1
-        return self.peek(-1)
+        self.tokens.append(self.read())
+        return self.tokens.pop(0)[0]
 
     def accept(self, token: str) -> bool:
         found = self.peek() == token
-        self.position += found
+        if found:
+            self.take()
         return found
 
     def expect(self, token: str) -> None:
         if not self.accept(token):
             raise self.error(repr(token) if token else "the end")
 
-    def error(self, wanted: str) -> FedtypesTypeError:
-        token, column = self.tokens[self.position]
+    def error(self, wanted: str, hint: str | None = None) -> FedtypesTypeError:
+        token, column = self.tokens[0]
         found = repr(token[:40]) if token else "the end"
-        return invalid(
-            f"cannot read the type {self.text[:200]!r}: expected {wanted} at column {column + 1}, found {found}"
-        )
+        problem = f"expected {wanted} at column {column + 1}, found {found}"
+        return invalid(f"cannot read the type {self.text[:200]!r}: {problem}", hint)
 
     def type(self, depth: int) -> Type:
-        if depth > MAX_DEPTH:
-            raise invalid(f"types nest at most {MAX_DEPTH} deep")
+        check_depth(depth)
         if self.accept("{"):
             member = self.type(depth + 1)
             self.expect("}")
@@ -99,7 +106,8 @@ class _Parser:
             name: str = self.peek() if re.fullmatch(_WORD, self.peek()) else json.loads(self.peek())
         except ValueError:
             raise self.error("a name") from None
-        self.position += 2
+        self.take()
+        self.take()
         return name
 
     def function_or_tensor(self, depth: int) -> Type:
@@ -110,7 +118,7 @@ class _Parser:
             self.expect(")")
             return FunctionType(parameter, result)
         if self.peek() not in DTYPES:
-            raise self.error("a type")
+            raise self.error("a type", suggestion(self.peek()[:40], DTYPES))
         return TensorType(DTYPES[self.take()], self.shape() if self.accept("[") else ())
 
     def shape(self) -> list[int | None] | None:
@@ -121,7 +129,7 @@ class _Parser:
         while not self.accept("]"):
             if sizes:
                 self.expect(",")
-            if not re.fullmatch(r"\?|[0-9]{1,18}", self.peek()):
+            if not re.fullmatch(r"\?|[0-9]{1,19}", self.peek()):
                 raise self.error("a size or '?'")
             sizes.append(None if self.accept("?") else int(self.take()))
         return sizes

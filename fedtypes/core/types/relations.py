@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from fedtypes.core.containers import child_path
+from fedtypes.core.containers import Name, child_path
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.types.classes import (
     CLIENTS,
     SERVER,
+    STRING,
     FederatedType,
     FunctionType,
     SequenceType,
@@ -16,6 +17,8 @@ from fedtypes.core.types.classes import (
     TensorType,
     Type,
 )
+
+_DIFFERENCES_SHOWN = 10
 
 
 @attrs.frozen
@@ -27,7 +30,14 @@ class Difference:
     found: Type
 
     def __str__(self) -> str:
-        return f"{self.path + ': ' if self.path else ''}expected {self.expected}, found {self.found}"
+        where = f"{self.path}: " if self.path else ""
+        return f"{where}expected {abridged(self.expected)}, found {abridged(self.found)}"
+
+
+def abridged(type_: object) -> str:
+    """A type's text, without its middle if it is too long to read."""
+    text = str(type_)
+    return text if len(text) <= 400 else f"{text[:260]} ... {text[-120:]}"
 
 
 def shape_fits(expected: Sequence[int | None] | None, found: Sequence[int | None] | None) -> bool:
@@ -40,6 +50,8 @@ def shape_fits(expected: Sequence[int | None] | None, found: Sequence[int | None
 def differences(expected: Type, found: Type, path: str = "") -> Iterator[Difference]:
     """Each reason why a `found` cannot be used where an `expected` is."""
     match expected, found:
+        case _ if expected is found:
+            pass
         case TensorType(), TensorType() if expected.dtype == found.dtype:
             if not shape_fits(expected.shape, found.shape):
                 yield Difference(path, expected, found)
@@ -78,11 +90,44 @@ _PLACEMENT_HINTS: dict[tuple[object, object], str] = {
 }
 
 
+def field_hint(expected: Sequence[Name], found: Sequence[Name]) -> str | None:
+    """How the names of two structs differ."""
+    wanted, given = set(expected), set(found)
+    missing = [name for name in expected if name and name not in given]
+    extra = [name for name in found if name and name not in wanted]
+    if len(expected) != len(found) and not (any(expected) and any(found)):
+        return f"it has {len(found)} fields, and needs {len(expected)}"
+    if not missing and not extra:
+        return "the fields are in another order: only dicts bind by name"
+    lacks, has = [f"lacks {missing}"] * bool(missing), [f"should not have {extra}"] * bool(extra)
+    return "it " + " and ".join(lacks + has)
+
+
+def _hint(expected: Type, found: Type) -> str | None:
+    match expected, found:
+        case TensorType(), TensorType() if expected.dtype != found.dtype:
+            name = TensorType(expected.dtype)
+            return (
+                None if STRING in (expected.dtype, found.dtype) else f"convert it with `x.astype(np.{name})`"
+            )
+        case TensorType(), TensorType() if shape_fits(found.shape, expected.shape):
+            return "a size that is unknown may not be the declared one: declare it as None"
+        case StructType(), StructType():
+            return field_hint(expected._names, found._names)
+        case FederatedType(), FederatedType():
+            return "the clients' values may differ, and only a broadcast one is known to be the same at all"
+        case _, SequenceType():
+            return "this is a whole sequence: fold it with `sequence_reduce`, or declare a `SequenceType`"
+    return None
+
+
 def mismatch(message: str, found: Sequence[Difference], notes: Sequence[str] = ()) -> FedtypesTypeError:
     """The error that lists the differences, with a hint for the first."""
-    hint = _PLACEMENT_HINTS.get((_placement(found[0].expected), _placement(found[0].found)))
-    code = Code.PLACEMENT if hint else Code.MISMATCH
-    return FedtypesTypeError(message, code, hint=hint, details=[*map(str, found), *notes])
+    first, hidden = found[0], len(found) - _DIFFERENCES_SHOWN
+    details = [*map(str, found[:_DIFFERENCES_SHOWN]), *[f"and {hidden} more"] * (hidden > 0), *notes]
+    if hint := _PLACEMENT_HINTS.get((_placement(first.expected), _placement(first.found))):
+        return FedtypesTypeError(message, Code.PLACEMENT, hint=hint, details=details)
+    return FedtypesTypeError(message, hint=_hint(first.expected, first.found), details=details)
 
 
 def check_assignable(expected: Type, found: Type, message: str, notes: Sequence[str] = ()) -> None:
