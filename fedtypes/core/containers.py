@@ -166,16 +166,25 @@ def describe(value: Any) -> str:
     return f"{noun} of {[name for name, _ in fields if name] or f'{len(fields)} items'}"
 
 
+def _opened(tree: Any) -> Any:
+    """A struct type as a struct of types. Anything else stays as it is."""
+    return tree._as_struct() if hasattr(type(tree), "_as_struct") else tree
+
+
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Applies `function` to the corresponding leaves of structs, and gives a struct like the first."""
+    """Applies `function` to the corresponding leaves of structs, and gives a struct like the first.
+
+    A struct type counts as a struct of types, so this also builds a value from its type.
+    """
 
     def visit(path: str, first: Any, rest: Sequence[Any]) -> Any:
+        first = _opened(first)
         fields = fields_of(first)
         if fields is None:
             return function(first, *rest)
         names = [name for name, _ in fields]
         columns = []
-        for other in rest:
+        for other in map(_opened, rest):
             matched = match_fields(other, names)
             if matched is None:
                 where = f" at {path}" if path else ""
@@ -191,8 +200,8 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def tree_leaves(tree: Any) -> list[Any]:
-    """The leaves of a struct, in order."""
-    fields = fields_of(tree)
+    """The leaves of a struct or of a struct type, in order."""
+    fields = fields_of(_opened(tree))
     return [tree] if fields is None else [leaf for _, item in fields for leaf in tree_leaves(item)]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,8 +15,9 @@ from fedtypes.core.data.streams import ENDLESS_HINT, Stream
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.graph.builder import check_visible, emit, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import resolve
-from fedtypes.core.graph.nodes import Op, Var, public_type, var_type
-from fedtypes.core.language.binding import call_with
+from fedtypes.core.graph.nodes import Op, Var, var_type
+from fedtypes.core.language.binding import call_with, signature_error
+from fedtypes.core.language.tensors import cast_array, to_tensor
 from fedtypes.core.memo import memoize_by_identity
 from fedtypes.core.tensor import random
 from fedtypes.core.tensor.array import Array, TracedArray, untraceable
@@ -25,8 +25,11 @@ from fedtypes.core.tensor.creation import asarray
 from fedtypes.core.tensor.operands import dims_of, dtype_error, lift, operand, shape_error, to_numpy
 from fedtypes.core.tensor.promotion import convert, strong
 from fedtypes.core.types import SequenceType, StructType, TensorType, Type
+from fedtypes.core.types.classes import DTYPES, to_dtype
 from fedtypes.core.types.leaves import replace_leaves, unflatten
 from fedtypes.core.types.relations import check_assignable
+
+_PLAIN_DTYPES = frozenset(DTYPES.values())
 
 
 class Dataset:
@@ -34,7 +37,7 @@ class Dataset:
 
     __slots__ = ("__weakref__", "_element_type", "_endless", "_source")
 
-    def __init__(self, element_type: Type, source: Stream | Var, endless: bool = False) -> None:
+    def __init__(self, element_type: Type, source: Stream | Var | None = None, endless: bool = False) -> None:
         if not isinstance(source, Stream | Var):
             raise FedtypesTypeError("make a dataset with `Dataset.from_tensor_slices` or `Dataset.range`")
         self._element_type, self._source, self._endless = element_type, source, endless
@@ -75,7 +78,9 @@ class Dataset:
         """The elements `count` times, or for ever."""
         if count is None:
             return _apply(primitives.REPEAT, self._element_type, self, endless=True)
-        return _apply(primitives.REPEAT, self._element_type, self, _as_count(count, 0))
+        count = _as_count(count, 0)
+        endless = self._endless and not isinstance(count, TracedArray) and count > 0
+        return _apply(primitives.REPEAT, self._element_type, self, count, endless=endless)
 
     def take(self, count: Array) -> Dataset:
         """At most the first `count` elements."""
@@ -85,9 +90,16 @@ class Dataset:
         """All but the first `count` elements."""
         return _apply(primitives.SKIP, self._element_type, self, _as_count(count, 0), endless=self._endless)
 
-    def shuffle(self, seed: Array) -> Dataset:
-        """All elements in an order that a seed or a key fixes. A later `repeat` reshuffles each time."""
-        return _apply(primitives.SHUFFLE, self._element_type, self, random.key(seed))
+    def shuffle(self, *args: Array, buffer_size: Array = None, seed: Array = None) -> Dataset:
+        """The elements in an order that a seed or a key fixes. A later `repeat` reshuffles each time.
+
+        `shuffle(seed)` mixes them all. In `shuffle(buffer_size, seed)` each moves fewer places than that.
+        """
+        given = [value for value in (buffer_size, *args, seed) if value is not None]
+        if len(given) not in (1, 2) or (seed is None and not args):
+            raise signature_error("`shuffle` needs a seed or a key", "write `shuffle(seed=0)`")
+        buffer = [_as_count(size, 1) for size in given[:-1]]
+        return _apply(primitives.SHUFFLE, self._element_type, self, random.key(given[-1]), *buffer)
 
     def map(self, function: Callable[..., Any]) -> Dataset:
         """`function` of each element. It is traced, and a list of numbers in its result is a tensor."""
@@ -99,10 +111,12 @@ class Dataset:
 
     def reduce(self, initial_state: Any, function: Callable[[Any, Any], Any]) -> Any:
         """Folds `function(state, element)` over the elements. The state keeps its type and shape."""
+        if not callable(function):
+            raise signature_error(f"expected a function, found {function!r}", "the initial state comes first")
         if self._endless:
             raise FedtypesValueError("an endless dataset cannot be reduced", Code.ENDLESS, hint=ENDLESS_HINT)
         if not is_tracing():
-            self._stream.finite()
+            self._stream.check_ends()
             return functools.reduce(function, self, tree_map(strong, initial_state))
         state = values.LoopState.of(initial_state, function)
         with new_scope() as scope:
@@ -114,7 +128,9 @@ class Dataset:
 
     def _with_function(self, op: Op, function: Callable[..., Any]) -> Dataset:
         with new_scope() as scope:
-            result = lists_as_tensors(call_with(function, values.declare(scope, self._element_type)))
+            result = call_with(function, values.declare(scope, self._element_type))
+            if not hasattr(function, "type_signature"):
+                result = lists_as_tensors(result)
             result_type, outputs = values.flatten_result(result, function)
             body = scope.finish(outputs)
         if op is primitives.FILTER:
@@ -145,7 +161,8 @@ class Dataset:
     def __len__(self) -> int:
         if self._stream.endless:
             raise FedtypesTypeError("an endless dataset has no length", Code.ENDLESS, hint=ENDLESS_HINT)
-        return len(self._stream.finite())
+        stream = self._stream
+        return sum(map(len, stream.pieces())) if stream.is_long else len(stream.finite())
 
     def __repr__(self) -> str:
         return f"Dataset({self.type_signature})"
@@ -178,14 +195,16 @@ def _as_count(value: Array, least: int | None = None) -> Array:
             return convert(value, np.int64)
     if least is not None and value < least:
         raise FedtypesValueError(f"the count must be at least {least}, found {value}")
-    return np.int64(operator.index(value))
+    return (
+        np.int64(value) if -(2**63) <= value < 2**63 else to_tensor(value, TensorType(np.int64), "the count")
+    )
 
 
 def _is_list_of_numbers(value: Any) -> bool:
     def is_number(item: Any) -> bool:
-        if isinstance(item, list):
+        if type(item) in (list, tuple):
             return all(map(is_number, item))
-        return isinstance(item, int | float | str | np.generic) or getattr(item, "ndim", None) == 0
+        return isinstance(item, int | float | str | bytes | np.generic) or getattr(item, "ndim", None) == 0
 
     return isinstance(value, list) and is_number(value)
 
@@ -204,20 +223,20 @@ def lists_as_tensors(element: Any) -> Any:
 
 def _outline(tensors: Any, columns: list[Array]) -> tuple[Any, ...]:
     """A hashable description of one row. The arrays go into `columns`."""
-    if type(tensors) is not np.ndarray or tensors.dtype == object:
+    if type(tensors) is not np.ndarray:
         if _is_list_of_numbers(tensors):
             tensors = asarray(tensors)
         elif (fields := fields_of(tensors)) is not None:
-            return (
-                container_of(tensors),
-                [*zip(*fields), ()][0],
-                tuple(_outline(x, columns) for _, x in fields),
-            )
-        elif not isinstance(tensors, TracedArray):
-            tensors = to_numpy(tensors)
-    shape = public_type(tensors.spec).shape if isinstance(tensors, TracedArray) else tensors.shape
+            return container_of(tensors), *[(name, _outline(field, columns)) for name, field in fields]
+    if isinstance(tensors, TracedArray):
+        shape = tensors.type_signature.shape
+    else:
+        if type(tensors) is not np.ndarray or tensors.dtype not in _PLAIN_DTYPES:
+            array = to_numpy(tensors)
+            tensors = cast_array(array, to_dtype(array.dtype), "")
+        shape = tensors.shape
     if not shape:
-        raise shape_error("a dataset is sliced from arrays that have a first axis, and this is a scalar")
+        raise shape_error("a dataset is sliced from arrays that have a first axis, and this one has none")
     columns.append(tensors)
     return tensors.dtype, shape[1:]
 
@@ -225,10 +244,9 @@ def _outline(tensors: Any, columns: list[Array]) -> tuple[Any, ...]:
 # A cohort may make a million datasets, which share their types through these two caches.
 @functools.lru_cache(maxsize=256)
 def _row_type(outline: tuple[Any, ...]) -> Type:
-    if len(outline) == 2:
+    if isinstance(outline[0], np.dtype):
         return TensorType(*outline)
-    container, names, fields = outline
-    return StructType(zip(names, map(_row_type, fields)), container)
+    return StructType([(name, _row_type(field)) for name, field in outline[1:]], outline[0])
 
 
 @memoize_by_identity

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtypes.core.data import streams
+from fedtypes.core.data import pipeline, streams
 from fedtypes.core.data.streams import Stream, Table
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.graph.evaluator import Subgraph
@@ -62,21 +62,21 @@ def _slices(*columns: np.ndarray) -> Table:
 SLICES = Op("sequence_slices", _slices_type, _slices)
 
 
-def _range(start: Any, stop: Any, step: Any) -> Table:
+def _range(start: Any, stop: Any, step: Any) -> Stream:
     if step == 0:
         raise FedtypesValueError("the step of a range cannot be 0")
-    return _slices(np.arange(int(start), int(stop), int(step), np.int64))
+    return pipeline.numbers(range(int(start), int(stop), int(step)))
 
 
 RANGE = Op(
     "sequence_range", lambda *bounds: _same_type(flat_sequence([TensorType(np.int64)]), *bounds), _range
 )
-TAKE = Op("sequence_take", _same_type, lambda source, count: streams.take(source, _count(count, "a count")))
-SKIP = Op("sequence_skip", _same_type, lambda source, count: streams.skip(source, _count(count, "a count")))
+TAKE = Op("sequence_take", _same_type, lambda source, count: pipeline.take(source, _count(count, "a count")))
+SKIP = Op("sequence_skip", _same_type, lambda source, count: pipeline.skip(source, _count(count, "a count")))
 REPEAT = Op(
     "sequence_repeat",
     _same_type,
-    lambda source, count=None: streams.repeat(source, None if count is None else _count(count, "a count")),
+    lambda source, count=None: pipeline.repeat(source, None if count is None else _count(count, "a count")),
 )
 
 
@@ -92,19 +92,28 @@ def _batch_type(
 
 def _batch(source: Stream, size: Any, *, drop_remainder: bool, rows: int | None) -> Stream:
     # The type promises `rows`, so that is what counts.
-    return streams.batch(source, _count(rows or size, "a batch size", 1), drop_remainder or rows is not None)
+    return pipeline.batch(source, _count(rows or size, "a batch size", 1), drop_remainder or rows is not None)
 
 
 BATCH = Op("sequence_batch", _batch_type, _batch)
 
 
-def _shuffle_type(source: SequenceType, key: Shaped) -> SequenceType:
+def _shuffle_type(source: SequenceType, key: Shaped, *buffer_size: Shaped) -> SequenceType:
     check_types("a key", [Shaped(np.dtype(np.uint64), ())], [key])
-    return _same_type(source)
+    return _same_type(source, *buffer_size)
 
 
-def _shuffle(source: Stream, key: Any) -> Stream:
-    return streams.shuffle(source, lambda length, epoch: random.epoch_order(key, length, epoch))
+def _shuffle(source: Stream, key: Any, buffer_size: Any = None) -> Stream:
+    reach = None if buffer_size is None else _count(buffer_size, "the size of a buffer", 1)
+
+    def order(length: int, epoch: int) -> np.ndarray:
+        shuffled = random.epoch_order(key, length, epoch)
+        if reach is None or reach >= length:
+            return shuffled
+        # Each element gets a random delay that is shorter than the buffer.
+        return np.argsort(np.arange(length) + shuffled * (reach / length), kind="stable")
+
+    return pipeline.shuffle(source, order)
 
 
 SHUFFLE = Op("sequence_shuffle", _shuffle_type, _shuffle)
@@ -119,7 +128,7 @@ def reordered(known: streams.Finite, order: Sequence[int]) -> streams.Finite:
 REORDER = Op(
     "sequence_reorder",
     lambda source, *, order: flat_sequence(columns_of(source)[i] for i in order),
-    lambda source, *, order: streams.transformed(source, lambda known: reordered(known, order)),
+    lambda source, *, order: pipeline.transformed(source, lambda known: reordered(known, order)),
 )
 
 
@@ -131,7 +140,7 @@ def _map_type(source: SequenceType, *outer: VarType, body: Graph) -> SequenceTyp
 
 
 def _map(source: Stream, *outer: Any, body: Subgraph) -> Stream:
-    return streams.transformed(source, lambda known: streams.from_elements([body(*x, *outer) for x in known]))
+    return pipeline.mapped(source, lambda element: body(*element, *outer))
 
 
 MAP = Op("sequence_map", _map_type, _map)
@@ -146,7 +155,7 @@ def _filter_type(source: SequenceType, *outer: VarType, body: Graph) -> Sequence
 FILTER = Op(
     "sequence_filter",
     _filter_type,
-    lambda source, *outer, body: streams.keep(source, lambda element: body(*element, *outer)[0]),
+    lambda source, *outer, body: pipeline.keep(source, lambda element: body(*element, *outer)[0]),
 )
 
 
@@ -163,7 +172,8 @@ def _reduce_type(source: SequenceType, *inputs: VarType, body: Graph) -> list[Va
 def _reduce(source: Stream, *inputs: Any, body: Subgraph) -> list[Any]:
     carries = len(body.graph.outputs)
     state, outer = list(inputs[:carries]), inputs[carries:]
-    for element in source.finite():
+    source.check_ends()
+    for element in source if source.is_long else source.finite():
         state = body(*state, *element, *outer)
     return state
 

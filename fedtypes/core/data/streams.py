@@ -1,11 +1,9 @@
-"""The values of sequences. An element is a flat tuple of arrays.
-
-A pipeline copies no data where it can help it: it works out which rows make up which element.
-"""
+"""The values of sequences. An element is a flat tuple of arrays."""
 
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from fedtypes.core.errors import Code, FedtypesValueError
 Element = Sequence[np.ndarray]
 Indices = range | np.ndarray
 ENDLESS_HINT = "give `repeat` a count, or follow it with `take`"
+_LONG = 2**22
 
 
 class Stream(abc.ABC):
@@ -23,29 +22,34 @@ class Stream(abc.ABC):
 
     Attributes:
         endless: It repeats for ever, unless it is empty.
+        is_long: It may not fit in memory, and is better read piece by piece.
         varies: Its order differs from one epoch of a `repeat` to the next.
         native: What a backend has prepared for reading it.
     """
 
-    endless = False
-    varies = False
+    endless = is_long = varies = False
     native: Any = None
 
+    @property
     @abc.abstractmethod
-    def prefix(self, limit: int | None, epoch: int = 0) -> Finite:
-        """Its first `limit` elements, or all of them."""
+    def extent(self) -> tuple[float, int]:
+        """At most how many elements it has, and how many rows make up one."""
 
+    @abc.abstractmethod
+    def pieces(self, limit: int | None = None, epoch: int = 0) -> Iterator[Finite]:
+        """Its first `limit` elements, or all of them, in parts that each fit in memory."""
+
+    @abc.abstractmethod
     def finite(self) -> Finite:
-        return self.prefix(None)
+        """All its elements at once."""
+
+    def check_ends(self) -> None:
+        if self.endless:
+            raise FedtypesValueError("this dataset never ends", Code.ENDLESS, hint=ENDLESS_HINT)
 
     def __iter__(self) -> Iterator[Element]:
-        done, limit = 0, 64 if self.endless else None
-        while True:
-            known = self.finite() if limit is None else self.prefix(limit)
-            yield from map(known.element, range(done, len(known)))
-            if limit is None or len(known) < limit:
-                return
-            done, limit = limit, 2 * limit
+        for piece in self.pieces():
+            yield from map(piece.element, range(len(piece)))
 
 
 class Finite(Stream):
@@ -60,8 +64,20 @@ class Finite(Stream):
     @abc.abstractmethod
     def select(self, indices: Indices) -> Finite: ...
 
-    def prefix(self, limit: int | None, epoch: int = 0) -> Finite:
-        return self if limit is None or limit >= len(self) else self.select(range(limit))
+    @property
+    def extent(self) -> tuple[float, int]:
+        return len(self), 1
+
+    def window(self, start: int, stop: int | None = None) -> Finite:
+        """The elements that a slice would give."""
+        indices = range(len(self))[start:stop]
+        return self if len(indices) == len(self) else self.select(indices)
+
+    def pieces(self, limit: int | None = None, epoch: int = 0) -> Iterator[Finite]:
+        yield self.window(0, limit)
+
+    def finite(self) -> Finite:
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "native"}
@@ -113,7 +129,12 @@ class Table(Finite):
             return len(self.batches) - 1
         return -(-len(self.rows) // (self.batches or 1))
 
+    @property
+    def extent(self) -> tuple[float, int]:
+        return len(self), -(-len(self.rows) // max(len(self), 1))
+
     def offsets(self) -> np.ndarray:
+        """Where in `rows` each element starts, and where the last one ends."""
         if isinstance(self.batches, np.ndarray):
             return self.batches
         return np.minimum(np.arange(len(self) + 1) * (self.batches or 1), len(self.rows))
@@ -143,24 +164,39 @@ class Table(Finite):
         """The same elements from new columns. `convert` sees no more rows than are in use."""
         if self.columns and len(self.rows) >= len(self.columns[0]) and not isinstance(self.rows, range):
             return Table(convert(self.columns), self.rows, self.batches)
-        used = [column[_as_key(self.rows)] for column in self.columns]
-        return Table(convert(used), range(len(self.rows)), self.batches)
+        return Table(convert(self.used_rows()), range(len(self.rows)), self.batches)
+
+    def used_rows(self) -> Element:
+        return [column[_as_key(self.rows)] for column in self.columns]
 
 
 class Lazy(Stream):
-    """A step of a pipeline, which runs when its elements are first needed."""
+    """A step of a pipeline, which runs when its elements are needed. `make` is told a limit and an epoch."""
 
-    def __init__(self, make: Callable[[int | None, int], Finite], endless: bool, varies: bool) -> None:
-        self._make, self.endless, self.varies = make, endless, varies
+    def __init__(
+        self, make: Callable[[int | None, int], Iterator[Finite]], extent: tuple[float, int], varies: bool
+    ) -> None:
+        self._make, self._extent, self.varies = make, extent, varies
+        self.endless, self.is_long = extent[0] == math.inf, extent[0] * max(extent[1], 1) > _LONG
         self._all: Finite | None = None
 
-    def prefix(self, limit: int | None, epoch: int = 0) -> Finite:
-        if limit is None and self.endless:
-            raise FedtypesValueError("this dataset never ends", Code.ENDLESS, hint=ENDLESS_HINT)
-        if limit is not None or (epoch and self.varies):
-            return self._make(limit, epoch).prefix(limit)
+    @property
+    def extent(self) -> tuple[float, int]:
+        return self._extent
+
+    def pieces(self, limit: int | None = None, epoch: int = 0) -> Iterator[Finite]:
+        if self._all is not None and not (epoch and self.varies):
+            yield from self._all.pieces(limit)
+            return
+        for piece in self._make(limit, epoch) if limit != 0 else ():
+            yield piece.window(0, limit)
+            if limit is not None and (limit := limit - len(piece)) <= 0:
+                return
+
+    def finite(self) -> Finite:
         if self._all is None:
-            self._all = self._make(None, 0)
+            self.check_ends()
+            self._all = concatenate(list(self.pieces()))
         return self._all
 
 
@@ -172,104 +208,20 @@ def from_elements(elements: Sequence[Element]) -> Finite:
 
 
 def concatenate(parts: Sequence[Finite]) -> Finite:
+    """The elements of all parts. No data is copied if they are tables of the same columns."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
     tables = [part for part in parts if isinstance(part, Table)]
-    if not tables or len(tables) < len(parts) or any(t.columns is not tables[0].columns for t in tables):
+    layouts = {(table.batches is None, *(column.shape[1:] for column in table.columns)) for table in tables}
+    if len(tables) < len(parts) or len(layouts) != 1:
         return Listed([element for part in parts for element in part])
-    rows = np.concatenate([_as_array(table.rows) for table in tables])
+    columns = tables[0].columns
+    if all(table.columns is columns for table in tables):
+        rows: Indices = np.concatenate([_as_array(table.rows) for table in tables])
+    else:
+        columns = [np.concatenate(column) for column in zip(*(table.used_rows() for table in tables))]
+        rows = range(sum(len(table.rows) for table in tables))
     if tables[0].batches is None:
-        return Table(tables[0].columns, rows)
-    lengths = np.concatenate([[0], *(np.diff(table.offsets()) for table in tables)])
-    return Table(tables[0].columns, rows, np.cumsum(lengths))
-
-
-def transformed(source: Stream, change: Callable[[Finite], Finite]) -> Stream:
-    """A step that gives one element for each that it takes."""
-    return Lazy(lambda limit, epoch: change(source.prefix(limit, epoch)), source.endless, source.varies)
-
-
-def take(source: Stream, count: int) -> Stream:
-    return Lazy(
-        lambda limit, epoch: source.prefix(count if limit is None else min(count, limit), epoch),
-        False,
-        source.varies,
-    )
-
-
-def skip(source: Stream, count: int) -> Stream:
-    def make(limit: int | None, epoch: int) -> Finite:
-        known = source.prefix(None if limit is None else count + limit, epoch)
-        return known.select(range(min(count, len(known)), len(known)))
-
-    return Lazy(make, source.endless, source.varies)
-
-
-def batch(source: Stream, size: int, drop_remainder: bool) -> Stream:
-    def group(known: Finite) -> Finite:
-        if drop_remainder:
-            known = known.prefix(len(known) // size * size)
-        if isinstance(known, Table) and known.batches is None:
-            return Table(known.columns, known.rows, size)
-        groups = [
-            from_elements(list(known.select(range(len(known))[i : i + size])))
-            for i in range(0, len(known), size)
-        ]
-        if not all(isinstance(group, Table) for group in groups):
-            raise FedtypesValueError("the elements of one batch must have the same shape", Code.SHAPE)
-        return Listed([group.columns for group in groups if isinstance(group, Table)])
-
-    if isinstance(source, Table) and source.batches is None:
-        return group(source)
-    return Lazy(
-        lambda limit, epoch: group(source.prefix(None if limit is None else limit * size, epoch)),
-        source.endless,
-        source.varies,
-    )
-
-
-def repeat(source: Stream, count: int | None) -> Stream:
-    if source.endless and count != 0:
-        return source
-
-    def make(limit: int | None, epoch: int) -> Finite:
-        # Epochs of an outer `repeat` must not reuse the orders of this one's.
-        first = (epoch * 0x9E3779B97F4A7C15) % 2**62
-        parts: list[Finite] = []
-        total = 0
-        while len(parts) != count and (limit is None or total < limit):
-            parts.append(source.prefix(None, first + len(parts)))
-            if not len(parts[-1]) and (count is None or not source.varies):
-                break
-            if not source.varies:
-                wanted = [n for n in (limit, count and count * len(parts[0])) if n is not None]
-                return parts[0].select(np.arange(min(wanted)) % len(parts[0]))
-            total += len(parts[-1])
-        return concatenate(parts)
-
-    return Lazy(make, count is None, source.varies)
-
-
-def shuffle(source: Stream, order: Callable[[int, int], np.ndarray]) -> Stream:
-    """`order` gives the permutation for a length and an epoch."""
-    if source.endless:
-        raise FedtypesValueError(
-            "an endless dataset cannot be shuffled", Code.ENDLESS, hint="shuffle, then repeat"
-        )
-
-    def make(limit: int | None, epoch: int) -> Finite:
-        known = source.prefix(None, epoch)
-        return known.select(order(len(known), epoch))
-
-    return Lazy(make, False, True)
-
-
-def keep(source: Stream, predicate: Callable[[Element], Any]) -> Stream:
-    def make(limit: int | None, epoch: int) -> Finite:
-        ahead = limit if source.endless else None
-        while True:
-            known = source.prefix(ahead, epoch)
-            kept = np.flatnonzero([bool(predicate(element)) for element in known])
-            if ahead is None or limit is None or len(kept) >= limit or len(known) < ahead:
-                return known.select(kept)
-            ahead *= 2
-
-    return Lazy(make, source.endless, source.varies)
+        return Table(columns, rows)
+    return Table(columns, rows, np.cumsum(np.concatenate([[0], *(np.diff(t.offsets()) for t in tables)])))

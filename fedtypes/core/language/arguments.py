@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import attrs
 import numpy as np
 
-from fedtypes.core.containers import child_path, describe, match_fields
-from fedtypes.core.data import streams
+from fedtypes.core.containers import child_path, describe, fields_of, join_paths, match_fields
+from fedtypes.core.data import pipeline, streams
 from fedtypes.core.data.dataset import Dataset
-from fedtypes.core.data.primitives import reordered
+from fedtypes.core.data.primitives import batched, reordered
 from fedtypes.core.errors import Code, FedtypesValueError, from_client
 from fedtypes.core.federated.primitives import PerClient
 from fedtypes.core.language.tensors import can_cast, cast_array, column_order, to_tensor, wrong_value
 from fedtypes.core.memo import memoize_by_identity
 from fedtypes.core.types import FederatedType, SequenceType, StructType, TensorType, Type
 from fedtypes.core.types.leaves import count_leaves, leaf_paths, map_type, tensor_types
-from fedtypes.core.types.relations import shape_fits
+from fedtypes.core.types.relations import cast_hint, field_hint, shape_fits
 
 
 @attrs.frozen(eq=False)
@@ -73,7 +73,9 @@ def to_leaves(value: Any, expected: Type, path: str = "", cohorts: list[Cohort] 
     if isinstance(expected, StructType):
         fields = match_fields(value, expected._names)
         if fields is None:
-            raise wrong_value(path, expected, describe(value))
+            names = [name for name, _ in fields_of(value) or ()]
+            hint = field_hint(expected._names, names) if names else None
+            raise wrong_value(path, expected, describe(value), hint)
         leaves = []
         for index, (field, name, type_) in enumerate(zip(fields, expected._names, expected._types)):
             leaves += to_leaves(field, type_, child_path(path, name, index), cohorts)
@@ -83,22 +85,33 @@ def to_leaves(value: Any, expected: Type, path: str = "", cohorts: list[Cohort] 
     assert isinstance(expected, FederatedType) and cohorts is not None
     if expected.all_equal:
         return to_leaves(value, expected.member, path)
-    if isinstance(value, str | bytes) or not (isinstance(value, Sequence) or getattr(value, "ndim", 0)):
-        error = wrong_value(path, expected, describe(value))
-        error.hint = "give a list with one value for each client"
-        raise error
+    if getattr(value, "ndim", 0):
+        value = np.asarray(value)  # A pandas series would look its items up by label.
+    elif isinstance(value, str | bytes) or not isinstance(value, Sequence):
+        raise wrong_value(path, expected, describe(value), "give a list with one value for each client")
     cohorts.append(Cohort(value, expected.member, path))
     return [CohortLeaf(cohorts[-1], index) for index in range(count_leaves(expected))]
 
 
 def to_stream(value: Any, expected: SequenceType, path: str) -> streams.Stream:
+    """A dataset, or any iterable of elements, as a stream of the declared type."""
     if isinstance(value, Dataset):
         if is_ready(value._element_type, expected.element):
             return value._stream
-        return streams.transformed(value._stream, _conversion(value._element_type, expected.element, path))
-    if isinstance(value, Mapping | str | bytes) or not isinstance(value, Iterable):
-        raise wrong_value(path, expected, describe(value))
-    return streams.Listed([to_leaves(item, expected.element, f"{path}[{i}]") for i, item in enumerate(value)])
+        return pipeline.transformed(value._stream, _conversion(value._element_type, expected.element, path))
+    element = expected.element
+    if (
+        isinstance(value, np.ndarray)
+        and value.ndim
+        and value.dtype != object
+        and isinstance(element, TensorType)
+    ):
+        rows = to_tensor(value, batched(element, None), path)
+        return streams.Table([rows], range(len(rows)))
+    is_ordered = isinstance(value, Iterable) and not isinstance(value, Mapping | Set | str | bytes)
+    if not is_ordered or getattr(value, "ndim", None) == 0:
+        raise wrong_value(path, expected, describe(value), "give an `ft.Dataset` or a list of elements")
+    return streams.Listed([to_leaves(item, element, f"{path}[{i}]") for i, item in enumerate(value)])
 
 
 @memoize_by_identity
@@ -115,14 +128,21 @@ def _columns(found: Type, expected: Type) -> list[tuple[int, TensorType, TensorT
     return [(i, given[i], *wanted) for i, *wanted in zip(order, tensor_types(expected), leaf_paths(expected))]
 
 
-def _conversion(found: Type, expected: Type, path: str) -> Callable[[streams.Finite], streams.Finite]:
+def _conversion(found: Any, expected: Any, path: str) -> Callable[[streams.Finite], streams.Finite]:
     columns = _columns(found, expected)
     if columns is None:
-        raise wrong_value(path, SequenceType(expected), SequenceType(found))
-    paths = [f"{path}.{own}" if path and own and own[0] != "[" else path + own for *_, own in columns]
+        are_structs = isinstance(expected, StructType) and isinstance(found, StructType)
+        hint = field_hint(expected._names, found._names) if are_structs else None
+        raise wrong_value(path, SequenceType(expected), SequenceType(found), hint)
+    paths = [join_paths(path, own) for *_, own in columns]
     for (_, given, wanted, _), where in zip(columns, paths):
-        if not can_cast(given.dtype, wanted.dtype) or not _may_fit(wanted.shape, given.shape):
-            raise wrong_value(where, wanted, given)
+        if not can_cast(given.dtype, wanted.dtype):
+            raise wrong_value(where, wanted, given, cast_hint(given.dtype, wanted.dtype))
+        if not _may_fit(wanted.shape, given.shape):
+            is_unbatched = _may_fit(wanted.shape, batched(given, None).shape)
+            raise wrong_value(
+                where, wanted, given, "batch it with `dataset.batch(n)`" if is_unbatched else None
+            )
 
     def convert(known: streams.Finite) -> streams.Finite:
         known, types = reordered(known, [column[0] for column in columns]), [column[2] for column in columns]

@@ -6,11 +6,19 @@ from typing import Any
 
 import attrs
 
-from fedtypes.core.containers import Struct, fields_of
+from fedtypes.core.containers import Name, Struct, fields_of
 from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.federated.placed import unzip
 from fedtypes.core.types import StructType, Type
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+# From a function, its parameter, whether that is unpacked, and the declared result, to a computation.
+Tracer = Callable[[Callable[..., Any], Type | None, bool, Type | None], Any]
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__name__", "computation"))
 
 
 def signature_error(message: str, hint: str | None = None) -> FedtypesTypeError:
@@ -33,6 +41,9 @@ class Parameters:
             found = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
             return Parameters((), 0, True)
+        if needed := [p.name for p in found if p.kind is p.KEYWORD_ONLY and p.default is p.empty]:
+            message = f"`{name_of(function)}` has the keyword-only parameters {needed}"
+            raise signature_error(message, "remove the `*`, or give them defaults")
         positional = [p for p in found if p.kind in _POSITIONAL]
         required = sum(p.default is p.empty for p in positional)
         return Parameters(
@@ -61,6 +72,10 @@ class Parameters:
         named = dict(fields)
         if len(named) == len(fields) and set(named) == set(self.names[: len(fields)]):
             return [named[name] for name in self.names[: len(fields)]]
+        for (name, _), parameter in zip(fields, self.names):
+            if name != parameter and name in self.names:
+                message = f"the field `{name}` would go to the parameter `{parameter}`"
+                raise signature_error(message, "name the parameters as the fields, or put them in that order")
         return [item for _, item in fields]
 
 
@@ -75,18 +90,47 @@ def call_with(function: Callable[..., Any], value: Any) -> Any:
         return function(value)
     args = parameters.spread(value)
     if not args or not parameters.accepts(len(args)):
-        name = getattr(function, "__name__", "the function")
-        raise signature_error(f"`{name}` takes {parameters.required} arguments, and gets {len(args) or 1}")
+        count = len(args) or 1
+        raise signature_error(
+            f"`{name_of(function)}` takes {parameters.required} arguments, and gets {count}"
+        )
     return function(*args)
 
 
-def pack(name: str, names: Sequence[str | None], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Struct:
+def pack(name: str, names: Sequence[Name], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Struct:
     """The struct with these fields that a call's arguments spell."""
-    missing = [field or f"#{i}" for i, field in enumerate(names) if i >= len(args) and field not in kwargs]
-    unknown = [key for key in kwargs if key not in names[len(args) :]]
-    if missing or unknown or len(args) > len(names):
-        problem = (
-            f"cannot take {unknown} by keyword" if unknown else f"lacks {missing}" if missing else "got more"
-        )
-        raise signature_error(f"`{name}` takes the arguments {list(names)}, and {problem}")
-    return Struct(zip(names, [*args, *(kwargs[str(field)] for field in names[len(args) :])]))
+    rest = names[len(args) :]
+    if len(args) <= len(names) and set(rest) == kwargs.keys():
+        return Struct(zip(names, [*args, *(kwargs[str(field)] for field in rest)]))
+    shown = [field or f"#{i}" for i, field in enumerate(names)]
+    if len(args) > len(names):
+        problem = f"gets {len(args)}"
+    elif unknown := [key for key in kwargs if key not in rest]:
+        problem = f"gets `{unknown[0]}` twice" if unknown[0] in names else f"has none named `{unknown[0]}`"
+    else:
+        problem = f"lacks {[field for field in shown[len(args) :] if field not in kwargs]}"
+    raise signature_error(
+        f"`{name}` takes {f'the arguments {shown}' if names else 'no arguments'}, and {problem}"
+    )
+
+
+def pack_argument(
+    name: str, parameter: Type | None, keywords: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """The one argument that a call spells. `keywords` has the parameter that takes it whole, if any."""
+    if parameter is None:
+        pack(name, (), args, kwargs)
+        return None
+    if not isinstance(parameter, StructType):
+        return pack(name, keywords or [None], args, kwargs)[0]
+    if len(args) == 1 and not kwargs and (keywords or _may_be_whole(args[0], parameter._names)):
+        return args[0]
+    if not args and keywords and tuple(kwargs) == tuple(keywords):
+        return kwargs[keywords[0]]
+    return pack(name, parameter._names, args, kwargs)
+
+
+def _may_be_whole(value: Any, names: Sequence[Name]) -> bool:
+    """Whether a lone argument is meant as the struct of all arguments, and not as the first of them."""
+    fields = fields_of(unzip(value))
+    return fields is not None and (len(fields) == len(names) or any(n and n in names for n, _ in fields))

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from fedtypes.core.containers import fields_of
-from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError
+from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, FieldError, user_frames
 from fedtypes.core.federated.placed import unzip
 from fedtypes.core.graph.builder import Closure, check_local, check_visible, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import COHORT_SIZE
+from fedtypes.core.graph.nodes import Graph, Var
 from fedtypes.core.graph.replay import inline
-from fedtypes.core.language.binding import Parameters, pack, signature_error
+from fedtypes.core.language.binding import Parameters, Tracer, name_of, pack, pack_argument, signature_error
 from fedtypes.core.language.executor import current_executor
+from fedtypes.core.language.higher_order import HigherOrder
+from fedtypes.core.language.recovery import POISON, attempt
 from fedtypes.core.language.values import check_returned, declare, flatten, from_vars, to_vars, type_of
-from fedtypes.core.spans import Span, definition_span
-from fedtypes.core.types import FederatedType, FunctionType, StructType, Type, to_type
-from fedtypes.core.types.classes import contains, identity
+from fedtypes.core.spans import Span, definition_span, return_span, user_code
+from fedtypes.core.types import FederatedType, FunctionType, Type, to_type
+from fedtypes.core.types.classes import beyond_limit, contains, identity
+
+MAX_NESTING = 32  # Of loops, branches and mapped functions inside one another.
 
 
 class Computation:
@@ -38,74 +43,107 @@ class Computation:
         self._span = span
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        argument = self._pack(args, kwargs)
-        if not is_tracing():
+        with user_frames:
+            parameter = self.type_signature.parameter
+            argument = pack_argument(self.__name__, parameter, self._keywords, args, kwargs)
             check_visible(self._captured)
-            return current_executor().invoke(self, argument)
-        parameter, message = (
-            self.type_signature.parameter,
-            f"the argument of `{self.__name__}` has the wrong type",
-        )
-        inputs = [] if parameter is None else to_vars(argument, parameter, message)
-        check_visible(self._captured)
-        return from_vars(self.type_signature.result, inline(self._graph, [*inputs, *self._captured]))
-
-    def _pack(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        parameter = self.type_signature.parameter
-        if parameter is None:
-            pack(self.__name__, (), args, kwargs)
-            return None
-        if len(args) == 1 and not kwargs:
-            return args[0]
-        if isinstance(parameter, StructType) and (args or tuple(kwargs) != self._keywords or not kwargs):
-            return pack(self.__name__, parameter._names, args, kwargs)
-        return pack(self.__name__, self._keywords or [None], args, kwargs)[0]
+            if not is_tracing():
+                _check_closed(self._graph)
+                return current_executor().invoke(self, argument)
+            message = f"the argument of `{self.__name__}` has the wrong type"
+            inputs = [] if parameter is None else to_vars(argument, parameter, message)
+            outputs = inline(self._graph, [*inputs, *self._captured])
+            return from_vars(self.type_signature.result, outputs, declared=True)
 
     def __repr__(self) -> str:
         return f"<computation {self.__name__}: {self.type_signature}>"
 
 
-Tracer = Callable[[Callable[..., Any], Type | None, bool, Type | None], Computation]
+def _is_closed(graph: Graph) -> bool:
+    """Whether it uses no unknown size of a function around it."""
+    return graph.free_symbols <= {COHORT_SIZE}
 
 
-def name_of(function: Any) -> str:
-    return str(getattr(getattr(function, "func", function), "__name__", "computation"))
+def _check_closed(graph: Graph) -> None:
+    if not _is_closed(graph):
+        raise FedtypesTypeError(
+            "this computation uses an unknown size of the function that it was defined in",
+            Code.LEAKED_TRACER,
+            hint="define it outside that function, and pass it the array whose size it needs",
+        )
+
+
+def _check_nesting(graph: Graph) -> None:
+    level = {graph}
+    for _ in range(MAX_NESTING + 1):
+        level = {inner for outer in level for node in outer.nodes for inner in node.subgraphs}
+    if level:
+        raise beyond_limit(f"loops, branches and mapped functions nest at most {MAX_NESTING} deep")
+
+
+def _check_declared(name: str, parameter: Type | None, returns: Type | None, local: bool) -> None:
+    declared = [type_ for type_ in (parameter, returns) if type_ is not None]
+    if any(contains(type_, FunctionType) for type_ in declared):
+        hint = "let a Python function around this one take or return it"
+        raise signature_error(f"`{name}` cannot take or return a function", hint)
+    if local and any(contains(type_, FederatedType) for type_ in declared):
+        hint = "declare the types of the members, or make it a `federated_computation`"
+        raise FedtypesTypeError(
+            f"the local computation `{name}` has a placed type", Code.PLACEMENT, hint=hint
+        )
+
+
+def _bind_result(function: Callable[..., Any], result: Any, returns: Type | None) -> tuple[Type, list[Var]]:
+    """The type and the variables of what `function` returned. An error points at its `return`."""
+    check_returned(result, function)
+    try:
+        if returns is None:
+            returns, outputs = flatten(result)
+        else:
+            outputs = to_vars(result, returns, f"`{name_of(function)}` does not return the declared type")
+        check_visible(outputs)
+    except FedtypesError as error:
+        error.span = return_span(function)
+        raise
+    return returns, outputs
 
 
 def trace(
     function: Callable[..., Any], parameter: Type | None, unpack: bool, returns: Type | None, *, local: bool
 ) -> Computation:
     """Runs `function` on a traced argument. With `unpack` it gets the argument's fields."""
-    name, parameters, span = name_of(function), Parameters.of(function), definition_span(function)
-    if parameter is not None and contains(parameter, FunctionType):
-        raise signature_error(
-            f"`{name}` cannot take a function", "pass it to a Python function around this one"
-        )
-    if local and any(type_ is not None and contains(type_, FederatedType) for type_ in (parameter, returns)):
-        hint = "declare the types of the members, or make it a `federated_computation`"
-        raise FedtypesTypeError(
-            f"the local computation `{name}` has a placed type", Code.PLACEMENT, hint=hint
-        )
+    name, parameters = name_of(function), Parameters.of(function)
+    _check_declared(name, parameter, returns, local)
     with new_scope() as scope:
         args = [] if parameter is None else [declare(scope, parameter)]
         result = function(*(parameters.spread(args[0]) if unpack else args))
-        try:
-            check_returned(result, function)
-            if returns is None:
-                returns, outputs = flatten(result)
-            else:
-                outputs = to_vars(result, returns, f"`{name}` does not return the declared type")
-            closure = scope.finish(outputs)
-        except FedtypesError as error:
-            error.span = span or error.span
-            raise
+        returns, outputs = _bind_result(function, result, returns)
+        closure = scope.finish(outputs)
+    _check_nesting(closure.graph)
     if local:
         check_local(closure.graph)
+    keywords = () if unpack else parameters.names[:1]
     computation = Computation(
-        name, FunctionType(parameter, returns), closure, parameters.names[: not unpack], span
+        name, FunctionType(parameter, returns), closure, keywords, definition_span(function)
     )
     computation.__doc__ = getattr(function, "__doc__", None)
     return computation
+
+
+def _trace_any(
+    function: Callable[..., Any], parameter: Type | None, unpack: bool, returns: Type | None, *, local: bool
+) -> Computation | HigherOrder:
+    tracer = functools.partial(trace, local=local)
+    try:
+        if parameter is not None and contains(parameter, FunctionType):
+            return HigherOrder(tracer, function, parameter, unpack, returns)
+        return tracer(function, parameter, unpack, returns)
+    except RecursionError:
+        if is_tracing():
+            raise
+        error = beyond_limit(f"`{name_of(function)}` nests calls too deeply, or without end")
+        error.hint = "tracing cannot see when a recursion stops: write a loop with `ft.ops.while_loop`"
+        raise error from None
 
 
 class Polymorphic:
@@ -117,20 +155,30 @@ class Polymorphic:
         self._parameters = Parameters.of(function)
         self._traced: dict[Any, Computation] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            args = tuple(pack(self.__name__, self._parameters.names[: len(args) + len(kwargs)], args, kwargs))
-        elif len(args) == 1 and not self._parameters.accepts(1) and fields_of(unzip(args[0])):
-            args = tuple(self._parameters.spread(unzip(args[0])))
-        return self._for_types([type_of(arg) for arg in args])(*args)
+    @property
+    def type_signature(self) -> NoReturn:
+        message = f"`{self.__name__}` is polymorphic, so it has no one signature"
+        raise FieldError(message, Code.SIGNATURE, hint="give its decorator a type for each parameter")
 
-    def _for_types(self, types: Sequence[Type]) -> Computation:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with user_frames:
+            if kwargs:
+                names = self._parameters.names[: len(args) + len(kwargs)]
+                args = tuple(pack(self.__name__, names, args, kwargs))
+            elif len(args) == 1 and not self._parameters.accepts(1) and fields_of(unzip(args[0])):
+                args = tuple(self._parameters.spread(unzip(args[0])))
+            if not self._parameters.accepts(len(args)):
+                count = self._parameters.required
+                raise signature_error(f"`{self.__name__}` takes {count} arguments, and gets {len(args)}")
+            return self._for_types([type_of(arg) for arg in args])(*args)
+
+    def _for_types(self, types: Sequence[Type]) -> Any:
         key = tuple(map(identity, types))
         if (known := self._traced.get(key)) is not None:
             return known
         traced = _trace_with(self._tracer, self._function, types, self._returns)
         # What captures outer values is valid only while their function is being traced.
-        if not traced._captured and traced._graph.free_symbols <= {COHORT_SIZE}:
+        if isinstance(traced, Computation) and not traced._captured and _is_closed(traced._graph):
             self._traced[key] = traced
         return traced
 
@@ -138,28 +186,38 @@ class Polymorphic:
         return f"<polymorphic computation {self.__name__}>"
 
 
-def _trace_with(tracer: Tracer, function: Any, types: Sequence[Type], returns: Type | None) -> Computation:
-    parameters = Parameters.of(function)
-    if not types and parameters.accepts(0):
+def _trace_with(tracer: Tracer, function: Any, types: Sequence[Type], returns: Type | None) -> Any:
+    if not types:
         return tracer(function, None, False, returns)
-    return tracer(function, *parameters.parameter_type(name_of(function), types), returns)
+    return tracer(function, *Parameters.of(function).parameter_type(name_of(function), types), returns)
 
 
 def define(tracer: Tracer, args: Sequence[Any], returns: Any) -> Any:
     """What each of the decorators does, whether it is given types, a function, or both."""
-    has_function = bool(args) and callable(args[0]) and not isinstance(args[0], type)
-    types = [to_type(spec) for spec in args[has_function:]]
-    result = None if returns is None else to_type(returns)
+    has_function = (
+        bool(args) and args[0] is not POISON and callable(args[0]) and not isinstance(args[0], type)
+    )
+    declared = attempt(lambda: (list(map(to_type, args[has_function:])), _result_type(returns)))
 
     def decorate(function: Callable[..., Any]) -> Any:
-        if not callable(function):
-            raise signature_error(f"expected a function to trace, found {function!r}")
-        parameters = Parameters.of(function)
-        if not types and (parameters.required or parameters.variadic):
-            return Polymorphic(function, tracer, result)
-        return _trace_with(tracer, function, types, result)
+        with user_frames:
+            if declared is POISON or function is POISON:
+                return POISON
+            if not callable(function):
+                raise signature_error(f"expected a function to trace, found {function!r}")
+            types, result = declared
+            parameters = Parameters.of(function)
+            if not types and (parameters.names or parameters.variadic):
+                return Polymorphic(function, tracer, result)
+            run = functools.partial(_trace_with, tracer, function, types, result)
+            # The library's own definitions fail as ever, since it may be ready to handle that.
+            return attempt(run, counts=True) if user_code(function) else run()
 
     return decorate(args[0]) if has_function else decorate
+
+
+def _result_type(returns: Any) -> Type | None:
+    return None if returns is None else to_type(returns)
 
 
 def federated_computation(*args: Any, returns: Any = None) -> Any:
@@ -168,9 +226,11 @@ def federated_computation(*args: Any, returns: Any = None) -> Any:
     Use it as a decorator, or call it with the function first. Without types the result is polymorphic,
     unless the function takes nothing. `returns` declares the result's type, which is then checked.
     """
-    return define(functools.partial(trace, local=False), args, returns)
+    with user_frames:
+        return define(functools.partial(_trace_any, local=False), args, returns)
 
 
 def numpy_computation(*args: Any, returns: Any = None) -> Any:
     """Traces a NumPy function of unplaced values. It is called as `federated_computation` is."""
-    return define(functools.partial(trace, local=True), args, returns)
+    with user_frames:
+        return define(functools.partial(_trace_any, local=True), args, returns)

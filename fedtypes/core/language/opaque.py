@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fedtypes.core.errors import FedtypesError
+from fedtypes.core.errors import FedtypesError, user_frames
 from fedtypes.core.graph.builder import emit
 from fedtypes.core.language.arguments import from_leaves, owned, to_leaves
-from fedtypes.core.language.binding import Parameters, signature_error
-from fedtypes.core.language.computation import Computation, define, name_of, trace
+from fedtypes.core.language.binding import Parameters, name_of, signature_error
+from fedtypes.core.language.computation import Computation, define, trace
 from fedtypes.core.language.values import from_vars, to_vars
 from fedtypes.core.tensor.primitives.effects import OPAQUE, Opaque
 from fedtypes.core.types import Type
@@ -51,15 +51,17 @@ def opaque_computation(
 
     call.__name__, call.__doc__ = name, getattr(function, "__doc__", None)
     computation = trace(call, parameter, False, returns, local=True)
-    computation._keywords = parameters.names[: not unpack]
+    computation._keywords = () if unpack else parameters.names[:1]
     return computation
 
 
 def python_computation(*args: Any, returns: Any = None) -> Any:
     """Runs any Python function on ordinary arrays. Its result is checked against `returns`."""
-    return define(functools.partial(opaque_computation, kind="python"), args, returns)
+    with user_frames:
+        return define(functools.partial(opaque_computation, kind="python"), args, returns)
 
 
 def numba_computation(*args: Any, returns: Any = None) -> Any:
     """Compiles a function of arrays with Numba, bounds checked. Its result is checked against `returns`."""
-    return define(functools.partial(opaque_computation, kind="numba"), args, returns)
+    with user_frames:
+        return define(functools.partial(opaque_computation, kind="numba"), args, returns)

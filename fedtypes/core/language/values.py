@@ -9,26 +9,40 @@ import attrs
 import numpy as np
 
 import fedtypes.core.data.dataset as dataset  # Each of the two modules uses the other, but not on import.
-from fedtypes.core.containers import child_path, container_of, describe, fields_of, match_fields, tree_leaves
+from fedtypes.core.containers import (
+    child_path,
+    container_of,
+    describe,
+    fields_of,
+    join_paths,
+    match_fields,
+    tree_leaves,
+)
 from fedtypes.core.data.primitives import REORDER
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError
 from fedtypes.core.federated.placed import Placed, unzip
 from fedtypes.core.graph.builder import Scope, emit
 from fedtypes.core.graph.nodes import Shaped, Var
+from fedtypes.core.language.binding import name_of
 from fedtypes.core.language.tensors import column_order, to_tensor
+from fedtypes.core.spans import definition_span
 from fedtypes.core.tensor.array import TracedArray
 from fedtypes.core.tensor.creation import as_operand
 from fedtypes.core.tensor.operands import lift, to_numpy
 from fedtypes.core.tensor.primitives.layout import ensure_shape
 from fedtypes.core.tensor.promotion import convert, is_weak, strong
 from fedtypes.core.types import FederatedType, FunctionType, SequenceType, StructType, TensorType, Type
-from fedtypes.core.types.classes import contains
-from fedtypes.core.types.leaves import count_leaves, leaf_types, map_type
+from fedtypes.core.types.classes import check_depth, contains
+from fedtypes.core.types.leaves import count_leaves, leaf_paths, leaf_types, map_type
 from fedtypes.core.types.relations import Difference, differences, mismatch
 
 
 def type_of(value: Any) -> Any:
     """The type of an array, a dataset, or a struct of them. A Python float is float32, and an int int32."""
+    return _type_of(value, 0)
+
+
+def _type_of(value: Any, depth: int) -> Type:
     if is_weak(value):
         is_float = isinstance(value, float) or (isinstance(value, TracedArray) and value.dtype.kind == "f")
         return TensorType(np.float32 if is_float else np.int32)
@@ -36,24 +50,46 @@ def type_of(value: Any) -> Any:
         array = to_numpy(value)
         return TensorType(array.dtype, array.shape)
     if (fields := fields_of(value)) is not None:
-        return StructType([(name, type_of(item)) for name, item in fields], container_of(value))
+        check_depth(depth)
+        return StructType([(name, _type_of(item, depth + 1)) for name, item in fields], container_of(value))
     if isinstance(signature := getattr(value, "type_signature", None), Type):
         return signature
     if hasattr(value, "__array__"):
         return type_of(to_numpy(value))
-    raise FedtypesTypeError(f"{describe(value)} has no type: it is no array, dataset or struct of them")
+    hint = "call it" if callable(value) else "make it a list" if isinstance(value, Iterable) else None
+    raise FedtypesTypeError(
+        f"{describe(value)} has no type: it is no array, dataset or struct of them", hint=hint
+    )
 
 
-def from_vars(type_: Type, variables: Iterable[Var]) -> Any:
-    """The value of type `type_` that a traced function sees."""
+class _Declared(TracedArray):
+    """A result whose type is the one that its computation declares, although the graph knows more."""
+
+    __slots__ = ("_declared",)
+
+    def __init__(self, var: Var, declared: TensorType) -> None:
+        super().__init__(var)
+        self._declared = declared
+
+    @property
+    def type_signature(self) -> TensorType:
+        return self._declared
+
+
+def from_vars(type_: Type, variables: Iterable[Var], *, declared: bool = False) -> Any:
+    """The value of type `type_` that a traced function sees.
+
+    An array reports the shape that its variable has, unless `declared` holds it to `type_`.
+    """
     remaining = iter(variables)
 
-    def leaf(part: Type) -> Any:
+    def leaf(part: Any) -> Any:
         if isinstance(part, FederatedType):
             return Placed(part, [next(remaining) for _ in range(count_leaves(part))])
         if isinstance(part, SequenceType):
             return dataset.Dataset(part.element, next(remaining))
-        return TracedArray(next(remaining))
+        array = TracedArray(next(remaining))
+        return _Declared(array.variable, part) if declared and array.type_signature != part else array
 
     return map_type(leaf, type_)
 
@@ -87,9 +123,17 @@ def flatten_result(result: Any, function: Any) -> tuple[Any, list[Var]]:
 
 def check_returned(result: Any, function: Any) -> None:
     if result is None:
-        name = getattr(function, "__name__", "the function")
+        name = "the step" if function is None else f"`{name_of(function)}`"
         hint = "add the missing `return`; to return nothing, return `()`"
-        raise FedtypesTypeError(f"`{name}` returned None", Code.SIGNATURE, hint=hint)
+        raise FedtypesTypeError(
+            f"{name} returned None", Code.SIGNATURE, hint=hint, span=definition_span(function)
+        )
+
+
+def _is_constant_sequence(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not any(isinstance(leaf, TracedArray | Placed) for leaf in tree_leaves(value))
+    return isinstance(value, dataset.Dataset)
 
 
 class _Binder:
@@ -107,8 +151,13 @@ class _Binder:
                 self.struct(unzip(value), StructType(fields), path)
             case FederatedType() if isinstance(value, Placed):
                 self.leaf(value._variables, expected, value.type_signature, path)
-            case SequenceType() if isinstance(value, dataset.Dataset):
+            case SequenceType() if isinstance(value, dataset.Dataset) and isinstance(value._source, Var):
                 self.sequence(value, expected, path)
+            case SequenceType() if _is_constant_sequence(value):
+                from fedtypes.core.language.arguments import to_stream  # It builds on this module.
+
+                constant = dataset.Dataset(expected.element, to_stream(value, expected, path))
+                self.variables.append(constant._variable)
             case TensorType() if not isinstance(value, Placed):
                 self.tensor(as_operand(value), expected, path)
             case _:
@@ -143,8 +192,8 @@ class _Binder:
             return
         self.variables.extend(emit(REORDER, [value._variable], order=tuple(order)))
         found = leaf_types(value.element_type)
-        for wanted, index in zip(leaf_types(expected.element), order):
-            self.problems.extend(differences(wanted, found[index], path))
+        for wanted, own, index in zip(leaf_types(expected.element), leaf_paths(expected.element), order):
+            self.problems.extend(differences(wanted, found[index], join_paths(path, own)))
 
     def tensor(self, value: Any, expected: TensorType, path: str) -> None:
         if not isinstance(value, TracedArray):
@@ -168,7 +217,7 @@ class LoopState:
 
     @staticmethod
     def of(value: Any, step: Any = None) -> LoopState:
-        """If the step is a computation, the state has the type that it declares, and constants convert to it."""
+        """If the step is a computation, the state has its declared type, and constants convert to that."""
         parameter = getattr(getattr(step, "type_signature", None), "parameter", None)
         if isinstance(parameter, StructType) and len(parameter) == 2:
             message = "the initial state does not have the type that the step takes"

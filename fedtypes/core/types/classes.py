@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from fedtypes.core.containers import Name, field_position
+from fedtypes.core.containers import Name, build, field_position
 from fedtypes.core.errors import Code, FedtypesTypeError
 
 STRING = np.dtype(np.str_)
@@ -209,6 +209,9 @@ class StructType(Type):
     def items(self) -> list[tuple[Name, Type]]:
         """The `(name or None, type)` pairs."""
         return list(zip(self._names, self._types))
+
+    def _as_struct(self) -> Any:
+        return build(self._container, self._names, self._types)
 
     def __getitem__(self, key: str | int | slice) -> Any:
         if isinstance(key, slice):

@@ -1,15 +1,16 @@
 """Assignability, found by walking two types together so that a mismatch has a path."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
+import numpy as np
 
 from fedtypes.core.containers import Name, child_path
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.types.classes import (
     CLIENTS,
     SERVER,
-    STRING,
     FederatedType,
     FunctionType,
     SequenceType,
@@ -97,19 +98,23 @@ def field_hint(expected: Sequence[Name], found: Sequence[Name]) -> str | None:
     extra = [name for name in found if name and name not in wanted]
     if len(expected) != len(found) and not (any(expected) and any(found)):
         return f"it has {len(found)} fields, and needs {len(expected)}"
+    if list(found) in (list(expected), [None] * len(expected)):
+        return None
     if not missing and not extra:
         return "the fields are in another order: only dicts bind by name"
     lacks, has = [f"lacks {missing}"] * bool(missing), [f"should not have {extra}"] * bool(extra)
     return "it " + " and ".join(lacks + has)
 
 
+def cast_hint(found: np.dtype[Any], expected: np.dtype[Any]) -> str | None:
+    are_numbers = found.kind in "biuf" and expected.kind in "biuf"
+    return f"convert it with `x.astype(np.{expected.name})`" if are_numbers else None
+
+
 def _hint(expected: Type, found: Type) -> str | None:
     match expected, found:
         case TensorType(), TensorType() if expected.dtype != found.dtype:
-            name = TensorType(expected.dtype)
-            return (
-                None if STRING in (expected.dtype, found.dtype) else f"convert it with `x.astype(np.{name})`"
-            )
+            return cast_hint(found.dtype, expected.dtype)
         case TensorType(), TensorType() if shape_fits(found.shape, expected.shape):
             return "a size that is unknown may not be the declared one: declare it as None"
         case StructType(), StructType():
