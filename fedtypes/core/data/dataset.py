@@ -149,7 +149,7 @@ class Dataset:
         if isinstance(self._source, Var):
             check_visible([self._source])
             raise untraceable(
-                "a dataset's elements are unknown while tracing, so Python cannot loop over them or count them",
+                "a dataset's elements are unknown while tracing, so Python cannot loop over or count them",
                 "write `dataset.reduce(initial_state, step)`",
             )
         return self._source

@@ -94,12 +94,21 @@ def _to_type(spec: Any) -> Type:
     return to_type(spec)
 
 
+@attrs.frozen(repr=False, init=False, eq=False)
 class Type:
     """The type of a value or of a computation."""
 
-    __slots__ = ()
-    _extent: tuple[int, int]  # Its depth and its number of parts.
+    _extent: tuple[int, int] = attrs.field(init=False, eq=False)  # Its depth and its number of parts.
     _is_leaf: ClassVar[bool] = True  # Although types are attrs classes, they are not structs.
+
+    def __attrs_post_init__(self) -> None:
+        depth, parts = 0, 1
+        for child in children(self):
+            depth, parts = max(depth, child._extent[0] + 1), parts + child._extent[1]
+        check_depth(depth)
+        if parts > MAX_PARTS:
+            raise beyond_limit(f"a type has at most {MAX_PARTS:,} parts")
+        object.__setattr__(self, "_extent", (depth, parts))
 
     def is_assignable_from(self, other: Any) -> bool:
         """Whether a value of type `other` may be used where this type is expected."""
@@ -137,24 +146,12 @@ class Type:
         return f"{type(self).__name__}({str(self)!r})"
 
 
-def _extent_around(inner: Iterable[Type]) -> tuple[int, int]:
-    """The extent of a type that holds these, which must be within the limits."""
-    depth, parts = 0, 1
-    for type_ in inner:
-        depth, parts = max(depth, type_._extent[0] + 1), parts + type_._extent[1]
-    check_depth(depth)
-    if parts > MAX_PARTS:
-        raise beyond_limit(f"a type has at most {MAX_PARTS:,} parts")
-    return depth, parts
-
-
 @attrs.frozen(repr=False, init=False)
 class TensorType(Type):
     """An array. A size of None is unknown, and so is the rank if the shape is None."""
 
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
-    _extent = (0, 1)
 
     def __init__(self, dtype: Any, shape: Iterable[int | None] | None = ()) -> None:
         python = _PYTHON_DTYPES.get(dtype) if isinstance(dtype, type) else None
@@ -186,7 +183,6 @@ class StructType(Type):
     _names: tuple[Name, ...]
     _types: tuple[Type, ...]
     _container: type | None = attrs.field(eq=False)
-    _extent: tuple[int, int] = attrs.field(eq=False)
 
     def __init__(self, elements: Iterable[Any], container: type | None = None) -> None:
         if not isinstance(elements, Iterable) or isinstance(elements, str):
@@ -199,7 +195,7 @@ class StructType(Type):
             raise invalid(
                 f"a struct has two fields named {collections.Counter(named).most_common(1)[0][0]!r}"
             )
-        self.__attrs_init__(names, types, container, _extent_around(types))
+        self.__attrs_init__(names, types, container)
 
     @property
     def python_container(self) -> type | None:
@@ -240,13 +236,12 @@ class SequenceType(Type):
     """Any number of elements, each a tensor or a struct of tensors."""
 
     element: Type
-    _extent: tuple[int, int] = attrs.field(eq=False)
 
     def __init__(self, element: Any) -> None:
         element = _to_type(element)
         if contains(element, SequenceType | FederatedType | FunctionType):
             raise invalid(f"the elements of a sequence must be tensors or structs of them, found {element}")
-        self.__attrs_init__(element, _extent_around([element]))
+        self.__attrs_init__(element)
 
     def __str__(self) -> str:
         return f"{self.element}*"
@@ -258,13 +253,9 @@ class FunctionType(Type):
 
     parameter: Type | None
     result: Type
-    _extent: tuple[int, int] = attrs.field(eq=False)
 
     def __init__(self, parameter: Any, result: Any) -> None:
-        parameter, result = None if parameter is None else _to_type(parameter), _to_type(result)
-        self.__attrs_init__(
-            parameter, result, _extent_around([result] + [parameter] * (parameter is not None))
-        )
+        self.__attrs_init__(None if parameter is None else _to_type(parameter), _to_type(result))
 
     def __str__(self) -> str:
         return f"({'' if self.parameter is None else self.parameter} -> {self.result})"
@@ -277,7 +268,6 @@ class FederatedType(Type):
     member: Type
     placement: Placement
     all_equal: bool
-    _extent: tuple[int, int] = attrs.field(eq=False)
 
     def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
         member = _to_type(member)
@@ -287,9 +277,7 @@ class FederatedType(Type):
             raise invalid(f"a placed value cannot hold placed values or functions, found {member}")
         if placement is SERVER and all_equal is False:
             raise invalid("there is one server, so a value at SERVER is always all_equal")
-        self.__attrs_init__(
-            member, placement, placement is SERVER or bool(all_equal), _extent_around([member])
-        )
+        self.__attrs_init__(member, placement, placement is SERVER or bool(all_equal))
 
     def __str__(self) -> str:
         return f"{self.member if self.all_equal else f'{{{self.member}}}'}@{self.placement}"
