@@ -1,0 +1,82 @@
+"""Federated algorithms and the parts that they are made of, all written in the public language."""
+
+from fedtypes.algorithms import aggregators, simple_fedavg
+from fedtypes.algorithms.adaptive_fed_avg import build_adaptive_fed_avg
+from fedtypes.algorithms.assembly import build_algorithm
+from fedtypes.algorithms.client_work import ClientWeighting, build_client_work
+from fedtypes.algorithms.composition import LearningAlgorithmState, compose_learning_process
+from fedtypes.algorithms.evaluation import build_centralized_evaluation, build_fed_eval
+from fedtypes.algorithms.fed_avg import (
+    build_model_delta_client_work,
+    build_unweighted_fed_avg,
+    build_weighted_fed_avg,
+    build_weighted_fed_avg_with_optimizer_schedule,
+)
+from fedtypes.algorithms.fed_pa import build_fed_pa
+from fedtypes.algorithms.fed_prox import build_weighted_fed_prox
+from fedtypes.algorithms.fed_sgd import build_fed_sgd
+from fedtypes.algorithms.finalizers import build_apply_optimizer_finalizer
+from fedtypes.algorithms.kmeans import build_fed_kmeans
+from fedtypes.algorithms.mime_lite import build_weighted_mime_lite
+from fedtypes.algorithms.parts import (
+    ClientResult,
+    ClientWorkProcess,
+    DistributionProcess,
+    FinalizerProcess,
+    build_broadcast_process,
+)
+from fedtypes.algorithms.plateau import ReduceLROnPlateau, create_reduce_lr_on_plateau
+from fedtypes.algorithms.privacy import (
+    DisjointSampling,
+    FixedSizeSampling,
+    PoissonSampling,
+    PrivacyReport,
+    calibrate_noise,
+    privacy_spent,
+)
+from fedtypes.algorithms.process import LearningProcess, LearningProcessOutput, StatefulLearningProcessOutput
+from fedtypes.algorithms.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.algorithms.scaffold import build_scaffold
+
+__all__ = [
+    "ClientResult",
+    "ClientRule",
+    "ClientTask",
+    "ClientWeighting",
+    "ClientWorkProcess",
+    "DisjointSampling",
+    "DistributionProcess",
+    "FinalizerProcess",
+    "FixedSizeSampling",
+    "LearningAlgorithmState",
+    "LearningProcess",
+    "LearningProcessOutput",
+    "LocalResult",
+    "PoissonSampling",
+    "PrivacyReport",
+    "ReduceLROnPlateau",
+    "StatefulLearningProcessOutput",
+    "aggregators",
+    "build_adaptive_fed_avg",
+    "build_algorithm",
+    "build_apply_optimizer_finalizer",
+    "build_broadcast_process",
+    "build_centralized_evaluation",
+    "build_client_work",
+    "build_fed_eval",
+    "build_fed_kmeans",
+    "build_fed_pa",
+    "build_fed_sgd",
+    "build_model_delta_client_work",
+    "build_scaffold",
+    "build_unweighted_fed_avg",
+    "build_weighted_fed_avg",
+    "build_weighted_fed_avg_with_optimizer_schedule",
+    "build_weighted_fed_prox",
+    "build_weighted_mime_lite",
+    "calibrate_noise",
+    "compose_learning_process",
+    "create_reduce_lr_on_plateau",
+    "privacy_spent",
+    "simple_fedavg",
+]

@@ -1,0 +1,98 @@
+"""The metrics of a model in inference mode, on the clients' data or on the server's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.algorithms import trees
+from fedtypes.algorithms.client_work import ClientWeighting
+from fedtypes.algorithms.local_weights import LocalWeights
+from fedtypes.algorithms.placement import at_server, initializer, named_fields
+from fedtypes.algorithms.process import LearningProcess, LearningProcessOutput, StatefulLearningProcessOutput
+from fedtypes.algorithms.rules import evaluate_dataset
+from fedtypes.learning import Model, ModelWeights, weights_type_from_model
+
+
+class EvaluationProcess(LearningProcess):
+    """A learning process whose state is the model's weights, and whose metrics are under `eval`."""
+
+    def __call__(self, model_weights: ModelWeights, client_data: Any, *client_states: Any) -> Any:
+        """The metrics of `model_weights`, in one call. Local weights need the clients' states too."""
+        return self.next(model_weights, client_data, *client_states).metrics["eval"]
+
+
+def build_fed_eval(
+    model: Model,
+    *,
+    client_weighting: ClientWeighting | str = ClientWeighting.NUM_EXAMPLES,
+    per_client: bool = False,
+    local_weights: Iterable[str] = (),
+) -> EvaluationProcess:
+    """Evaluation on the clients' data: `build_fed_eval(model)(weights, datasets)` gives the metrics.
+
+    Args:
+        client_weighting: `"num_examples"` gives the metrics of all data together. `"uniform"` gives the mean
+            of the metrics of each client that has any data. `num_examples` is the total in both.
+        per_client: Adds `per_client`, a dataset of each client's metrics in the cohort's order.
+        local_weights: The same names as in training. Each client then uses its own, from its state.
+    """
+    weights_type = weights_type_from_model(model)
+    is_uniform = ClientWeighting(client_weighting) is ClientWeighting.UNIFORM
+    local = LocalWeights.select(model, local_weights)
+
+    def score(weights: Any, dataset: Any, client_state: Any = None) -> Any:
+        weights = weights if client_state is None else local.personalize(weights, client_state)
+        return evaluate_dataset(model, weights, dataset)
+
+    def evaluate(state: Any, client_data: Any, client_states: Any = None) -> Any:
+        kept = [] if client_states is None else [client_states]
+        sums = ft.federated_map(score, (ft.federated_broadcast(state), client_data, *kept))
+        if is_uniform:
+            metrics = _mean_over_clients(ft.federated_map(model.finalize_metrics, sums))
+        else:
+            metrics = ft.federated_map(model.finalize_metrics, ft.federated_sum(sums))
+        if per_client:
+            each = ft.federated_collect(ft.federated_map(model.finalize_metrics, sums))
+            metrics = {**named_fields(metrics), "per_client": each}
+        output = state, at_server({"eval": metrics})
+        return StatefulLearningProcessOutput(*output, *kept) if kept else LearningProcessOutput(*output)
+
+    types = [ft.type_at_server(weights_type), ft.type_at_clients(ft.SequenceType(model.input_type))]
+    initialize_client = ft.numpy_computation(local.initial_state) if local.names else None
+    if initialize_client is not None:
+        types.append(ft.type_at_clients(initialize_client.type_signature.result))
+    return EvaluationProcess(
+        initializer(lambda: model.initial_weights),
+        ft.federated_computation(evaluate, *types),
+        ft.numpy_computation(lambda state: state, weights_type),
+        ft.numpy_computation(lambda state, model_weights: model_weights, weights_type, weights_type),
+        initialize_client=initialize_client,
+    )
+
+
+def _mean_over_clients(metrics: Any) -> Any:
+    def to_terms(metrics: Any) -> Any:
+        has_data = metrics["num_examples"] > 0
+        floats = ft.tree_map(lambda x: x.astype(np.promote_types(x.dtype, np.float32)), metrics)
+        return trees.zero_unless(has_data, floats), has_data.astype(np.int32), metrics["num_examples"]
+
+    def to_means(total: Any, clients: Any, examples: Any) -> Any:
+        return {**trees.divide_no_nan(total, clients), "num_examples": examples}
+
+    return ft.federated_map(to_means, ft.federated_sum(ft.federated_map(to_terms, metrics)))
+
+
+def build_centralized_evaluation(model: Model) -> ft.Computation:
+    """`(<model_weights=W@SERVER,centralized_dataset=B*@SERVER> -> metrics@SERVER)`, without clients."""
+
+    def score(weights: Any, dataset: Any) -> Any:
+        return model.finalize_metrics(evaluate_dataset(model, weights, dataset))
+
+    def centralized_evaluation(model_weights: Any, centralized_dataset: Any) -> Any:
+        return ft.federated_map(score, (model_weights, centralized_dataset))
+
+    types = map(ft.type_at_server, (weights_type_from_model(model), ft.SequenceType(model.input_type)))
+    computation: ft.Computation = ft.federated_computation(centralized_evaluation, *types)
+    return computation

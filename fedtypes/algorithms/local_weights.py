@@ -1,0 +1,72 @@
+"""Weights that live on the clients and are never uploaded, as in FedPer and FedBN."""
+
+import fnmatch
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.algorithms import trees
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.learning import Model, ModelWeights
+
+
+class PersonalWeights(NamedTuple):
+    """A client's own weights by name. Until it `has_trained`, it uses the server's."""
+
+    local_weights: dict[str, Any]
+    has_trained: Any
+
+
+@attrs.frozen
+class LocalWeights:
+    """The weights of a model that stay on the clients."""
+
+    model: Model
+    names: tuple[str, ...]
+
+    @staticmethod
+    def select(model: Model, patterns: Iterable[str]) -> "LocalWeights":
+        """Each pattern is a weight's name, a layer's name, or a glob such as `batch_normalization*`."""
+        if isinstance(patterns, Iterable):
+            patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+        if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
+            raise FedtypesTypeError(f"`local_weights` must be a list of names, found {patterns!r}")
+        known = ft.tree_leaves(model.weight_names)
+        for pattern in patterns:
+            if not any(_matches(name, pattern) for name in known):
+                raise FedtypesValueError(f"no weight is called {pattern!r}", hint=f"the model has {known}")
+        return LocalWeights(
+            model, tuple(n for n in known if any(_matches(n, pattern) for pattern in patterns))
+        )
+
+    def initial_state(self) -> PersonalWeights:
+        """The state of a client that has not trained yet."""
+        return self.state_of(self.model.initial_weights)._replace(has_trained=np.False_)
+
+    def state_of(self, weights: ModelWeights) -> PersonalWeights:
+        """What a client keeps of the weights that it has trained."""
+        named = self.model.weights_by_name(weights)
+        return PersonalWeights({name: named[name] for name in self.names}, np.True_)
+
+    def personalize(self, weights: ModelWeights, state: PersonalWeights) -> ModelWeights:
+        """The server's weights with the client's own put in."""
+        own = trees.select(state.has_trained, state.local_weights, self.state_of(weights).local_weights)
+        return self.model.weights_from_names({**self.model.weights_by_name(weights), **own})
+
+    def leave_out(self, weights: ModelWeights) -> ModelWeights:
+        """`weights` with `()` in place of each local one."""
+        shared: ModelWeights = ft.tree_map(
+            lambda name, x: () if name in self.names else x, self.model.weight_names, weights
+        )
+        return shared
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return (
+        name == pattern
+        or name.startswith((f"{pattern}/", f"{pattern}."))
+        or fnmatch.fnmatchcase(name, pattern)
+    )
