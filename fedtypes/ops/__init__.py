@@ -4,7 +4,7 @@ from fedtypes.core.language.transforms import cond, scan, while_loop
 from fedtypes.core.tensor.convolution import avg_pool2d, conv2d, max_pool2d
 from fedtypes.core.tensor.creation import arange, asarray, full, ones, zeros
 from fedtypes.core.tensor.functions import (
-    debug_print,
+    check,
     divide_no_nan,
     gather,
     index_update,
@@ -16,12 +16,14 @@ from fedtypes.core.tensor.functions import (
     softmax,
     stop_gradient,
 )
+from fedtypes.core.tensor.printing import debug_print
 from fedtypes.ops import random
 
 __all__ = [
     "arange",
     "asarray",
     "avg_pool2d",
+    "check",
     "cond",
     "conv2d",
     "debug_print",

@@ -17,8 +17,10 @@ from fedtypes.core.tensor.array import Array, TracedArray, as_dim
 from fedtypes.core.tensor.backward import is_float, linearize
 from fedtypes.core.tensor.operands import lift, shape_error
 from fedtypes.core.tensor.primitives.control import COND, SCAN, WHILE
+from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.tensor.primitives.layout import ensure_shape, zeros_as
-from fedtypes.core.tensor.promotion import common_size, strong
+from fedtypes.core.tensor.promotion import common_size, default_dtype, is_weak, strong
+from fedtypes.core.tensor.refusals import unmasked_refusals
 from fedtypes.core.types import TensorType
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +37,12 @@ def _replace_traced(tree: Any, replace: Callable[[TracedArray, Any], Any], news:
     )
 
 
+def _as_ordinary(traced: TracedArray, value: np.ndarray) -> Any:
+    if traced.weak and not value.ndim:
+        return value.item()
+    return np.array(value, default_dtype(traced))[()]
+
+
 def _staged(function: F) -> F:
     """Outside a computation, traces `function` and evaluates the graph at once."""
 
@@ -42,12 +50,10 @@ def _staged(function: F) -> F:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return function(*args, **kwargs)
-        with new_scope() as scope:
+        with new_scope() as scope, unmasked_refusals():
             result = function(*args, **kwargs)
             graph = scope.finish(leaf.variable for leaf in _traced_arrays(result)).graph
-        return _replace_traced(
-            result, lambda old, new: new.item() if old.weak else np.array(new)[()], evaluate(graph, [])
-        )
+        return _replace_traced(result, _as_ordinary, evaluate(graph, []))
 
     return wrapper  # type: ignore[return-value]
 
@@ -62,13 +68,15 @@ def value_and_grad(
     """
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
+    @functools.wraps(function, updated=())
     @_staged
     def differentiate(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= i < len(args) for i in positions):
             raise signature_error(f"cannot differentiate by argument {argnums} of {len(args)}")
         type_, inputs = flatten([args[i] for i in positions])
-        if inputs and not any(map(is_float, inputs)):
-            raise FedtypesTypeError(f"a gradient needs floats, found {type_[0]}", Code.GRADIENT)
+        is_arrays = all(isinstance(var.type, Shaped) for var in inputs)
+        if inputs and not (is_arrays and any(map(is_float, inputs))):
+            raise FedtypesTypeError(f"a gradient needs arrays of floats, found {type_[0]}", Code.GRADIENT)
         with new_scope() as scope:
             given = list(args)
             for i, traced in zip(positions, from_vars(type_, [scope.param(var.type) for var in inputs])):
@@ -77,7 +85,8 @@ def value_and_grad(
             value = (_scalar(value[0]), value[1]) if has_aux and _is_pair(value) else _scalar(value)
             closure = scope.finish(leaf.variable for leaf in _traced_arrays(value))
         active = [*map(is_float, inputs), *[False] * len(closure.captured)]
-        outputs, pull_back = linearize(closure.graph, [*inputs, *closure.captured], active)
+        wanted = [i == 0 for i in range(len(closure.graph.outputs))]
+        outputs, pull_back = linearize(closure.graph, [*inputs, *closure.captured], active, wanted)
         found = pull_back([lift(1, outputs[0].type.dtype).variable, *[None] * (len(outputs) - 1)])
         gradients = from_vars(
             type_, [g or zeros_as(TracedArray(var)).variable for g, var in zip(found, inputs)]
@@ -108,6 +117,7 @@ def grad(
     """As `value_and_grad`, without the value: the gradient, or with `has_aux` the pair `(gradient, aux)`."""
     both = value_and_grad(function, argnums, has_aux)
 
+    @functools.wraps(function, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, found = both(*args, **kwargs)
         return (found, value[1]) if has_aux else found
@@ -123,15 +133,19 @@ def scan(
     length: Array = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Runs `state, y = function(state, x)` for each row `x` of `xs`. Gives the last state and the stacked `y`.
+    """Runs `state, y = function(state, x)` for each row `x` of `xs`.
 
-    All may be structs. Without `xs`, it takes `length` steps.
+    Gives the last state and the stacked `y`. All may be structs. Without `xs`, it takes `length` steps.
     """
     state, stacks = LoopState.of(init), [lift(strong(x)) for x in tree_leaves(xs)]
     if not all(x.dims for x in stacks) or (length is None and not stacks):
         raise shape_error("a scan needs arrays with a first axis, or a length")
-    steps = common_size([x.dims[0] for x in stacks] + ([] if length is None else [as_dim(length)]))
+    steps = common_size(([] if length is None else [as_dim(length)]) + [x.dims[0] for x in stacks])
+    if isinstance(steps, int) and steps < 0:
+        raise shape_error(f"the length of a scan cannot be negative, found {steps}")
     stacks = [ensure_shape(x, (steps, *x.dims[1:])) for x in stacks]
+    if length is not None and as_dim(length) != steps:
+        check(length == steps, "the length of a scan must be that of its arrays", Code.SHAPE)
     with new_scope() as scope:
         params, before = state.declare(scope)
         rows = [TracedArray(scope.param(Shaped(x.dtype, x.dims[1:]))) for x in stacks]
@@ -152,19 +166,33 @@ def _predicate(value: Any) -> Var:
     return to_vars(value, TensorType(bool), "a condition must be one boolean")[0]
 
 
+def _branch_type(first: Any, second: Any) -> Any:
+    """The type of `first`, whose weak leaves give way to those of `second`."""
+
+    def leading(x: Any, y: Any) -> Any:
+        return y if is_weak(x) and not (is_weak(y) and default_dtype(x).kind == "f") else x
+
+    try:
+        return type_of(tree_map(leading, first, second))
+    except FedtypesTypeError:
+        return type_of(first)  # Binding `second` to it will say where the two differ.
+
+
 @_staged
 def cond(predicate: Array, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """`if_true(*operands)` or `if_false(*operands)`. Only one runs, and both must give one type."""
-    with new_scope() as scope:
-        type_, outputs = flatten(if_true(*operands))
-        first = scope.finish(outputs)
-    with new_scope() as scope:
-        found = to_vars(if_false(*operands), type_, "the branches of a `cond` must give one type")
-        second = scope.finish(match_shapes(found, outputs))
+    condition, message = _predicate(predicate), "the branches of a `cond` must give one type"
+    with new_scope() as first_scope:
+        first_result = if_true(*operands)
+        # The first stays open, since a Python number in it takes its dtype from the second.
+        with new_scope() as second_scope:
+            second_result = if_false(*operands)
+            type_ = _branch_type(first_result, second_result)
+            others = to_vars(second_result, type_, message)
+            second = second_scope.finish(others)
+        first = first_scope.finish(match_shapes(to_vars(first_result, type_, message), others))
     graphs, captured = share_captures(first, second)
-    return from_vars(
-        type_, emit(COND, [_predicate(predicate), *captured], if_true=graphs[0], if_false=graphs[1])
-    )
+    return from_vars(type_, emit(COND, [condition, *captured], if_true=graphs[0], if_false=graphs[1]))
 
 
 @_staged

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator
@@ -9,50 +10,80 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from fedtypes.core.errors import Code, FedtypesTypeError
-from fedtypes.core.graph.builder import check_visible, emit
+from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
+from fedtypes.core.graph.builder import check_visible, emit, is_tracing
 from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.graph.nodes import Op, Shaped, Var, public_type
+from fedtypes.core.tensor.refusals import refusal
+from fedtypes.core.tensor.refusals import untraceable as untraceable
 from fedtypes.core.types import TensorType
 
 Array = Any  # A traced array, an ordinary one, or a Python number.
 F = TypeVar("F", bound=Callable[..., Any])
 
-_IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+# The keys are functions, ufuncs, and pairs such as `(np.add, "reduce")`.
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+# NumPy's options about memory, with the values that mean nothing for an array that has none yet.
+_IDLE_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "order": (None, "C", "K", "A"),
+    "copy": (None, True, False),
+    "subok": (True, False),
+    "overwrite_input": (True, False),
+    "device": (None, "cpu"),
+}
+_COMPOSE_IT = "compose it from the supported functions and `ft.ops`, or run it in an `ft.python_computation`"
 
 
 def implements(*functions: Any) -> Callable[[F], F]:
     """Makes the decorated function what these NumPy functions do on traced arrays."""
 
     def register(implementation: F) -> F:
-        _IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
+        IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
         return implementation
 
     return register
 
 
-def untraceable(message: str, hint: str) -> FedtypesTypeError:
-    return FedtypesTypeError(message, Code.UNTRACEABLE, hint=hint)
+@functools.cache
+def _position_of_out(function: Any) -> int | None:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return names.index("out") if "out" in names else None
+
+
+def _without_memory_options(function: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments as implementations take them: NumPy's own, less `out` and the idle options."""
+    kwargs = {k: v for k, v in kwargs.items() if k not in _IDLE_OPTIONS or v not in _IDLE_OPTIONS[k]}
+    out, at = kwargs.pop("out", None), _position_of_out(function)
+    if at is not None and at < len(args):
+        out, args = args[at], (*args[:at], *args[at + 1 :])
+    if out is not None:
+        raise untraceable(
+            f"{name} cannot write a traced value into an array",
+            "use its result: write `x = x + y` for `x += y`, and choose elements with `np.where`",
+        )
+    return args, kwargs
 
 
 def _dispatch(function: Any, name: str, args: Any, kwargs: Any) -> Any:
-    implementation = _IMPLEMENTATIONS.get(function)
+    implementation = IMPLEMENTATIONS.get(function)
     if implementation is None:
-        raise untraceable(
-            f"{name} is not supported on traced arrays",
-            "compose it from the supported functions and `ft.ops`, or run it in an `ft.python_computation`",
-        )
-    if kwargs.get("out") is not None:
-        raise untraceable(
-            f"{name} cannot write a traced value into an array", "write `x = x + y` for `x += y`"
-        )
+        raise untraceable(f"{name} is not supported on traced arrays", _COMPOSE_IT)
+    if not is_tracing():
+        check_visible(x._var for x in args if isinstance(x, TracedArray))
+    args, kwargs = _without_memory_options(function, name, args, kwargs)
     try:
         return implementation(*args, **kwargs)
     except TypeError:
+        signature = inspect.signature(implementation)
         try:
-            inspect.signature(implementation).bind(*args, **kwargs)
+            signature.bind(*args, **kwargs)
         except TypeError as error:
-            hint = f"on traced arrays it takes {', '.join(inspect.signature(implementation).parameters)}"
+            hint = f"on traced arrays it takes {', '.join(signature.parameters)}"
             raise untraceable(f"{name}: {error}", hint) from None
         raise
 
@@ -63,13 +94,6 @@ def _forward(function: Any) -> Callable[..., Any]:
 
 def _operators(function: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return _forward(function), lambda self, other: _dispatch(function, function.__name__, (other, self), {})
-
-
-def _refuse(message: str, hint: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise untraceable(message, hint)
-
-    return refuse
 
 
 class TracedArray:
@@ -83,10 +107,12 @@ class TracedArray:
 
     @property
     def variable(self) -> Var:
+        """What holds its value in the graph."""
         return self._var
 
     @property
     def spec(self) -> Shaped:
+        """Its type in the graph, where unknown sizes have names."""
         spec: Shaped = self._var.type
         return spec
 
@@ -101,6 +127,7 @@ class TracedArray:
 
     @property
     def dims(self) -> Shape:
+        """Its shape as the graph has it. Users see `shape`."""
         if not self.spec.ranked:
             raise FedtypesTypeError(
                 f"this needs the rank of a {self.spec}, which is unknown",
@@ -148,15 +175,24 @@ class TracedArray:
             function, f"{function.__module__.replace('numpy', 'np')}.{function.__name__}", args, kwargs
         )
 
-    def reshape(self, *shape: Any) -> Any:
-        return _dispatch(np.reshape, "reshape", (self, shape[0] if len(shape) == 1 else shape), {})
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        raise FieldError(f"`.{name}` is not supported on traced arrays", Code.UNTRACEABLE, hint=_COMPOSE_IT)
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return _dispatch(np.reshape, "reshape", (self, shape[0] if len(shape) == 1 else shape), options)
 
     def transpose(self, *axes: Any) -> Any:
-        is_packed = len(axes) == 1 and not isinstance(axes[0], int)
-        return _dispatch(np.transpose, "transpose", (self, axes[0] if is_packed else axes or None), {})
+        return _dispatch(np.transpose, "transpose", (self, axes[0] if len(axes) == 1 else axes or None), {})
 
-    def __divmod__(self, other: Array) -> tuple[Any, Any]:
-        return self // other, self % other
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
 
     __getitem__ = _forward(operator.getitem)
     __add__, __radd__ = _operators(np.add)
@@ -172,6 +208,7 @@ class TracedArray:
     __xor__, __rxor__ = _operators(np.bitwise_xor)
     __lshift__, __rlshift__ = _operators(np.left_shift)
     __rshift__, __rrshift__ = _operators(np.right_shift)
+    __divmod__, __rdivmod__ = _operators(np.divmod)
     __lt__, __gt__ = _forward(np.less), _forward(np.greater)
     __le__, __ge__ = _forward(np.less_equal), _forward(np.greater_equal)
     __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)
@@ -186,25 +223,31 @@ class TracedArray:
     astype, clip, round, copy = map(_forward, (np.astype, np.clip, np.round, np.copy))
     ravel, flatten, squeeze, swapaxes = map(_forward, (np.ravel, np.ravel, np.squeeze, np.swapaxes))
     dot, take, repeat, argsort = map(_forward, (np.dot, np.take, np.repeat, np.argsort))
+    cumprod, diagonal, trace = map(_forward, (np.cumprod, np.diagonal, np.trace))
+    argpartition, searchsorted, nonzero = map(_forward, (np.argpartition, np.searchsorted, np.nonzero))
 
-    __bool__ = _refuse(
+    __bool__ = refusal(
         "`if`, `while`, `and`, `or` and `not` need a value, and this one is unknown while tracing",
-        "choose with `np.where(condition, a, b)` or `ft.ops.cond`, and combine conditions with `&`, `|` and `~`",
+        "choose with `np.where(condition, a, b)` or `ft.ops.cond`, loop with `ft.ops.while_loop`, "
+        "and combine conditions with `&`, `|` and `~`",
     )
-    __float__ = __int__ = __complex__ = item = tolist = _refuse(
+    __float__ = __int__ = __complex__ = __round__ = __trunc__ = item = tolist = refusal(
         "a traced array cannot become a Python or NumPy number",
-        "keep it as an array: `x.astype(np.float32)` changes its dtype",
+        "keep it as an array: `x.astype(np.float32)` changes its dtype, and NumPy has what `math` has",
     )
-    __index__ = _refuse(
+    __index__ = refusal(
         "a traced value cannot be a Python int: an index into a list or an ordinary array, a size or a count",
         "write `ft.ops.asarray(table)[x]` for `table[x]`; `ft.ops` has `zeros`, `ones`, `full` and `arange`",
     )
-    __array__ = _refuse(
+    __array__ = refusal(
         "a traced array cannot become an ordinary one",
         "write `x.astype(np.float32)` for `np.float32(x)`, `ft.ops.asarray([x])` for `np.array([x])`, "
         "and `ft.ops.asarray(table)[x]` for `table[x]`",
     )
-    __setitem__ = _refuse("traced arrays are immutable", "write `x = ft.ops.index_update(x, index, value)`")
+    __setitem__ = fill = put = refusal(
+        "traced arrays are immutable", "write `x = ft.ops.index_update(x, index, value)`"
+    )
+    sort = partition = refusal("traced arrays are immutable", "write `x = np.sort(x)`")
 
 
 def _size_op_type(*, size: Dim) -> Shaped:
@@ -212,19 +255,6 @@ def _size_op_type(*, size: Dim) -> Shaped:
 
 
 SIZE = Op("size", _size_op_type, lambda *, size: np.int64(size))
-
-
-def _size_operators(function: Callable[[Any, Any], Any], name: str) -> tuple[Any, Any]:
-    def method(reflected: bool) -> Callable[[Size, Any], Any]:
-        def apply(self: Size, other: Any) -> Any:
-            if not isinstance(other, Size | int):
-                return getattr(TracedArray, f"__r{name}__" if reflected else f"__{name}__")(self, other)
-            pair = (self.dim, other.dim if isinstance(other, Size) else other)
-            return as_size(function(*(pair[::-1] if reflected else pair)), self._var)
-
-        return apply
-
-    return method(False), method(True)
 
 
 class Size(TracedArray):
@@ -235,6 +265,11 @@ class Size(TracedArray):
     def __init__(self, dim: Dim, origin: Var) -> None:
         super().__init__(origin, weak=True)
         self.dim = dim
+
+    @property
+    def origin(self) -> Var:
+        """An array that has this size."""
+        return self._var
 
     @property
     def variable(self) -> Var:
@@ -248,14 +283,11 @@ class Size(TracedArray):
     def __repr__(self) -> str:
         return "?"
 
-    __add__, __radd__ = _size_operators(operator.add, "add")
-    __sub__, __rsub__ = _size_operators(operator.sub, "sub")
-    __mul__, __rmul__ = _size_operators(operator.mul, "mul")
-    __floordiv__, __rfloordiv__ = _size_operators(operator.floordiv, "floordiv")
-    __mod__, __rmod__ = _size_operators(lambda a, b: a - a // b * b, "mod")
-
-    def __neg__(self) -> Any:
-        return self * -1
+    __index__ = __array__ = refusal(
+        "this size is unknown while tracing, so it cannot be a Python int or part of an ordinary array",
+        "`ft.ops` has `zeros`, `ones`, `full`, `arange`, `asarray` and `scan`, which take unknown sizes; "
+        "`x.size` counts elements, and `ft.ops.asarray(n, np.float32)` is `np.float32(n)`",
+    )
 
 
 def as_size(dim: Dim, origin: Var) -> Any:
@@ -266,7 +298,7 @@ def as_size(dim: Dim, origin: Var) -> Any:
 def as_dim(size: Any) -> Dim:
     """The inverse of `as_size`."""
     if isinstance(size, Size):
-        check_visible([size._var])
+        check_visible([size.origin])
         return size.dim
     if isinstance(size, TracedArray):
         raise untraceable("a shape cannot depend on the values in an array", "use an int, or `x.shape[i]`")
@@ -277,4 +309,6 @@ def as_dim(size: Any) -> Dim:
 
 
 def as_shape(shape: Any) -> Shape:
-    return tuple(map(as_dim, shape)) if isinstance(shape, tuple | list | np.ndarray) else (as_dim(shape),)
+    """The sizes in a user's `shape`, which may also be one size alone."""
+    is_sequence = isinstance(shape, tuple | list) or (isinstance(shape, np.ndarray) and shape.ndim > 0)
+    return tuple(map(as_dim, shape)) if is_sequence else (as_dim(shape),)

@@ -9,8 +9,10 @@ from fedtypes.core.graph.nodes import Graph, Node, Op, Shaped, Var
 from fedtypes.core.graph.replay import inline
 from fedtypes.core.spans import Span
 from fedtypes.core.tensor.array import TracedArray
+from fedtypes.core.tensor.primitives.elementwise import STOP_GRADIENT
 from fedtypes.core.tensor.primitives.layout import zeros_as
 
+Flags = Sequence[bool]
 Cotangents = Sequence[Var | None]  # None stands for zeros.
 PullBack = Callable[[Cotangents], Cotangents]
 
@@ -29,23 +31,54 @@ def or_zeros(cotangents: Cotangents, primals: Sequence[Var]) -> list[Var]:
     ]
 
 
-def linearize(graph: Graph, args: Sequence[Var], active: Sequence[bool]) -> tuple[list[Var], PullBack]:
-    """Inlines `graph`. The function returned emits the cotangents of the active `args` from the outputs'."""
+def _carries_gradient(var: Var) -> bool:
+    # A sequence has no cotangent, but counts, so that a gradient through one is refused and not zero.
+    return is_float(var) or not isinstance(var.type, Shaped)
+
+
+def _flagged(variables: Sequence[Var], flags: Flags) -> set[Var]:
+    return {var for var, flag in zip(variables, flags, strict=True) if flag and _carries_gradient(var)}
+
+
+def downstream(graph: Graph, params: Flags) -> set[Var]:
+    """The variables that change smoothly with the flagged params."""
+    found = _flagged(graph.params, params)
+    for node in graph.nodes:
+        if node.op is not STOP_GRADIENT and not found.isdisjoint(node.inputs):
+            found.update(filter(_carries_gradient, node.outputs))
+    return found
+
+
+def upstream(graph: Graph, outputs: Flags) -> set[Var]:
+    """The variables that the flagged outputs change smoothly with."""
+    found = _flagged(graph.outputs, outputs)
+    for node in reversed(graph.nodes):
+        if node.op is not STOP_GRADIENT and not found.isdisjoint(node.outputs):
+            found.update(filter(_carries_gradient, node.inputs))
+    return found
+
+
+def linearize(graph: Graph, args: Sequence[Var], active: Flags, wanted: Flags) -> tuple[list[Var], PullBack]:
+    """Inlines `graph`, and gives its outputs and their pull-back.
+
+    That emits the cotangents of the `active` args, given those of the `wanted` outputs.
+    """
     # One variable may be passed twice and be active once, so each active argument gets a name of its own.
     args = [_alias(var) if flag else var for var, flag in zip(args, active)]
-    depends = {var for var, flag in zip(args, active) if flag}
+    on_path = downstream(graph, active) & upstream(graph, wanted)
+    depends = _flagged(args, active)  # The copies of the variables on the path.
     tape: list[tuple[Sequence[Var], Sequence[Var], PullBack, Span | None]] = []
 
     def record(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
-        flags = [var in depends for var in inputs]
-        if not any(flags) or node.op.name == "stop_gradient" or not any(map(_may_carry, node.outputs)):
+        needed = [var in on_path for var in node.outputs]
+        if not any(needed):
             return emit(node.op, inputs, **params)
         if node.op.linearize is not None:
-            outputs, pull_back = node.op.linearize(inputs, flags, **params)
+            outputs, pull_back = node.op.linearize(inputs, [v in depends for v in inputs], needed, **params)
         else:
             outputs = emit(node.op, inputs, **params)
             pull_back = _by_gradient_rule(node, inputs, outputs, params)
-        depends.update(filter(_may_carry, outputs))
+        depends.update(_flagged(outputs, needed))
         tape.append((inputs, outputs, pull_back, node.span))
         return list(outputs)
 
@@ -69,10 +102,6 @@ def linearize(graph: Graph, args: Sequence[Var], active: Sequence[bool]) -> tupl
         return [totals.get(var) for var in args]
 
     return results, pull_back_graph
-
-
-def _may_carry(var: Var) -> bool:
-    return is_float(var) or not isinstance(var.type, Shaped)
 
 
 def _alias(var: Var) -> Var:

@@ -8,7 +8,7 @@ from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.tensor.array import Array
-from fedtypes.core.tensor.numpy_api.shapes import pad_with
+from fedtypes.core.tensor.numpy_api.joining import pad_with
 from fedtypes.core.tensor.operands import apply, dims_of, operand, shape_error
 from fedtypes.core.tensor.primitives.layout import broadcast, surely_differ
 from fedtypes.core.tensor.primitives.products import MAX_WINDOW, WINDOWS

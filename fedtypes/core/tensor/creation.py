@@ -1,6 +1,6 @@
 """Constructors. NumPy never hands its own over to a traced array, so `ft.ops` has these."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from fedtypes.core.graph.dims import Shape
 from fedtypes.core.tensor.array import Array, TracedArray, as_dim, as_shape
 from fedtypes.core.tensor.operands import lift, shape_error, to_numpy
 from fedtypes.core.tensor.primitives.layout import broadcast, iota
-from fedtypes.core.tensor.promotion import common_dtype, convert, is_weak, strong
+from fedtypes.core.tensor.promotion import convert, default_dtype, strong
 from fedtypes.core.types.classes import to_dtype
 
 
@@ -32,21 +32,22 @@ def as_operand(value: Any) -> Array:
 
 def asarray(value: Any, dtype: Any = None) -> Array:
     """An array from an array, a number or nested lists of them. Python numbers give float32 and int32."""
-    if dtype is None:
-        items = nested_items(value) or [0.0]
-        if all(map(is_weak, items)):
-            dtype = np.float32 if common_dtype(*items).kind == "f" else np.int32
-        else:
-            dtype = common_dtype(*items)
+    dtype = default_dtype(*nested_items(value) or [0.0]) if dtype is None else to_dtype(dtype)
     if not _has_tracers(value):
-        array = to_numpy(value, to_dtype(dtype))
+        array = to_numpy(value, dtype)
         return lift(array) if is_tracing() else array
     if isinstance(value, TracedArray):
-        return convert(value, to_dtype(dtype))
+        return convert(value, dtype)
     return np.stack([asarray(item, dtype) for item in value])
 
 
+def as_traced(value: Array) -> TracedArray:
+    """Anything that NumPy takes for an array, as a strongly typed traced one."""
+    return lift(strong(as_operand(value)))
+
+
 def filled(shape: Shape, value: Array) -> Array:
+    """`value` broadcast to `shape`. An ordinary result has memory of its own."""
     result = broadcast(value, shape)
     return result if is_tracing() else np.array(result)
 
@@ -72,7 +73,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ar
     if not isinstance(step, int | float | np.number) or step == 0:
         raise shape_error(f"the step of a range must be a number other than 0, found {step!r}")
     if not _has_tracers([start, stop]):
-        dtype = dtype or np.result_type(*map(asarray, (start, stop, step))).kind + "4"
-        return asarray(np.arange(start, stop, step), dtype)
+        values = np.arange(start, stop, cast(Any, step))
+        return asarray(values, dtype or (np.float32 if values.dtype.kind == "f" else np.int32))
     count = dims.maximum(0, -((as_dim(start) - as_dim(stop)) // as_dim(step)))
     return convert(strong(start) + iota(count, np.int32) * step, dtype or np.int32)

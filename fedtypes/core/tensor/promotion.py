@@ -22,13 +22,12 @@ def is_weak(x: Array) -> bool:
 
 def strong(x: Array) -> Array:
     """`x` with a dtype of its own: a Python int becomes int32, and a float float32."""
-    if not is_weak(x):
-        return x
-    is_float = isinstance(x, float) or (isinstance(x, TracedArray) and x.dtype.kind == "f")
-    return convert(x, np.float32 if is_float else np.int32)
+    return convert(x, default_dtype(x)) if is_weak(x) else x
 
 
 def common_dtype(*operands: Array) -> np.dtype[Any]:
+    """The dtype in which NumPy would combine the operands."""
+
     def stand_in(x: Array) -> Any:
         if not is_weak(x):
             return operand(x).dtype
@@ -36,16 +35,28 @@ def common_dtype(*operands: Array) -> np.dtype[Any]:
 
     stand_ins = [stand_in(x) for x in operands]
     if len({np.result_type(x).kind in "US" for x in stand_ins}) > 1:
-        raise dtype_error("strings and numbers do not mix", *map(np.result_type, stand_ins))
+        names = (to_dtype(np.result_type(x)).name for x in stand_ins)
+        raise dtype_error("strings and numbers do not mix", *dict.fromkeys(names))
     return to_dtype(np.result_type(*stand_ins))
+
+
+def default_dtype(*operands: Array) -> np.dtype[Any]:
+    """As `common_dtype`, except that weak operands alone give float32 or int32."""
+    dtype = common_dtype(*operands)
+    return np.dtype(f"{dtype.kind}4") if all(map(is_weak, operands)) else dtype
 
 
 def convert(x: Array, dtype: Any) -> Array:
     """`x` as a strongly typed array of `dtype`."""
     if isinstance(x, TracedArray):
         return cast(TracedArray(x.variable), dtype)
-    array = to_numpy(x, dtype) if is_weak(x) else to_numpy(x).astype(dtype, copy=False)
+    array = to_numpy(x, to_dtype(dtype)) if is_weak(x) else to_numpy(x).astype(to_dtype(dtype), copy=False)
     return lift(array) if is_tracing() else array
+
+
+def floating(x: Array) -> Array:
+    """`x` as NumPy's statistics take it: integers and booleans become float64."""
+    return x if x.dtype.kind == "f" else convert(x, np.float64)
 
 
 def common_size(sizes: Iterable[Dim]) -> Dim:

@@ -13,6 +13,7 @@ from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, operand
 from fedtypes.core.tensor.primitives.elementwise import THREEFRY
 from fedtypes.core.tensor.primitives.layout import iota, reshape
 from fedtypes.core.tensor.promotion import convert
+from fedtypes.core.types.classes import to_dtype
 
 # Each use of a key counts from its own origin, so that no key derived from it equals bits drawn from it.
 _DRAWS, _SPLITS, _FOLDS = (np.uint64(use << 62) for use in range(3))
@@ -54,10 +55,14 @@ def fold_in(key: Array, data: Array) -> Array:
     return _hash(key, _as_uint64(data, "the data"), _FOLDS)
 
 
-def _unit(bits: Array, dtype: np.dtype[Any]) -> Array:
+def _float_dtype(dtype: Any) -> np.dtype[Any]:
+    if to_dtype(dtype).kind != "f":
+        raise dtype_error("random reals must be floats", to_dtype(dtype))
+    return to_dtype(dtype)
+
+
+def _unit(bits: Array, dtype: Any) -> Array:
     """A float in [0, 1) from the highest of 64 bits."""
-    if dtype.kind != "f":
-        raise dtype_error("random reals must be floats", dtype)
     precision = np.finfo(dtype).nmant + 1
     highest = convert(bits >> (64 - precision), np.int32 if precision < 32 else np.int64)
     return convert(highest, dtype) * 2.0**-precision
@@ -67,19 +72,20 @@ def uniform(
     key: Array, shape: Any = (), dtype: Any = np.float32, minval: Array = 0, maxval: Array = 1
 ) -> Array:
     """Floats drawn evenly from `[minval, maxval)`."""
+    dtype = _float_dtype(dtype)
     low, high = convert(minval, dtype), convert(maxval, dtype)
-    scaled = low + _unit(_bits(key, as_shape(shape)), np.dtype(dtype)) * (high - low)
+    scaled = low + _unit(_bits(key, as_shape(shape)), dtype) * (high - low)
     return np.where(scaled < high, scaled, low)  # Rounding may reach the open end.
 
 
 def normal(key: Array, shape: Any = (), dtype: Any = np.float32) -> Array:
     """Floats from the standard normal distribution, by the Box-Muller transform."""
-    dtype, sizes = np.dtype(dtype), as_shape(shape)
+    dtype, sizes = _float_dtype(dtype), as_shape(shape)
     if dtype == np.float64:
         first, second = (_unit(bits, dtype) for bits in _bits(key, (2, *sizes)))
     else:
         bits = _bits(key, sizes)
-        first, second = (_unit(x, dtype if dtype.kind != "f" else np.dtype("f4")) for x in (bits, bits << 32))
+        first, second = _unit(bits, np.float32), _unit(bits << 32, np.float32)
     return convert(np.sqrt(-2 * np.log(1 - first)) * _sine(second - 0.5), dtype)
 
 
@@ -94,7 +100,7 @@ def _sine(half_turns: Array) -> Array:
 
 def bernoulli(key: Array, p: Array = 0.5, shape: Any = None) -> Array:
     """Booleans that are true with probability `p`, in the shape of `p` unless one is given."""
-    return _unit(_bits(key, dims_of(p) if shape is None else as_shape(shape)), np.dtype(np.float32)) < p
+    return _unit(_bits(key, dims_of(p) if shape is None else as_shape(shape)), np.float32) < p
 
 
 def permutation(key: Array, x: Array) -> Array:

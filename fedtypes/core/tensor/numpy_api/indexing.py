@@ -2,26 +2,33 @@
 
 import operator
 from collections.abc import Sequence
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
 
+from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.graph import dims
-from fedtypes.core.graph.builder import is_tracing
-from fedtypes.core.graph.dims import Dim, Shape
-from fedtypes.core.tensor.array import Array, Size, TracedArray, as_dim, implements, untraceable
-from fedtypes.core.tensor.creation import as_operand
-from fedtypes.core.tensor.operands import apply, dims_of, lift, operand, shape_error, to_axis
+from fedtypes.core.graph.dims import Dim
+from fedtypes.core.tensor.array import Array, Size, TracedArray, as_dim
+from fedtypes.core.tensor.creation import as_operand, as_traced
+from fedtypes.core.tensor.numpy_api.shapes import flat_or_axis, on_array
+from fedtypes.core.tensor.operands import apply, dims_of, operand, shape_error
 from fedtypes.core.tensor.primitives.gathers import GATHER, SCATTER, check_index
 from fedtypes.core.tensor.primitives.layout import SLICE, broadcast, iota, reshape, transpose, with_size
 from fedtypes.core.tensor.promotion import common_shape, convert
+from fedtypes.core.tensor.refusals import untraceable
+
+
+def _static_step(step: Any) -> int:
+    if not isinstance(step, int | np.integer) or step == 0:
+        raise shape_error(f"the step of a slice must be a known integer other than 0, found {step!r}")
+    return int(step)
 
 
 def _slice_bounds(piece: slice, size: Dim) -> tuple[Dim, Dim, int]:
     """The first position, the count and the step."""
-    step = 1 if piece.step is None else operator.index(piece.step)
-    if step == 0:
-        raise shape_error("the step of a slice cannot be 0")
+    step = 1 if piece.step is None else _static_step(piece.step)
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def position(bound: Any, default: Dim) -> Dim:
@@ -35,11 +42,8 @@ def _slice_bounds(piece: slice, size: Dim) -> tuple[Dim, Dim, int]:
 
     start = position(piece.start, low if step > 0 else high)
     stop = position(piece.stop, high if step > 0 else low)
-    return (
-        start,
-        dims.maximum(0, ((stop - start) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)),
-        step,
-    )
+    distance = stop - start if step > 0 else start - stop
+    return start, dims.maximum(0, (distance + abs(step) - 1) // abs(step)), step
 
 
 def _expanded(index: Any, rank: int) -> list[Any]:
@@ -64,15 +68,17 @@ def _as_index(part: Any) -> Array:
     return index
 
 
-@implements(operator.getitem)
+@on_array(operator.getitem)
 def getitem(x: Array, index: Any) -> Array:
+    """`x[index]`, for an ordinary `x` too."""
     parts = _expanded(index, x.ndim)
-    picks = [
-        i for i, part in enumerate(parts) if not (part is None or part is ... or isinstance(part, slice))
-    ]
-    sizes = iter(x.dims)
-    bounds, shape, arrays = [], [], {}
-    plain = all(isinstance(parts[i], int | np.integer) and not isinstance(parts[i], bool) for i in picks)
+    picks = [i for i, part in enumerate(parts) if not isinstance(part, slice | NoneType | EllipsisType)]
+    # Plain ints slice. Next to an index array they count as arrays, which decides where the axes go.
+    is_basic = all(type(parts[i]) is int or isinstance(parts[i], np.integer) for i in picks)
+    sizes = iter(dims_of(x))
+    bounds: list[tuple[Dim, Dim, int]] = []
+    shape: list[Dim] = []
+    arrays: dict[int, Array] = {}
     for part in parts:
         if part is None:
             shape.append(1)
@@ -81,13 +87,13 @@ def getitem(x: Array, index: Any) -> Array:
             shape.append(bounds[-1][1])
         elif part is not ...:
             size = next(sizes)
-            if plain:
+            if is_basic:
                 bounds.append((_static_position(int(part), size), 1, 1))
             else:
-                arrays[len(shape)] = _as_index(part)
+                arrays[len(shape)] = check_index(_as_index(part), size, wrap=True)
                 bounds.append((0, size, 1))
                 shape.append(size)
-    if any(bound != (0, size, 1) for bound, size in zip(bounds, x.dims)):
+    if any(bound != (0, size, 1) for bound, size in zip(bounds, dims_of(x))):
         starts, counts, steps = zip(*bounds)
         x = apply(SLICE, x, starts=starts, shape=counts, steps=steps)
     x = reshape(x, tuple(shape))
@@ -108,45 +114,58 @@ def _static_position(index: int, size: Dim) -> Dim:
     return index + size if index < 0 else index
 
 
-def _rows(sizes: Shape, indices: Sequence[Array]) -> Array:
-    """The row that the indices name, once axes of these sizes are merged."""
-    common_shape(*map(dims_of, indices))
-    rows = check_index(indices[0], sizes[0], wrap=True)
-    for size, index in zip(sizes[1:], indices[1:]):
-        rows = rows * (size if isinstance(size, int) else Size(size, rows.variable))
-        rows = rows + check_index(index, size, wrap=True)
-    return rows
-
-
 def _gather_axes(x: Array, axes: Sequence[int], indices: Sequence[Array]) -> Array:
+    """Merges the `axes` into one, and takes the rows that the indices, all in range, name together."""
+    common_shape(*map(dims_of, indices))  # It raises before NumPy would, in our words.
     x = transpose(x, (*axes, *(axis for axis in range(x.ndim) if axis not in axes)))
-    indexed, rest = x.dims[: len(axes)], x.dims[len(axes) :]
-    return apply(GATHER, reshape(x, (dims.product(indexed), *rest)), _rows(indexed, indices))
+    indexed, rest = dims_of(x)[: len(axes)], dims_of(x)[len(axes) :]
+    rows = indices[0]
+    for size, index in zip(x.shape[1:], indices[1:]):
+        rows = rows * size + index
+    return apply(GATHER, reshape(x, (dims.product(indexed), *rest)), rows)
 
 
-@implements(np.take)
-def take(a: Array, indices: Array, axis: int | None = None) -> Array:
-    a, axis = (np.ravel(lift(a)), 0) if axis is None else (lift(a), to_axis(axis, len(dims_of(a))))
-    return a[(slice(None),) * axis + (indices,)]
+def along(axis: int, part: Any) -> tuple[Any, ...]:
+    """The index that applies `part` to one axis."""
+    return (slice(None),) * axis + (part,)
 
 
-@implements(np.take_along_axis)
+@on_array(np.take)
+def take(a: Array, indices: Array, axis: int | None = None, mode: str = "raise") -> Array:
+    a, axis = flat_or_axis(a, axis)
+    if mode == "wrap":
+        indices = as_traced(indices) % a.shape[axis]
+    elif mode == "clip":
+        indices = np.clip(as_traced(indices), 0, a.shape[axis] - 1)
+    elif mode != "raise":
+        raise FedtypesValueError(f"the mode must be 'raise', 'wrap' or 'clip', found {mode!r}")
+    return a[along(axis, indices)]
+
+
+@on_array(np.take_along_axis)
 def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
-    arr, axis = (np.ravel(lift(arr)), 0) if axis is None else (lift(arr), to_axis(axis, len(dims_of(arr))))
+    arr, axis = flat_or_axis(arr, axis)
     if len(dims_of(indices)) != arr.ndim:
         raise shape_error("the array and its indices must have one rank", arr.dims, dims_of(indices))
     grids = [reshape(iota(size), with_size((1,) * arr.ndim, i, size)) for i, size in enumerate(arr.dims)]
-    return _gather_axes(arr, range(arr.ndim), [*grids[:axis], indices, *grids[axis + 1 :]])
+    grids[axis] = check_index(indices, arr.dims[axis], wrap=True)
+    return _gather_axes(arr, range(arr.ndim), grids)
 
 
-def scatter(x: Array, index: Any, values: Array, *, add: bool) -> Array:
-    """A copy of `x` after `x[index] = values`, or after `np.add.at(x, index, values)`."""
-    x = lift(x) if is_tracing() else operand(x)
+def scatter(x: Array, rows: Array, values: Array, *, add: bool) -> Array:
+    """A copy of `x` after `x[rows] = values`, or `np.add.at(x, rows, values)`. The rows are in range."""
+    updates = broadcast(convert(as_operand(values), x.dtype), dims_of(rows) + dims_of(x)[1:])
+    return apply(SCATTER, x, rows, updates, add=add)
+
+
+def setitem(x: Array, index: Any, values: Array) -> Array:
+    """A copy of `x` after `x[index] = values`."""
     shape = dims_of(x)
     if isinstance(index, TracedArray | np.ndarray | int | np.integer) and shape:
-        table, rows = x, check_index(_as_index(index), shape[0], wrap=True)
-    else:
-        table = reshape(x, (dims.product(shape),))
-        rows = reshape(iota(dims.product(shape)), shape)[index]
-    updates = broadcast(convert(as_operand(values), x.dtype), dims_of(rows) + dims_of(table)[1:])
-    return reshape(apply(SCATTER, table, rows, updates, add=add), shape)
+        if operand(index).dtype.kind == "b" and not dims_of(as_operand(values)):
+            mask = reshape(index, dims_of(index) + (1,) * (len(shape) - len(dims_of(index))))
+            return np.where(broadcast(mask, shape), convert(values, x.dtype), x)
+        return scatter(x, check_index(_as_index(index), shape[0], wrap=True), values, add=False)
+    flat = reshape(x, (dims.product(shape),))
+    cells = getitem(reshape(iota(dims.product(shape)), shape), index)
+    return reshape(scatter(flat, cells, values, add=False), shape)

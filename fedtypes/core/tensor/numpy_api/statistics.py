@@ -1,128 +1,113 @@
-"""Reductions, running sums and sorting."""
+"""Means and spreads, also of the elements that are not NaN."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fedtypes.core.graph import dims
-from fedtypes.core.tensor.array import Array, as_size, implements
-from fedtypes.core.tensor.numpy_api.shapes import require_elements
-from fedtypes.core.tensor.operands import apply, to_axes, to_axis
-from fedtypes.core.tensor.primitives.layout import iota, reshape
-from fedtypes.core.tensor.primitives.reductions import ARGSORT, CUMSUM, REDUCE
-from fedtypes.core.tensor.promotion import convert, strong
+from fedtypes.core.tensor.array import Array, as_size
+from fedtypes.core.tensor.creation import as_traced
+from fedtypes.core.tensor.numpy_api.reductions import Axes, mask_for, with_axes
+from fedtypes.core.tensor.numpy_api.shapes import on_array
+from fedtypes.core.tensor.operands import shape_error, to_axes
+from fedtypes.core.tensor.primitives.effects import check
+from fedtypes.core.tensor.primitives.layout import broadcast, ensure_shape
+from fedtypes.core.tensor.primitives.reductions import identity_of
+from fedtypes.core.tensor.promotion import common_dtype, convert, floating
 
 
-def _prepared(a: Array, axis: Any) -> tuple[Array, tuple[int, ...]]:
-    a = strong(a) if a.spec.ranked or axis is not None else np.ravel(a)
-    return a, tuple(sorted(to_axes(axis, a.ndim)))
+def _count(a: Array, axes: Axes, keepdims: bool, where: Array) -> Array:
+    """How many elements each result of a reduction stands on."""
+    if where is True:
+        return as_size(dims.product(a.dims[axis] for axis in axes), a.variable)
+    return convert(np.sum(mask_for(a, where), axes, keepdims=keepdims), a.dtype)
 
 
-def _drop(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    return x if keepdims else reshape(x, tuple(size for i, size in enumerate(x.dims) if i not in axes))
-
-
-def _reduce(kind: str, a: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    return _drop(apply(REDUCE, a, kind=kind, axes=axes), axes, keepdims) if axes else a
-
-
-def _accumulator(a: Array, dtype: Any) -> Array:
-    widened = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(a.dtype.kind, a.dtype)
-    return convert(a, widened if dtype is None else dtype)
-
-
-def _total(kind: str, a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    a, axes = _prepared(a, axis)
-    return _reduce(kind, _accumulator(a, dtype), axes, keepdims)
-
-
-def _extreme(kind: str, a: Array, axis: Any = None, *, keepdims: bool = False, initial: Any = None) -> Array:
-    a, axes = _prepared(a, axis)
-    if initial is None:
-        require_elements(a, axes, kind)
-    result = _reduce(kind, a, axes, keepdims)
-    return result if initial is None else {"max": np.maximum, "min": np.minimum}[kind](result, initial)
-
-
-def _truth(kind: str, a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    a, axes = _prepared(a, axis)
-    return _reduce(kind, convert(a, bool), axes, keepdims)
-
-
-def _position(kind: str, a: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    x, along = (np.ravel(a), 0) if axis is None else (a, to_axis(axis, a.ndim))
-    is_best = x == _extreme(kind, x, along, keepdims=True)
-    if x.dtype.kind == "f":
-        is_best = is_best | np.isnan(x)
-    # Narrow positions fill a vector better, and serve whenever the axis is known to be short.
-    size = x.dims[along]
-    dtype = np.int32 if isinstance(size, int) and size < 2**31 else np.int64
-    positions = reshape(iota(size, dtype), (size,) + (1,) * (x.ndim - along - 1))
-    first = _reduce("min", np.where(is_best, positions, np.iinfo(dtype).max), (along,), keepdims)
-    return convert(reshape(first, (1,) * a.ndim) if keepdims and axis is None else first, np.int64)
-
-
-implements(np.sum)(functools.partial(_total, "sum"))
-implements(np.prod)(functools.partial(_total, "prod"))
-implements(np.max, np.amax)(functools.partial(_extreme, "max"))
-implements(np.min, np.amin)(functools.partial(_extreme, "min"))
-implements(np.any)(functools.partial(_truth, "max"))
-implements(np.all)(functools.partial(_truth, "min"))
-implements(np.argmax)(functools.partial(_position, "max"))
-implements(np.argmin)(functools.partial(_position, "min"))
-
-
-@implements(np.count_nonzero)
-def count_nonzero(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return np.sum(convert(a, bool), axis, keepdims=keepdims)
-
-
-def _count(a: Array, axes: tuple[int, ...]) -> Any:
-    return as_size(dims.product(a.dims[axis] for axis in axes), a.variable)
-
-
-def _as_float(a: Array, dtype: Any) -> Array:
-    return convert(a, dtype or (a.dtype if a.dtype.kind == "f" else np.float64))
-
-
-@implements(np.mean)
-def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    a, axes = _prepared(_as_float(a, dtype), axis)
+@on_array(np.mean)
+def mean(
+    a: Array, axis: Any = None, dtype: Any = None, keepdims: bool = False, *, where: Array = True
+) -> Array:
+    a, axes = with_axes(floating(a) if dtype is None else convert(a, dtype), axis, keepdims)
     wide = convert(a, np.float32) if a.dtype == np.float16 else a
-    return convert(_reduce("sum", wide, axes, keepdims) / _count(a, axes), a.dtype)
+    total = np.sum(wide, axes, keepdims=keepdims, where=where)
+    return convert(total / _count(wide, axes, keepdims, where), a.dtype)
 
 
-@implements(np.var)
-def var(a: Array, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
-    a, axes = _prepared(_as_float(a, dtype), axis)
-    squares = _reduce("sum", np.square(a - mean(a, axes, keepdims=True)), axes, keepdims)
-    count = _count(a, axes) - ddof
-    return squares / (max(count, 0) if isinstance(count, int) else np.maximum(count, 0))
+@on_array(np.var)
+def var(
+    a: Array,
+    axis: Any = None,
+    dtype: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: Array = True,
+    correction: Any = None,
+) -> Array:
+    a, axes = with_axes(floating(a) if dtype is None else convert(a, dtype), axis, keepdims)
+    deviations = a - mean(a, axes, keepdims=True, where=where)
+    if where is not True:  # Before squaring, so that what is left out cannot make a gradient NaN.
+        deviations = np.where(mask_for(a, where), deviations, 0)
+    freedom = _count(a, axes, keepdims, where) - (ddof if correction is None else correction)
+    return np.sum(np.square(deviations), axes, keepdims=keepdims) / convert(np.maximum(freedom, 0), a.dtype)
 
 
-@implements(np.std)
-def std(a: Array, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
-    return np.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+on_array(np.std)(lambda *args, **options: np.sqrt(var(*args, **options)))
 
 
-def _along(op: Any, a: Array, axis: int | None) -> Array:
-    if axis is None:
-        return apply(op, np.ravel(a))
-    return np.swapaxes(apply(op, np.swapaxes(a, axis, -1)), axis, -1)
+@on_array(np.average)
+def average(
+    a: Array, axis: Any = None, weights: Array = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
+    if weights is None:
+        result = mean(a, axis, keepdims=keepdims)
+        total = convert(_count(*with_axes(a, axis, keepdims), keepdims, True), result.dtype)
+    else:
+        weights = _aligned(as_traced(weights), a, to_axes(axis, a.ndim))
+        dtype = common_dtype(floating(a), weights)
+        total = np.sum(weights, axis, dtype, keepdims=keepdims)
+        check(total != 0, "the weights of an average sum to 0")
+        result = np.sum(np.multiply(a, weights, dtype=dtype), axis, keepdims=keepdims) / total
+    return (result, broadcast(total, result.dims)) if returned else result
 
 
-@implements(np.cumsum)
-def cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
-    return _along(CUMSUM, _accumulator(a, dtype), axis)
+def _aligned(weights: Array, a: Array, axes: Axes) -> Array:
+    """Weights for all of `a`, or for its `axes` alone, so that they broadcast against it."""
+    if weights.ndim == a.ndim:
+        return ensure_shape(weights, a.dims)
+    if weights.ndim != len(axes):
+        raise shape_error(
+            "the weights must have the shape of the array, or of its `axis`", a.dims, weights.dims
+        )
+    weights = ensure_shape(weights, tuple(a.dims[axis] for axis in axes))
+    return np.moveaxis(weights[(..., *[None] * (a.ndim - len(axes)))], list(range(len(axes))), axes)
 
 
-@implements(np.argsort)
-def argsort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-    """Always stable."""
-    return _along(ARGSORT, a, axis)
+def _skipping_nan(function: Callable[..., Array]) -> Callable[..., Array]:
+    def skipping(
+        a: Array, axis: Any = None, dtype: Any = None, *, where: Array = True, **options: Any
+    ) -> Array:
+        return function(a, axis, dtype, where=(a == a) & where, **options)
+
+    return skipping
 
 
-@implements(np.sort)
-def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-    return np.take_along_axis(a, argsort(a, axis), axis)
+on_array(np.nansum)(_skipping_nan(np.sum))
+on_array(np.nanprod)(_skipping_nan(np.prod))
+on_array(np.nanmean)(_skipping_nan(np.mean))
+on_array(np.nanvar)(_skipping_nan(np.var))
+on_array(np.nanstd)(_skipping_nan(np.std))
+
+
+def _extreme_skipping_nan(kind: str, a: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    extreme = np.max if kind == "max" else np.min
+    if a.dtype.kind != "f":
+        return extreme(a, axis, keepdims=keepdims)
+    found = extreme(np.where(np.isnan(a), identity_of(kind, a.dtype), a), axis, keepdims=keepdims)
+    return np.where(np.all(np.isnan(a), axis, keepdims=keepdims), np.nan, found)
+
+
+on_array(np.nanmax)(functools.partial(_extreme_skipping_nan, "max"))
+on_array(np.nanmin)(functools.partial(_extreme_skipping_nan, "min"))

@@ -11,10 +11,19 @@ from fedtypes.core.graph.builder import Scope, build_graph, emit, new_scope, sha
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.evaluator import Subgraph
 from fedtypes.core.graph.nodes import Graph, Node, Op, Shaped, Var, VarType, symbols_of_param
-from fedtypes.core.graph.replay import inline
+from fedtypes.core.graph.replay import inline, rebuild
 from fedtypes.core.tensor.array import TracedArray
-from fedtypes.core.tensor.backward import Cotangents, is_float, linearize, or_zeros
+from fedtypes.core.tensor.backward import (
+    Cotangents,
+    Flags,
+    PullBack,
+    downstream,
+    linearize,
+    or_zeros,
+    upstream,
+)
 from fedtypes.core.tensor.operands import ranked, shape_error
+from fedtypes.core.tensor.primitives.effects import DEBUG_PRINT, OPAQUE
 from fedtypes.core.tensor.primitives.layout import zeros_as
 
 _BOOL = Shaped(np.dtype(bool), ())
@@ -60,28 +69,65 @@ def _scan(*inputs: Any, body: Subgraph, carries: int, sliced: int, length: int, 
     return [*state, *map(np.stack, zip(*(steps[::-1] if reverse else steps)))]
 
 
+def _spread_over_steps(flags: Flags, carries: int, one_step: Callable[[Flags], Flags]) -> list[bool]:
+    """Flags each part of the state that any number of steps can reach from what is flagged."""
+    flags = list(flags)
+    while True:
+        state = [known or found for known, found in zip(flags[:carries], one_step(flags))]
+        if state == flags[:carries]:
+            return flags
+        flags[:carries] = state
+
+
+def _on_gradient_path(body: Graph, carries: int, active: Flags, wanted: Flags) -> tuple[Flags, Flags]:
+    """Flags the params and the outputs of a step that lie between the active inputs and wanted results."""
+
+    def forward(flags: Flags) -> Flags:
+        return list(map(downstream(body, flags).__contains__, body.outputs))
+
+    def backward(flags: Flags) -> Flags:
+        return list(map(upstream(body, flags).__contains__, body.params))
+
+    active, wanted = (
+        _spread_over_steps(active, carries, forward),
+        _spread_over_steps(wanted, carries, backward),
+    )
+    state = [a and w for a, w in zip(active[:carries], wanted)]
+    params = [a and w for a, w in zip(active, backward(wanted))]
+    outputs = [a and w for a, w in zip(forward(active), wanted)]
+    return state + params[carries:], state + outputs[carries:]
+
+
 def _scan_linearize(
-    inputs: Sequence[Var], active: Sequence[bool], *, body: Graph, carries: int, sliced: int, **loop: Any
-) -> tuple[Sequence[Var], Callable[[Cotangents], Cotangents]]:
+    inputs: Sequence[Var],
+    active: Flags,
+    wanted: Flags,
+    *,
+    body: Graph,
+    carries: int,
+    sliced: int,
+    **loop: Any,
+) -> tuple[Sequence[Var], PullBack]:
     """Scans forward, saving what the backward step reads, and then scans that step in reverse."""
     own = carries + sliced
-    moving = [i for i in range(carries) if is_float(inputs[i])]
-    wanted_rows = [i for i in range(carries, own) if active[i]]
-    wanted_outer = [i for i in range(own, len(inputs)) if active[i]]
-    float_results = [i for i in range(carries, len(body.outputs)) if is_float(body.outputs[i])]
+    active, wanted = _on_gradient_path(body, carries, active, wanted)
+    moving = [i for i in range(carries) if active[i]]
+    active_rows = [i for i in range(carries, own) if active[i]]
+    active_outer = [i for i in range(own, len(inputs)) if active[i]]
+    seeded = [i for i, flag in enumerate(wanted) if flag]
 
     with new_scope() as forward:
         args = [*map(forward.param, types_of(body.params[:own])), *inputs[own:]]
-        results, pull_back = linearize(body, args, [i in moving or active[i] for i in range(len(args))])
+        results, pull_back = linearize(body, args, active, wanted)
 
         def backward_step(*given: Var) -> list[Var]:
-            totals, seeds = given[: len(wanted_outer)], given[len(wanted_outer) :]
-            seeded = dict(zip(moving + float_results, seeds))
-            found = or_zeros(pull_back([seeded.get(i) for i in range(len(results))]), args)
-            sums = [(TracedArray(t) + TracedArray(found[i])).variable for t, i in zip(totals, wanted_outer)]
-            return [*sums, *(found[i] for i in moving + wanted_rows)]
+            totals, seeds = given[: len(active_outer)], given[len(active_outer) :]
+            seed_of = dict(zip(seeded, seeds))
+            found = or_zeros(pull_back([seed_of.get(i) for i in range(len(results))]), args)
+            sums = [(TracedArray(t) + TracedArray(found[i])).variable for t, i in zip(totals, active_outer)]
+            return [*sums, *(found[i] for i in moving + active_rows)]
 
-        seed_like = [*(inputs[i] for i in wanted_outer), *(results[i] for i in moving + float_results)]
+        seed_like = [*(inputs[i] for i in active_outer), *(results[i] for i in seeded)]
         backward = build_graph(types_of(seed_like), backward_step)
         row_of = dict(zip(args[carries:own], inputs[carries:own]))
         stepwise = [var for var in backward.captured if var.scope is forward.token]
@@ -106,13 +152,13 @@ def _scan_linearize(
 
     def pull_back_scan(cotangents: Cotangents) -> Cotangents:
         seeds = or_zeros(cotangents, scanned[: len(results)])
-        totals = [zeros_as(TracedArray(inputs[i])).variable for i in wanted_outer]
-        operands = [*totals, *(seeds[i] for i in moving + float_results), *stack_of.values()]
+        totals = [zeros_as(TracedArray(inputs[i])).variable for i in active_outer]
+        operands = [*totals, *(seeds[i] for i in seeded), *stack_of.values()]
         back = build_graph(types_of([*seed_like, *stack_of]), step_back)
         state = len(totals) + len(moving)
         params = {"length": loop["length"], "reverse": not loop["reverse"], "sliced": len(operands) - state}
         found = emit(SCAN, [*operands, *back.captured], body=back.graph, carries=state, **params)
-        return list(map(dict(zip(wanted_outer + moving + wanted_rows, found)).get, range(len(inputs))))
+        return list(map(dict(zip(active_outer + moving + active_rows, found)).get, range(len(inputs))))
 
     return scanned[: len(results)], pull_back_scan
 
@@ -125,10 +171,14 @@ def _split_saved(step: Scope, needed: Sequence[Var]) -> tuple[list[Var], list[No
             varying.update(node.outputs)
     wanted, again = dict.fromkeys(needed), []
     for node in reversed(step.nodes):
-        is_free = node.op.name in ("identity", "broadcast", "reshape", "transpose") or varying.isdisjoint(
-            node.outputs
-        )
-        if is_free and not node.subgraphs and any(var in wanted for var in node.outputs):
+        is_view = node.op.name in ("identity", "broadcast", "reshape", "transpose")
+        is_free = is_view or varying.isdisjoint(node.outputs)
+        if (
+            is_free
+            and not node.subgraphs
+            and node.op is not OPAQUE
+            and any(var in wanted for var in node.outputs)
+        ):
             again.append(node)
             for var in node.outputs:
                 wanted.pop(var, None)
@@ -146,6 +196,9 @@ def _cond_type(predicate: Shaped, *outer: VarType, if_true: Graph, if_false: Gra
         check_types("a branch's arguments", types_of(branch.params), outer)
     results = types_of(if_true.outputs)
     check_types("the results of the two branches", results, types_of(if_false.outputs))
+    sizes = symbols_of_param(tuple(type_.shape for type_ in results if isinstance(type_, Shaped)))
+    if not sizes <= if_true.free_symbols & if_false.free_symbols:
+        raise shape_error("the shape of a `cond` cannot depend on which branch runs")
     return results
 
 
@@ -154,15 +207,26 @@ def emit_cond(predicate: Var, if_true: Callable[[], Any], if_false: Callable[[],
     return emit(COND, [predicate, *captured], if_true=graphs[0], if_false=graphs[1])
 
 
+def _silenced(graph: Graph) -> Graph:
+    """`graph` without what it prints."""
+
+    def copy(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
+        quiet = {name: _silenced(x) if isinstance(x, Graph) else x for name, x in params.items()}
+        return () if node.op is DEBUG_PRINT else emit(node.op, inputs, **quiet)
+
+    return rebuild(graph, copy) if any(node.op is DEBUG_PRINT for node in graph.walk()) else graph
+
+
 def _cond_linearize(
-    inputs: Sequence[Var], active: Sequence[bool], *, if_true: Graph, if_false: Graph
-) -> tuple[Sequence[Var], Callable[[Cotangents], Cotangents]]:
+    inputs: Sequence[Var], active: Flags, wanted: Flags, *, if_true: Graph, if_false: Graph
+) -> tuple[Sequence[Var], PullBack]:
     """The backward pass runs the chosen branch again, since the two would save different values."""
     predicate, *outer = inputs
 
     def pull_back(cotangents: Cotangents) -> Cotangents:
         def branch(graph: Graph) -> list[Var]:
-            found = or_zeros(linearize(graph, outer, active[1:])[1](cotangents), outer)
+            _, pull_back_branch = linearize(_silenced(graph), outer, active[1:], wanted)
+            found = or_zeros(pull_back_branch(cotangents), outer)
             return [var for var, flag in zip(found, active[1:]) if flag]
 
         found = iter(emit_cond(predicate, lambda: branch(if_true), lambda: branch(if_false)))

@@ -110,14 +110,19 @@ def _max_window_type(x: Shaped) -> Shaped:
     return Shaped(x.dtype, (*shape[:3], shape[5]))
 
 
+_UNROLLED_CELLS = 9  # Up to here, a chain of selects fuses into one loop and beats a reduction.
+
+
 def _max_window_gradient(g: Array, out: Array, x: Array) -> list[Array]:
     cells = list(np.ndindex(*x.dims[3:5]))
-    winner: Array = np.int32(len(cells) - 1)
-    for position in reversed(range(len(cells) - 1)):
-        row, column = cells[position]
-        winner = np.where(x[:, :, :, row, column] == out, np.int32(position), winner)
     positions = reshape(iota(len(cells), np.int32), (*x.dims[3:5], 1))
     spread = (*out.dims[:3], 1, 1, out.dims[3])
+    winner: Array = np.int32(len(cells) - 1)
+    if len(cells) > _UNROLLED_CELLS:
+        winner = np.min(np.where(x == reshape(out, spread), positions, winner), (3, 4))
+    else:
+        for position, (row, column) in reversed(list(enumerate(cells[:-1]))):
+            winner = np.where(x[:, :, :, row, column] == out, np.int32(position), winner)
     return [np.where(positions == reshape(broadcast(winner, out.dims), spread), reshape(g, spread), 0)]
 
 

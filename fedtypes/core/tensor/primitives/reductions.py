@@ -19,11 +19,16 @@ def identity_of(kind: str, dtype: np.dtype[Any]) -> Any:
     return dtype.type(kind == "min" if dtype.kind == "b" else -np.inf if kind == "max" else np.inf)
 
 
-_UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+REDUCING_UFUNCS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
 
 
 def _reduce_type(x: Shaped, *, kind: str, axes: tuple[int, ...]) -> Shaped:
-    if x.dtype.kind not in ("iufb" if kind in ("max", "min") else "iuf") or kind not in _UFUNCS:
+    if x.dtype.kind not in ("iufb" if kind in ("max", "min") else "iuf") or kind not in REDUCING_UFUNCS:
         raise dtype_error(f"cannot take the {kind}", x)
     if to_axes(axes, len(ranked(x))) != tuple(sorted(axes)):
         raise shape_error(f"the axes {list(axes)} must be in order")
@@ -31,7 +36,7 @@ def _reduce_type(x: Shaped, *, kind: str, axes: tuple[int, ...]) -> Shaped:
 
 
 def _reduce(x: np.ndarray, *, kind: str, axes: tuple[int, ...]) -> Any:
-    return _UFUNCS[kind].reduce(x, axes, x.dtype, keepdims=True, initial=identity_of(kind, x.dtype))
+    return REDUCING_UFUNCS[kind].reduce(x, axes, x.dtype, keepdims=True, initial=identity_of(kind, x.dtype))
 
 
 def _reduce_gradient(g: Array, out: Array, x: Array, *, kind: str, axes: tuple[int, ...]) -> list[Array]:
