@@ -19,8 +19,8 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
 from tensorboardX.record_writer import RecordWriter
 
+from fedtypes.core.files import accessing
 from fedtypes.program.charts import Histogram, Point
-from fedtypes.program.files import accessing
 
 _NAME = "events.out.tfevents.{:06d}.fedtypes"
 _HEADER = struct.Struct("<QI")  # A record is its length, a checksum, its data and another checksum.

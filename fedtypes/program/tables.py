@@ -15,8 +15,8 @@ import numpy as np
 from fedtypes.core.containers import tree_map
 from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.files import accessing, sync, write_atomically
 from fedtypes.program.checks import check_integer, check_path
-from fedtypes.program.files import accessing, sync, write_atomically
 from fedtypes.program.references import materialize_value
 from fedtypes.program.release import ReleaseManager, named_leaves
 
@@ -108,6 +108,11 @@ def read_rows(path: Path) -> tuple[list[str], list[Row]]:
     columns, *lines = [line for line in csv.reader(io.StringIO(text, newline="")) if line] or [[]]
     is_whole = text.endswith("\n") and text.count('"') % 2 == 0
     return columns, [dict(zip(columns, line)) for line in (lines if is_whole else lines[:-1])]
+
+
+def write_rows(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    """Writes a whole table of text and numbers, atomically."""
+    write_atomically(path, _render([_as_text(x) if isinstance(x, str) else x for x in row] for row in rows))
 
 
 def _cells(row: Mapping[str, str], columns: Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.program.files import write_atomically
+from fedtypes.core.files import write_atomically
 
 FORMAT_VERSION = 1
 _KEY = "fedtypes"  # One entry holds the whole header: safetensors writes several in any order.

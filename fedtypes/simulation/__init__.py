@@ -18,13 +18,22 @@ from fedtypes.simulation.data.partitioners import (
 from fedtypes.simulation.data.readers.idx import read_idx
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
 from fedtypes.simulation.data.tables.schema import TableSchema
+from fedtypes.simulation.plots import plot_runs
+from fedtypes.simulation.training.board import TrainingBoard
+from fedtypes.simulation.training.export import load_weights, save_weights
+from fedtypes.simulation.training.loop import run_training_process
+from fedtypes.simulation.training.selection import ClientSelection
+from fedtypes.simulation.training.stopping import EarlyStopping
 
 __all__ = [
     "ClientData",
+    "ClientSelection",
     "ClientStateStore",
+    "EarlyStopping",
     "EpochSampler",
     "PoissonSampler",
     "TableSchema",
+    "TrainingBoard",
     "UniformSampler",
     "compose_dataset_computation_with_computation",
     "compose_dataset_computation_with_iterative_process",
@@ -32,10 +41,14 @@ __all__ = [
     "load_digits",
     "load_fashion_mnist",
     "load_mnist",
+    "load_weights",
     "partition_by_labels",
     "partition_dirichlet",
     "partition_iid",
     "partition_power_law",
     "partition_shards",
+    "plot_runs",
     "read_idx",
+    "run_training_process",
+    "save_weights",
 ]

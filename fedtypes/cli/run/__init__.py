@@ -1,0 +1,111 @@
+"""Trains a model by federated learning, as a TOML file describes it.
+
+Without a file, it runs FedAvg on the built-in handwritten digits. With --out, the same command
+resumes a run that was stopped, and a larger `rounds` extends it.
+
+  fedtypes run
+  fedtypes run experiment.toml --out runs/first --set rounds=40
+  fedtypes run experiment.toml --out runs/rates --sweep client_optimizer.learning_rate=0.01,0.1
+"""
+
+import argparse
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import fedtypes as ft
+from fedtypes.cli.run.config import anchor_paths, resolve_config
+from fedtypes.cli.run.job import run_job
+from fedtypes.cli.run.overrides import combinations, parse_set, with_settings
+from fedtypes.cli.run.toml import read_toml
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.extras import require
+
+_DEMO = Path(__file__).with_name("digits.toml")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", nargs="?", type=Path, metavar="CONFIG.toml", help="the experiment")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="the run's folder; without it nothing is written"
+    )
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting")
+    parser.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="KEY=A,B",
+        help="run each combination, in a folder of its own",
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--devices", type=int, metavar="N", help="logical devices (default: one for each core)"
+    )
+    where.add_argument(
+        "--scheduler", metavar="ADDRESS", help="run the clients on this Dask scheduler's workers"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    path = args.config or _DEMO
+    given = with_settings(anchor_paths(read_toml(path), path.parent), list(map(parse_set, args.set)))
+    with _importing_from([Path.cwd()] + [path.parent] * bool(args.config)), _plain_warnings():
+        # All are checked before any runs.
+        configs = {
+            name: resolve_config(anchor_paths(with_settings(given, settings), Path.cwd()))
+            for name, settings in combinations(args.sweep).items()
+        }
+        results = {}
+        with _executor(args.devices, args.scheduler):
+            for name, config in configs.items():
+                if name:
+                    print(f"\n== {name}")
+                results[name] = run_job(config, args.out and args.out / name)
+    if args.sweep:
+        print(
+            "", *(f"{name:{max(map(len, results))}}  {result}" for name, result in results.items()), sep="\n"
+        )
+    return 0
+
+
+@contextlib.contextmanager
+def _executor(devices: int | None, scheduler: str | None) -> Iterator[None]:
+    if scheduler is None:
+        with ft.LocalExecutor(devices=devices):
+            yield
+        return
+    distributed = require("distributed", "dask")
+    try:
+        client = distributed.Client(scheduler)
+    except (OSError, ValueError) as error:
+        raise FedtypesValueError(
+            f"cannot reach the scheduler at {scheduler}: {error}", Code.EXECUTOR
+        ) from error
+    with client, ft.DaskExecutor(client):
+        yield
+
+
+@contextlib.contextmanager
+def _importing_from(folders: list[Path]) -> Iterator[None]:
+    """Lets `module:name` find the user's modules. The last folder comes first."""
+    before = list(sys.path)
+    sys.path[:0] = [str(folder.absolute()) for folder in reversed(folders)]
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Someone who runs a command has no use for the line of source that warned."""
+
+    def show(message: Any, *_: Any, **__: Any) -> None:
+        print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield

@@ -1,0 +1,107 @@
+"""The kinds of part that a config can name. A part's other keys are the keyword arguments of its maker."""
+
+import fnmatch
+import inspect
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from fedtypes import algorithms, learning, simulation
+from fedtypes.algorithms import aggregators
+from fedtypes.learning import layers, losses, metrics, optimizers
+from fedtypes.simulation import ClientData
+
+Kinds = Mapping[str, Callable[..., Any]]
+
+
+def _prefixed(module: ModuleType, prefix: str) -> Kinds:
+    return {
+        name.removeprefix(prefix): getattr(module, name) for name in module.__all__ if name.startswith(prefix)
+    }
+
+
+def _subclasses(module: ModuleType, base: type) -> Kinds:
+    found = {name: getattr(module, name) for name in module.__all__}
+    return {
+        name: x for name, x in found.items() if inspect.isclass(x) and issubclass(x, base) and x is not base
+    }
+
+
+DATA: Kinds = {
+    "digits": simulation.load_digits,
+    "mnist": simulation.load_mnist,
+    "fashion_mnist": simulation.load_fashion_mnist,
+    "csv": ClientData.from_csv,
+    "parquet": ClientData.from_parquet,
+    "npz": ClientData.from_npz,
+    "leaf": ClientData.from_leaf,
+    "play": ClientData.from_play,
+}
+SAMPLERS: Kinds = {
+    "uniform": simulation.UniformSampler,
+    "poisson": simulation.PoissonSampler,
+    "epoch": simulation.EpochSampler,
+}
+ALGORITHMS: Kinds = {
+    "weighted_fed_avg": algorithms.build_weighted_fed_avg,
+    "unweighted_fed_avg": algorithms.build_unweighted_fed_avg,
+    "weighted_fed_avg_with_optimizer_schedule": algorithms.build_weighted_fed_avg_with_optimizer_schedule,
+    "weighted_fed_prox": algorithms.build_weighted_fed_prox,
+    "fed_sgd": algorithms.build_fed_sgd,
+    "weighted_mime_lite": algorithms.build_weighted_mime_lite,
+    "adaptive_fed_avg": algorithms.build_adaptive_fed_avg,
+    "fed_pa": algorithms.build_fed_pa,
+    "scaffold": algorithms.build_scaffold,
+}
+PRIVATE_AGGREGATORS: Kinds = {
+    "gaussian_fixed": aggregators.DifferentiallyPrivateFactory.gaussian_fixed,
+    "gaussian_adaptive": aggregators.DifferentiallyPrivateFactory.gaussian_adaptive,
+    "tree_aggregation": aggregators.DifferentiallyPrivateFactory.tree_aggregation,
+}
+AGGREGATORS: Kinds = {
+    "mean": aggregators.MeanFactory,
+    "unweighted_mean": aggregators.UnweightedMeanFactory,
+    "sum": aggregators.SumFactory,
+    "clipping": aggregators.clipping_factory,
+    "zeroing": aggregators.zeroing_factory,
+    "secure_sum": aggregators.SecureSumFactory,
+    "modular_clipping_sum": aggregators.ModularClippingSumFactory,
+    "stochastic_quantization": aggregators.StochasticQuantizationFactory,
+    "hadamard_transform": aggregators.HadamardTransformFactory,
+    "top_k": aggregators.TopKFactory,
+    "coordinate_median": aggregators.CoordinateMedianFactory,
+    "trimmed_mean": aggregators.TrimmedMeanFactory,
+    "krum": aggregators.KrumFactory,
+    **PRIVATE_AGGREGATORS,
+}
+OPTIMIZERS: Kinds = {**_prefixed(optimizers, "build_"), "schedule": optimizers.schedule_learning_rate}
+_BOUNDS: Kinds = {"quantile": aggregators.PrivateQuantileEstimationProcess.no_noise}
+
+# The kinds that a key may name, by a pattern of the key.
+_KINDS_BY_KEY: Mapping[str, Kinds] = {
+    "data": DATA,
+    "partition": _prefixed(simulation, "partition_"),
+    "sampler": SAMPLERS,
+    "model": {"layers": learning.from_layers},
+    "layers": _subclasses(layers, layers.Layer),
+    "loss": _subclasses(losses, losses.Loss),
+    "metrics": _subclasses(metrics, metrics.Metric),
+    "algorithm": ALGORITHMS,
+    "*optimizer": OPTIMIZERS,
+    "*aggregator": AGGREGATORS,
+    "*_factory": AGGREGATORS,
+    "inner": AGGREGATORS,
+    "*ing_norm": _BOUNDS,
+    "*_bound_threshold": _BOUNDS,
+    "*_lr_callback": {"reduce_lr_on_plateau": algorithms.create_reduce_lr_on_plateau},
+}
+# Under these keys, the text `module:name` stands for that function itself, and not for its result.
+_FUNCTION_KEYS = ("fn", "*_fn", "*activation", "*_initializer", "client_weighting", "loss")
+
+
+def kinds_for(key: str) -> Kinds:
+    return next((kinds for pattern, kinds in _KINDS_BY_KEY.items() if fnmatch.fnmatchcase(key, pattern)), {})
+
+
+def takes_function(key: str) -> bool:
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in _FUNCTION_KEYS)

@@ -1,0 +1,167 @@
+"""The keys of a config."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fedtypes.cli.run.catalogue import PRIVATE_AGGREGATORS, kinds_for
+from fedtypes.cli.run.parts import blaming, keywords_of, maker, nested_parts, resolve_arguments
+from fedtypes.cli.run.toml import Table, config_error, inline
+from fedtypes.simulation import EarlyStopping
+from fedtypes.simulation.data.checks import check_count, check_positive
+
+VERSION = 1
+_PATHS = (("data", "path"), ("data", "folder"), ("data", "schema"), ("test", "path"))
+# The keywords by which an algorithm may take each of these sections.
+ALGORITHM_KEYWORDS = {
+    "client_optimizer": ("client_optimizer", "base_optimizer"),
+    "server_optimizer": ("server_optimizer",),
+    "aggregator": ("model_aggregator",),
+}
+
+
+def _count(default: int | None, least: int = 1) -> Any:
+    def check(_: object, field: Any, value: Any) -> None:
+        if value is not None:
+            check_count(field.name, value, least)
+
+    return attrs.field(default=default, validator=check)
+
+
+@attrs.frozen(kw_only=True)
+class Client:
+    """How a client goes through its data in a round."""
+
+    batch_size: int = _count(20)
+    epochs: int = _count(1)
+    shuffle: bool = True
+
+
+@attrs.frozen(kw_only=True)
+class HeldOut:
+    """Where the test data comes from, if the source has none of its own: at most one of the first three."""
+
+    fraction: float | None = None
+    clients: int | None = _count(None)
+    path: str | None = None
+    shuffle: bool = True
+    batch_size: int = _count(500)
+
+    def __attrs_post_init__(self) -> None:
+        if sum(way is not None for way in (self.fraction, self.clients, self.path)) > 1:
+            raise config_error("give only one of `fraction`, `clients` and `path`")
+        if self.fraction is not None:
+            check_positive("fraction", self.fraction, 1)
+
+
+@attrs.frozen(kw_only=True)
+class Privacy:
+    """The budget. Without a `noise_multiplier` in the aggregator, the one that meets the target is found."""
+
+    delta: float = 1e-5
+    target_epsilon: float | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Config:
+    """A resolved config. Its sections are tables, and None if they were left out."""
+
+    version: int = VERSION
+    seed: int = _count(0, least=0)
+    rounds: int = _count(100, least=0)
+    rounds_per_evaluation: int = _count(1)
+    rounds_per_checkpoint: int = _count(10)
+    track_memory: bool = False
+    data: Table
+    test: Table
+    partition: Table | None = None
+    sampler: Table | None = None
+    client: Table
+    model: Table
+    algorithm: Table
+    client_optimizer: Table | None = None
+    server_optimizer: Table | None = None
+    aggregator: Table | None = None
+    privacy: Table | None = None
+    early_stopping: Table | None = None
+
+    def as_table(self) -> Table:
+        return attrs.asdict(self, filter=lambda _, value: value is not None)
+
+    def uncalibrated_aggregator(self) -> Table | None:
+        """The private aggregator whose noise is to follow from the target epsilon and the rounds, if any."""
+        if "target_epsilon" not in (self.privacy or {}):
+            return None
+        parts = (part for section in (self.aggregator, self.algorithm) for part in nested_parts(section))
+        return next(
+            (p for p in parts if p["kind"] in PRIVATE_AGGREGATORS and "noise_multiplier" not in p), None
+        )
+
+
+# The sections that have no `kind`, and the class that each one's keys make.
+_PLAIN_SECTIONS = {"client": Client, "test": HeldOut, "privacy": Privacy, "early_stopping": EarlyStopping}
+
+
+def resolve_config(given: Table) -> Config:
+    """Checks every key, and fills in the defaults."""
+    if given.get("version", VERSION) != VERSION:
+        found = inline(given["version"])
+        raise config_error(f"this fedtypes reads configs of version {VERSION}, and this one has {found}")
+    table = resolve_arguments(Config, _with_default_kinds(given), "")
+    for name, value in table.items():
+        if (name in _PLAIN_SECTIONS or kinds_for(name)) and not isinstance(value, dict):
+            raise config_error(
+                f"`{name}` must be a section, found {inline(value)}", f"write `[{name}]` above its keys"
+            )
+    for name in ("data", "model"):
+        if name not in table:
+            raise config_error(
+                f"the config has no [{name}] section", "examples/configs/digits.toml is a whole one"
+            )
+    for name, section in _PLAIN_SECTIONS.items():
+        if name in table:
+            defaults = {"monitor": "test/loss"} if section is EarlyStopping else {}
+            table[name] = resolve_arguments(section, defaults | table[name], name)
+            with blaming(name):
+                section(**table[name])
+    _check_algorithm_takes_sections(table)
+    return Config(**table)
+
+
+def _with_default_kinds(given: Table) -> Table:
+    table = {"test": {}, "client": {}, "algorithm": {}, **given}
+    defaults = {"algorithm": "weighted_fed_avg", "sampler": "uniform", "client_optimizer": "sgdm"}
+    for name, kind in (defaults | {"server_optimizer": "sgdm"}).items():
+        if isinstance(table.get(name), dict):
+            table[name] = {"kind": kind, **table[name]}
+    server = table.get("server_optimizer")
+    if isinstance(server, dict) and server["kind"] == "sgdm":  # At the server, SGD's neutral rate is 1.
+        table["server_optimizer"] = {"learning_rate": 1.0, **server}
+    return table
+
+
+def _check_algorithm_takes_sections(table: Table) -> None:
+    algorithm = table["algorithm"]
+    takes, _ = keywords_of(maker(algorithm["kind"], "algorithm"))
+    for section, keywords in ALGORITHM_KEYWORDS.items():
+        if section in table and not any(keyword in takes for keyword in keywords):
+            raise config_error(
+                f"the algorithm {algorithm['kind']!r} takes no [{section}]", "remove that section"
+            )
+        if section in table and (twice := [keyword for keyword in keywords if keyword in algorithm]):
+            raise config_error(
+                f"[{section}] and `algorithm.{twice[0]}` set the same thing", "remove one of them"
+            )
+
+
+def anchor_paths(table: Table, folder: Path) -> Table:
+    """A copy in which the paths of data files are absolute, having been relative to `folder`."""
+    anchored = dict(table)
+    for section, key in _PATHS:
+        if isinstance(keys := anchored.get(section), dict) and key in keys:
+            if not isinstance(keys[key], str):
+                raise config_error(f"`{section}.{key}` must be a path, found {inline(keys[key])}")
+            anchored[section] = keys | {key: os.path.abspath(folder / os.path.expanduser(keys[key]))}
+    return anchored

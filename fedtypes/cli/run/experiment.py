@@ -1,0 +1,163 @@
+"""From a config to the things that a run needs."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from fedtypes import algorithms
+from fedtypes.cli.run.config import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
+from fedtypes.cli.run.parts import blaming, build, keywords_of, maker
+from fedtypes.cli.run.population import Population, load_population
+from fedtypes.cli.run.toml import Table, config_error
+from fedtypes.core.containers import describe
+from fedtypes.core.errors import FedtypesError
+from fedtypes.core.types import Type
+from fedtypes.learning import Model
+from fedtypes.simulation import ClientSelection
+from fedtypes.simulation.training.budget import Budget, sampling_of
+from fedtypes.simulation.training.trainer import ProcessTrainer, Trainer
+
+
+@attrs.frozen
+class Setup:
+    """What every kind of run has before its algorithm is built."""
+
+    config: Config
+    population: Population
+    selection: ClientSelection
+    model: Model
+
+
+@attrs.frozen
+class Experiment:
+    """A run that is ready to start.
+
+    Attributes:
+        signature: The type of a round.
+        weights: Gives the model's weights as they are now.
+        evaluate: Gives their metrics on the test data.
+    """
+
+    setup: Setup
+    trainer: Trainer
+    signature: Type
+    weights: Callable[[], Any]
+    evaluate: Callable[[], Any]
+    budget: Budget | None = None
+
+
+def assemble(config: Config) -> Experiment:
+    """Loads the data, and builds the model and the algorithm."""
+    population = load_population(config)
+    count = len(population.train.client_ids)
+    sampler = build(config.sampler, "sampler", {"population": count, "seed": config.seed})
+    selection = ClientSelection(population.train, sampler, **config.client, seed=config.seed)
+    supplied = {"seed": config.seed, "num_clients": count, "input_type": selection.element_type}
+    if (classes := population.num_classes) is not None:
+        supplied["num_classes"] = classes
+    model = build(_with_output_size(config.model, classes), "model", supplied)
+    if not isinstance(model, Model):
+        raise config_error(f"`model` must give an `ft.learning.Model`, found {describe(model)}")
+    process = _build_algorithm(config, supplied | {"model": model} | _from_sampler(config, selection.sampler))
+    for kind, prepare in _KINDS_OF_RUN.items():
+        if isinstance(process, kind):
+            return prepare(Setup(config, population, selection, model), process)
+    wanted = " or ".join(kind.__name__ for kind in _KINDS_OF_RUN)
+    raise config_error(f"`algorithm` must give a {wanted}, found {describe(process)}")
+
+
+def _with_output_size(model: Table, classes: int | None) -> Table:
+    """A last Dense layer without `units` has one for each class."""
+    layers = model.get("layers")
+    last = layers[-1] if model["kind"] == "layers" and isinstance(layers, list) and layers else None
+    if classes is None or not isinstance(last, dict) or last["kind"] != "Dense":
+        return model
+    return model | {"layers": [*model["layers"][:-1], {"units": classes, **last}]}
+
+
+def _from_sampler(config: Config, sampler: Any) -> dict[str, Any]:
+    """What private aggregators need to know: the cohort's expected size, and the noise for a target."""
+    size = sampler.rate * sampler.population if hasattr(sampler, "rate") else getattr(sampler, "size", None)
+    supplied = {} if size is None else {"clients_per_round": size}
+    if (aggregator := config.uncalibrated_aggregator()) is not None:
+        privacy, restart_every = Privacy(**config.privacy or {}), aggregator.get("restart_every")
+        assert privacy.target_epsilon is not None
+        with blaming("privacy"):
+            sampling = sampling_of(sampler, config.rounds, restart_every)
+            supplied["noise_multiplier"] = algorithms.calibrate_noise(
+                privacy.target_epsilon, privacy.delta, sampling, config.rounds, restart_every=restart_every
+            )
+    return supplied
+
+
+def _build_algorithm(config: Config, supplied: dict[str, Any]) -> Any:
+    arguments = dict(config.algorithm)
+    takes, _ = keywords_of(maker(arguments["kind"], "algorithm"))
+    for section, keywords in ALGORITHM_KEYWORDS.items():
+        if (part := getattr(config, section)) is not None:
+            arguments[next(keyword for keyword in keywords if keyword in takes)] = build(
+                part, section, supplied
+            )
+    return build(arguments, "algorithm", supplied)
+
+
+def central_evaluation(setup: Setup, weights: Callable[[], Any]) -> Callable[[], Any]:
+    """Evaluates on all the test data together."""
+    evaluate = algorithms.build_centralized_evaluation(setup.model)
+    pooled = setup.population.test.create_dataset_from_all_clients().batch(
+        HeldOut(**setup.config.test).batch_size
+    )
+    return lambda: evaluate(weights(), pooled)
+
+
+def _synchronous(setup: Setup, process: algorithms.LearningProcess) -> Experiment:
+    budget = _budget(setup, process)
+    trainer = ProcessTrainer(process, setup.selection, budget=budget)
+
+    def weights() -> Any:
+        return process.get_model_weights(trainer.state)
+
+    if local_weights := setup.config.algorithm.get("local_weights"):
+        evaluate = _personal_evaluation(setup, weights, local_weights, trainer.client_states)
+    else:
+        evaluate = central_evaluation(setup, weights)
+    return Experiment(setup, trainer, process.next.type_signature, weights, evaluate, budget)
+
+
+def _personal_evaluation(
+    setup: Setup, weights: Callable[[], Any], names: list[str], store: Any
+) -> Callable[[], Any]:
+    """Evaluates each client's test data with its own local weights."""
+    test = setup.population.test
+    if setup.config.partition is not None or not set(test.client_ids) <= set(
+        setup.population.train.client_ids
+    ):
+        hint = "use data that names its clients, with `test.fraction`"
+        raise config_error("`local_weights` needs test data that belongs to the training clients", hint)
+    evaluate = algorithms.build_fed_eval(setup.model, local_weights=names)
+    cohort = ClientSelection(test, batch_size=HeldOut(**setup.config.test).batch_size)(0)
+    return lambda: evaluate(weights(), cohort, store.get(cohort.client_ids))
+
+
+def _budget(setup: Setup, process: algorithms.LearningProcess) -> Budget | None:
+    """With a [privacy] section an epsilon must hold. Without one, it is reported if it does."""
+    config = setup.config
+    if config.privacy is None and process.mechanism is None:
+        return None
+    privacy = Privacy(**config.privacy or {})
+    try:
+        with blaming("privacy"):
+            return Budget.of(process, setup.selection.sampler, config.rounds, *attrs.astuple(privacy), "test")
+    except FedtypesError as error:
+        if config.privacy is not None:
+            raise
+        warnings.warn(
+            f"no epsilon is reported. {error.message}; {error.hint or ''}".rstrip("; "), stacklevel=1
+        )
+        return None
+
+
+# How to run what the algorithm's builder gives, by its class.
+_KINDS_OF_RUN: dict[type, Callable[[Setup, Any], Experiment]] = {algorithms.LearningProcess: _synchronous}

@@ -1,0 +1,129 @@
+"""The folder of a run: what it holds, and who may write to it."""
+
+import contextlib
+import importlib.metadata
+import json
+import platform
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+import fedtypes
+from fedtypes.cli.run.config import Config, resolve_config
+from fedtypes.cli.run.population import Population
+from fedtypes.cli.run.toml import inline, to_toml
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.files import accessing, write_atomically
+from fedtypes.program.tables import write_rows
+from fedtypes.simulation.training.census import count_labels, fingerprint, sizes_of
+from fedtypes.simulation.training.results import (
+    CLIENTS,
+    METRICS,
+    RECORD,
+    RECORD_VERSION,
+    flatten,
+    read_record,
+)
+
+CONFIG, SCHEMA, CHECKPOINTS, WEIGHTS = "config.toml", "schema.json", "checkpoints", "weights.safetensors"
+_PACKAGES = ("numpy", "numba", "llvmlite")
+_ELSEWHERE = "choose another folder with --out, or remove this one"
+
+
+@contextlib.contextmanager
+def claim(folder: Path, config: Config) -> Iterator[None]:
+    """Keeps other processes out of `folder`, which must be new, or hold a run that `config` continues."""
+    with accessing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("ab")
+    with lock:
+        if not _try_lock(lock):
+            raise FedtypesValueError(f"another process is running in {folder}", Code.STORAGE)
+        if (record := read_record(folder)) is not None:
+            _check_continues(resolve_config(record["config"]), config, folder)
+        elif taken := [
+            x for x in (CONFIG, METRICS, CLIENTS, SCHEMA, CHECKPOINTS, WEIGHTS) if (folder / x).exists()
+        ]:
+            raise FedtypesValueError(
+                f"{folder} is no run's folder, and has {taken[0]}", Code.STORAGE, hint=_ELSEWHERE
+            )
+        yield
+
+
+def _try_lock(file: IO[bytes]) -> bool:
+    """The system releases the lock when the process ends, however it ends."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        warnings.warn(
+            f"cannot lock {file.name}, so a second process would not be refused: {error}", stacklevel=1
+        )
+    return True
+
+
+def _check_continues(before: Config, now: Config, folder: Path) -> None:
+    old, new = dict(flatten(before.as_table())), dict(flatten(now.as_table()))
+    changes = {
+        key: f"{key}: was {_shown(old, key)}, is now {_shown(new, key)}"
+        for key in old | new
+        if _shown(old, key) != _shown(new, key) and old.get(key) != new.get(key)
+    }
+    is_calibrated = now.uncalibrated_aggregator() is not None
+    if now.rounds > before.rounds and not is_calibrated:
+        del changes["rounds"]
+    if changes:
+        rule = (
+            "its noise is calibrated to its rounds" if is_calibrated else "only more rounds can be asked for"
+        )
+        message = f"{folder} holds a run with another config, and {rule}"
+        raise FedtypesValueError(message, Code.CONFIG, details=list(changes.values()), hint=_ELSEWHERE)
+
+
+def _shown(settings: dict[str, Any], key: str) -> str:
+    return inline(settings[key]) if key in settings else "not set"
+
+
+def describe_run(folder: Path, config: Config, population: Population) -> None:
+    """Writes the config, the versions and the facts of the data, which must not have changed."""
+    data = [fingerprint(population.train), fingerprint(population.test)]
+    record = read_record(folder) or {"format_version": RECORD_VERSION, "data": data, "versions": []}
+    if record["data"] != data:
+        raise FedtypesValueError(
+            f"the data has changed since the run in {folder} began", Code.DATA, hint=_ELSEWHERE
+        )
+    versions = _versions()
+    if record["versions"][-1:] != [versions]:
+        if record["versions"]:
+            warnings.warn(
+                "this run goes on with other versions of software, so its bits may differ", stacklevel=1
+            )
+        record["versions"].append(versions)
+    record["config"] = config.as_table()
+    write_atomically(folder / RECORD, json.dumps(record, indent=2).encode() + b"\n")
+    write_atomically(folder / CONFIG, to_toml(config.as_table()).encode())
+    if population.schema is not None:
+        write_atomically(folder / SCHEMA, population.schema.to_json().encode())
+    if (sizes := sizes_of(population.train)) is not None and not (folder / CLIENTS).exists():
+        counts = count_labels(population.train)
+        table = sizes[:, None] if counts is None else np.column_stack([sizes, counts])
+        header = ["client_id", "examples", *(f"label_{label}" for label in range(table.shape[1] - 1))]
+        rows = ([client_id, *row] for client_id, row in zip(population.train.client_ids, table.tolist()))
+        write_rows(folder / CLIENTS, [header, *rows])
+
+
+def _versions() -> dict[str, str]:
+    packages = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    return {"fedtypes": fedtypes.__version__, "python": platform.python_version(), **packages}

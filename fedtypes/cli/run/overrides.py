@@ -1,0 +1,87 @@
+"""`--set` and `--sweep`."""
+
+import copy
+import hashlib
+import itertools
+import re
+import tomllib
+from collections.abc import Sequence
+from typing import Any
+
+from fedtypes.cli.run.toml import Table, config_error, inline
+
+Setting = tuple[str, Any]
+_LONGEST_NAME = 100
+
+
+def parse_set(text: str) -> Setting:
+    """`key=value`, where a value that is not TOML is text."""
+    key, value = _split("--set", text, "rounds=40")
+    return key, _parse_value(value)
+
+
+def combinations(sweeps: Sequence[str]) -> dict[str, list[Setting]]:
+    """The settings of each combination of `key=a,b`, by the name of its folder."""
+    axes: dict[str, list[Any]] = {}
+    for text in sweeps:
+        key, values = _split("--sweep", text, "seed=0,1,2")
+        parsed = _parse_value(f"[{values}]")
+        values_ = parsed if isinstance(parsed, list) else [_parse_value(x.strip()) for x in values.split(",")]
+        if key in axes or len(set(map(inline, values_))) < len(values_) or "" in values_:
+            raise config_error(
+                f"--sweep {text}: each key and each value must be given once, and none be empty"
+            )
+        axes[key] = values_
+    every = [list(zip(axes, values)) for values in itertools.product(*axes.values())]
+    return {_folder_name(settings): settings for settings in every}
+
+
+def with_settings(config: Table, settings: Sequence[Setting]) -> Table:
+    """A copy of `config` with each setting made. A number in a key is a position in a list."""
+    changed = copy.deepcopy(config)
+    for key, value in settings:
+        *parents, last = key.split(".")
+        holder: Any = changed
+        for name in parents:
+            slot = _slot(holder, name, key)
+            if isinstance(holder, dict):
+                holder.setdefault(slot, {})
+            if isinstance(holder[slot], str):  # The short form of a part.
+                holder[slot] = {"kind": holder[slot]}
+            holder = holder[slot]
+        holder[_slot(holder, last, key)] = copy.deepcopy(value)
+    return changed
+
+
+def _slot(holder: Any, name: str, key: str) -> Any:
+    if isinstance(holder, dict):
+        return name
+    if not isinstance(holder, list):
+        raise config_error(f"cannot set `{key}`: {inline(holder)} has no parts")
+    if not name.isdecimal() or int(name) >= len(holder):
+        raise config_error(f"cannot set `{key}`: {name!r} is no position in a list of {len(holder)}")
+    return int(name)
+
+
+def _split(flag: str, text: str, example: str) -> tuple[str, str]:
+    key, _, value = (part.strip() for part in text.partition("="))
+    if not key or not value:
+        raise config_error(f"{flag} needs a key and a value, found {text!r}", f"write `{flag} {example}`")
+    return key, value
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        # TOML wants a digit on both sides of the point, and people type .1 or 1.
+        return float(text) if re.fullmatch(r"[-+]?(\d+\.|\.\d+)([eE][-+]?\d+)?", text) else text
+
+
+def _folder_name(settings: Sequence[Setting]) -> str:
+    """A value never becomes a path. Where characters had to go, a hash keeps the names apart."""
+    wanted = ",".join(
+        f"{key}={value if isinstance(value, str) else inline(value)}" for key, value in settings
+    )
+    safe = re.sub(r"[^A-Za-z0-9_.,=+-]+|\.$", "_", wanted)[:_LONGEST_NAME]
+    return safe if safe == wanted else f"{safe}-{hashlib.sha256(wanted.encode()).hexdigest()[:8]}"

@@ -1,0 +1,71 @@
+"""Reading and writing the text of configs."""
+
+import codecs
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from fedtypes.core.errors import Code, FedtypesValueError
+
+Table = dict[str, Any]
+
+
+def config_error(message: str, hint: str | None = None) -> FedtypesValueError:
+    return FedtypesValueError(message, Code.CONFIG, hint=hint)
+
+
+def read_toml(path: Path) -> Table:
+    """The table in a file, also as Windows editors save it."""
+    try:
+        content = path.read_bytes()
+        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except OSError as error:
+        raise config_error(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise config_error(f"{path} is not UTF-8 text: {error}", "save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = re.split(r"\r\n?|\n", text)[int(place[1]) - 1] if place else ""
+        raise FedtypesValueError(
+            f"{path} is not valid TOML: {error}",
+            Code.CONFIG,
+            details=[line] if line else [],
+            hint="write a Windows path in 'single quotes'" if "\\" in line else None,
+        ) from None
+
+
+def to_toml(table: Table) -> str:
+    """Text that `read_toml` reads back. The tables at the top become sections."""
+    sections = {name: value for name, value in table.items() if isinstance(value, dict)}
+    blocks = [_lines({name: value for name, value in table.items() if name not in sections})]
+    blocks += [f"[{_key(name)}]\n{_lines(section)}" for name, section in sections.items()]
+    return "\n".join(blocks)
+
+
+def _lines(table: Table) -> str:
+    return "".join(f"{_key(name)} = {_block(value)}\n" for name, value in table.items())
+
+
+def _block(value: Any) -> str:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return "[\n" + "".join(f"    {inline(item)},\n" for item in value) + "]"
+    return inline(value)
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else inline(name)
+
+
+def inline(value: Any) -> str:
+    """One value as TOML, on one line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_key(name)} = {inline(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(inline, value)) + "]"
+    if isinstance(value, str | bool):
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return repr(value)

@@ -1,0 +1,1 @@
+"""The training loop: choosing cohorts, running rounds, releasing metrics and saving checkpoints."""

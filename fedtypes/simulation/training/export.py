@@ -1,0 +1,18 @@
+"""A model's weights as a file that other tools read."""
+
+from os import PathLike
+from typing import Any
+
+from fedtypes.learning import Model, ModelWeights
+from fedtypes.program.checks import check_path
+from fedtypes.program.tensor_files import read_tensors, write_tensors
+
+
+def save_weights(path: str | PathLike[str], model: Model, weights: ModelWeights) -> None:
+    """Writes a safetensors file, atomically, with each weight under its name."""
+    write_tensors(check_path("path", path), model.weights_by_name(weights))
+
+
+def load_weights(path: str | PathLike[str], model: Model) -> Any:
+    """The `ModelWeights` in a file that `save_weights` or `fedtypes run` wrote."""
+    return model.weights_from_names(read_tensors(check_path("path", path))[0])

@@ -1,0 +1,83 @@
+"""The training loop, as users call it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.language.executor import current_executor
+from fedtypes.core.templates import IterativeProcess
+from fedtypes.program import AsyncExecutionContext, FederatedContext, ProgramStateManager, ReleaseManager
+from fedtypes.simulation.client_states import ClientStateStore
+from fedtypes.simulation.training.budget import Budget
+from fedtypes.simulation.training.rounds import Plan, run_rounds
+from fedtypes.simulation.training.selection import ClientSelection
+from fedtypes.simulation.training.stopping import EarlyStopping
+from fedtypes.simulation.training.trainer import ProcessTrainer
+
+
+def run_training_process(
+    training_process: IterativeProcess,
+    training_selection_fn: Callable[[int], Any],
+    total_rounds: int,
+    evaluation_fn: Callable[..., Any] | None = None,
+    evaluation_selection_fn: Callable[[int], Any] | None = None,
+    rounds_per_evaluation: int = 1,
+    program_state_manager: ProgramStateManager | None = None,
+    rounds_per_saving_program_state: int = 1,
+    metrics_managers: Iterable[ReleaseManager] | None = None,
+    *,
+    client_states: ClientStateStore | None = None,
+    delta: float | None = None,
+    target_epsilon: float | None = None,
+    early_stopping: EarlyStopping | None = None,
+    track_memory: bool = False,
+    progress: bool = False,
+) -> Any:
+    """Runs rounds 1 to `total_rounds`, from the newest checkpoint if there is one, and gives the last state.
+
+    Args:
+        training_selection_fn: Gives a round's cohort from its number: a list of datasets, or a dict of
+            them by client id. A `ClientSelection` is such a function.
+        evaluation_fn: Gives metrics from the state and, if there is an `evaluation_selection_fn`, what that
+            gives for the round. It runs before the first round, and then every `rounds_per_evaluation`.
+        program_state_manager: Saves before the first round, periodically, and after the last.
+        metrics_managers: Each gets each round's metrics, with the round's number as the key.
+        client_states: The store for stateful clients, if you want to set its limits or read it.
+        delta: Reports the epsilon of a private process at this delta, under `privacy`.
+        target_epsilon: Stops before the round that would exceed it.
+        track_memory: Reports resident memory and live buffers, under `memory`. It slows Python down.
+        progress: Shows a progress bar.
+    """
+    if isinstance(current_executor(), FederatedContext | AsyncExecutionContext):
+        raise FedtypesValueError(
+            "the training loop is synchronous", Code.EXECUTOR, hint="call it outside the federated context"
+        )
+    if evaluation_fn is None and evaluation_selection_fn is not None:
+        raise FedtypesValueError("`evaluation_selection_fn` needs an `evaluation_fn`")
+    if delta is None and target_epsilon is not None:
+        raise FedtypesValueError("`target_epsilon` needs a `delta`", Code.PRIVACY)
+
+    def evaluate(round_num: int) -> Any:
+        assert evaluation_fn is not None
+        data = () if evaluation_selection_fn is None else (evaluation_selection_fn(round_num),)
+        return evaluation_fn(trainer.state, *data)
+
+    plan = Plan(
+        total_rounds=total_rounds,
+        evaluate=None if evaluation_fn is None else evaluate,
+        rounds_per_evaluation=rounds_per_evaluation,
+        state_manager=program_state_manager,
+        rounds_per_checkpoint=rounds_per_saving_program_state,
+        release_managers=list(metrics_managers or ()),
+        early_stopping=early_stopping,
+        track_memory=track_memory,
+        progress=progress,
+    )
+    budget = None
+    if delta is not None:
+        sampler = training_selection_fn.sampler if type(training_selection_fn) is ClientSelection else None
+        evaluation = None if evaluation_fn is None else plan.evaluation_name
+        budget = Budget.of(training_process, sampler, total_rounds, delta, target_epsilon, evaluation)
+    trainer = ProcessTrainer(training_process, training_selection_fn, client_states, budget)
+    run_rounds(trainer, plan)
+    return trainer.state

@@ -1,0 +1,61 @@
+"""Reading the folder of a run."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.files import accessing
+from fedtypes.program.tables import read_rows
+
+RECORD, METRICS, CLIENTS = "run.json", "metrics.csv", "clients.csv"
+RECORD_VERSION = 1
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """The config, the versions and the fingerprints of the data, or None if no run has begun here."""
+    path = folder / RECORD
+    if not path.exists():
+        return None
+    with accessing(path, "read"):
+        content = path.read_bytes()
+    try:
+        record = dict(json.loads(content))
+        if record["format_version"] != RECORD_VERSION:
+            raise ValueError(f"its format has version {record['format_version']}, not {RECORD_VERSION}")
+        return {name: record[name] for name in ("format_version", "versions", "data", "config")}
+    except (ValueError, TypeError, KeyError) as error:
+        raise FedtypesValueError(
+            f"cannot read {path}: {type(error).__name__}: {error}", Code.FORMAT
+        ) from None
+
+
+def read_numbers(path: Path) -> dict[str, np.ndarray]:
+    """The columns of a CSV file that hold numbers. An empty cell is NaN."""
+    names, rows = read_rows(path)
+    columns = {}
+    for name in names:
+        with contextlib.suppress(ValueError):
+            columns[name] = np.array([float(row.get(name) or "nan") for row in rows])
+    return columns
+
+
+def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting under the dotted key that `--set` would give it."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from flatten(item, join(path, name))
+    elif isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        for index, item in enumerate(value):
+            yield from flatten(item, join(path, str(index)))
+    else:
+        yield path, value
+
+
+def join(path: str, name: str) -> str:
+    """The dotted key of `name` inside `path`."""
+    return f"{path}.{name}" if path else name

@@ -1,0 +1,148 @@
+"""The loop itself, for any kind of trainer.
+
+A round's metrics are released, and made durable, before its checkpoint is saved. On resuming, the managers
+rewind to the checkpoint. So wherever a run is killed, each round ends up released exactly once.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from fedtypes.core.containers import describe
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.program import GroupingReleaseManager, ProgramStateManager, ReleaseManager
+from fedtypes.program.release import named_leaves
+from fedtypes.simulation.data.checks import check_count
+from fedtypes.simulation.training.memory import MemoryMeter
+from fedtypes.simulation.training.progress import progress_display
+from fedtypes.simulation.training.stopping import EarlyStopping, Streak
+from fedtypes.simulation.training.trainer import Trainer, as_dict
+from fedtypes.simulation.training.waiting import Wait, waiter
+
+WALL_CLOCK = "wall_clock_time_in_seconds"
+
+
+class Outcome(NamedTuple):
+    """The round at which a loop took up its work, the one at which it ended, and why if that was early."""
+
+    first_round: int
+    last_round: int
+    reason: str | None
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """How many rounds to run, and what to do between them. `evaluate` gets the round's number."""
+
+    total_rounds: int
+    evaluate: Callable[[int], Any] | None = None
+    evaluation_name: str = "evaluation"
+    rounds_per_evaluation: int = 1
+    state_manager: ProgramStateManager | None = None
+    rounds_per_checkpoint: int = 1
+    release_managers: Sequence[ReleaseManager] = ()
+    early_stopping: EarlyStopping | None = None
+    track_memory: bool = False
+    progress: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        check_count("total_rounds", self.total_rounds, 0)
+        check_count("rounds_per_evaluation", self.rounds_per_evaluation)
+        check_count("rounds_per_saving_program_state", self.rounds_per_checkpoint)
+        for given, kind in ((self.state_manager, ProgramStateManager), (self.early_stopping, EarlyStopping)):
+            if given is not None and not isinstance(given, kind):
+                raise FedtypesTypeError(f"expected a {kind.__name__}, found {describe(given)}")
+
+
+def run_rounds(trainer: Trainer, plan: Plan) -> Outcome:
+    """Advances `trainer` to the end of the plan, from the newest checkpoint if there is one."""
+    with waiter() as wait, contextlib.closing(MemoryMeter()) as meter:
+        return _Loop(trainer, plan, wait, meter).run()
+
+
+class _Loop:
+    def __init__(self, trainer: Trainer, plan: Plan, wait: Wait, meter: MemoryMeter) -> None:
+        self.trainer, self.plan, self.wait, self.meter = trainer, plan, wait, meter
+        self.managers = GroupingReleaseManager(plan.release_managers) if plan.release_managers else None
+        self.round, self.saved_round, self.releases = 0, -1, 0
+        self.seconds, self.streak = 0.0, Streak()
+
+    def run(self) -> Outcome:
+        if not self.resume():
+            if self.plan.evaluate is not None:
+                self.release(self.evaluation())
+            self.save()
+        first, total, reason = self.round, self.plan.total_rounds, None
+        silent = contextlib.nullcontext(lambda *_: None)
+        with progress_display(first, total) if self.plan.progress and first < total else silent as show:
+            origin = time.perf_counter() - self.seconds
+            while self.round < total and not (reason := self.reason_to_stop()):
+                show(self.round + 1, self.step(origin))
+        self.save()
+        return Outcome(first, self.round, reason)
+
+    def step(self, origin: float) -> Mapping[str, Any]:
+        """Runs the next round, and gives its metrics by name."""
+        self.round += 1
+        start = time.perf_counter()
+        metrics = self.trainer.step(self.round)
+        self.seconds = time.perf_counter() - origin
+        metrics["training_time_in_seconds"] = origin + self.seconds - start
+        is_due = self.round % self.plan.rounds_per_evaluation == 0
+        named = self.release(metrics | self.evaluation() if is_due else metrics)
+        if self.plan.early_stopping is not None:
+            self.streak = self.plan.early_stopping._advance(self.streak, named, is_complete=is_due)
+        if self.round % self.plan.rounds_per_checkpoint == 0:
+            self.save()
+        if self.plan.track_memory:
+            self.meter.start()
+        return named
+
+    def reason_to_stop(self) -> str | None:
+        rule = self.plan.early_stopping
+        if rule is not None and self.streak.waited >= rule.patience:
+            return f"{rule.monitor} has not improved in {self.streak.waited} measurements"
+        return self.trainer.reason_to_stop(self.round + 1)
+
+    def evaluation(self) -> dict[str, Any]:
+        measured = {} if self.plan.evaluate is None else as_dict(self.plan.evaluate(self.round))
+        return {f"{self.plan.evaluation_name}/{name}": value for name, value in measured.items()}
+
+    def release(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
+        totals = {"round_number": self.round, WALL_CLOCK: self.seconds, **self.trainer.totals(self.round)}
+        whole = {**metrics, **totals, **({"memory": self.meter.measure()} if self.plan.track_memory else {})}
+        self.releases += 1
+        if self.managers is not None:
+            self.wait(self.managers.release(whole, self.round))
+        return dict(named_leaves(whole))
+
+    def snapshot(self) -> dict[str, Any]:
+        loop = {"releases": self.releases, "seconds": self.seconds, "streak": self.streak}
+        return {"trainer": self.trainer.snapshot(), "loop": loop}
+
+    def save(self) -> None:
+        if self.plan.state_manager is not None and self.saved_round != self.round:
+            if self.managers is not None:
+                self.wait(self.managers.flush())
+            self.wait(self.plan.state_manager.save(self.snapshot(), self.round))
+            self.saved_round = self.round
+
+    def resume(self) -> bool:
+        """Whether there was a checkpoint."""
+        if self.plan.state_manager is None:
+            return False
+        saved, version = self.wait(self.plan.state_manager.load_latest(self.snapshot()))
+        if version > self.plan.total_rounds:
+            raise FedtypesValueError(
+                f"cannot end at round {self.plan.total_rounds}: there is a checkpoint of round {version}"
+            )
+        if saved is not None:
+            self.trainer.restore(saved["trainer"])
+            self.round = self.saved_round = version
+            self.releases, self.seconds, self.streak = saved["loop"].values()
+        if self.managers is not None:
+            self.wait(self.managers.rewind(self.saved_round, self.releases))
+        return saved is not None
