@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
@@ -14,7 +15,7 @@ from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.types.leaves import unflatten
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.checks import check_count, check_positive, data_error, generator, suggestion
-from fedtypes.simulation.data.ids import as_id, distinct_ids, group_by_id, number_values
+from fedtypes.simulation.data.ids import as_id, as_ids, distinct_ids, group_by_id, number_values
 from fedtypes.simulation.data.readers.files import PathLike
 from fedtypes.simulation.data.readers.leaf import read_leaf
 from fedtypes.simulation.data.readers.npz import read_npz
@@ -183,14 +184,13 @@ class ClientData:
 
     def create_dataset_for_client(self, client_id: str) -> Dataset:
         """One client's dataset."""
-        return self._dataset(self._position(client_id))
+        return self._dataset(self._position(as_id(client_id)))
 
     def datasets(self, client_ids: Iterable[str] | None = None) -> Sequence[Dataset]:
         """The cohort of these clients, or of all. Each dataset is made when its turn comes."""
-        if isinstance(client_ids, str):
-            raise FedtypesTypeError(f"expected a list of client ids, found the text {client_ids!r}")
-        everyone = range(len(self._ids))
-        return Cohort(self, everyone if client_ids is None else [self._position(i) for i in client_ids])
+        if client_ids is None:
+            return Cohort(self, range(len(self._ids)))
+        return Cohort(self, [self._position(client_id) for client_id in as_ids(client_ids)])
 
     def create_dataset_from_all_clients(self, seed: int | None = None) -> Dataset:
         """The clients' datasets in turn: in the order of `client_ids`, or in one that `seed` fixes."""
@@ -250,13 +250,10 @@ class ClientData:
         if check_count("num_test_clients", num_test_clients) >= count:
             raise data_error(f"holding out {num_test_clients} of {count} clients leaves none for training")
         is_test = generator(seed, "client split").permutation(count) < num_test_clients
-        train, test = (tuple(self._ids[i] for i in np.flatnonzero(mask)) for mask in (~is_test, is_test))
         source = self._source
         if isinstance(source, OnDemand):
-            return (
-                ClientData(train, OnDemand(train, source.make), self._steps),
-                ClientData(test, OnDemand(test, source.make), self._steps),
-            )
+            return self._on_demand(np.flatnonzero(~is_test)), self._on_demand(np.flatnonzero(is_test))
+        train, test = (tuple(itertools.compress(self._ids, mask)) for mask in (~is_test, is_test))
         sizes = source.sizes()
         return self._split(
             source, np.repeat(is_test, sizes), (train, sizes[~is_test]), (test, sizes[is_test])
@@ -272,6 +269,12 @@ class ClientData:
         train, test = rows.split(is_test, train_sizes, test_sizes)
         return ClientData(train_ids, train, self._steps), ClientData(test_ids, test, self._steps)
 
+    def _on_demand(self, positions: Iterable[int]) -> ClientData:
+        """Some of the clients whose data a function makes."""
+        assert isinstance(self._source, OnDemand)
+        ids = tuple(self._ids[i] for i in positions)
+        return ClientData(ids, OnDemand(ids, self._source.make), self._steps)
+
     def _rows(self, user: str) -> Rows:
         if isinstance(self._source, OnDemand):
             raise FedtypesTypeError(f"{user} needs data that is held in arrays, and a function makes this")
@@ -281,12 +284,10 @@ class ClientData:
     def _positions(self) -> dict[str, int]:
         return {client_id: position for position, client_id in enumerate(self._ids)}
 
-    def _position(self, client_id: Any) -> int:
-        position = self._positions.get(as_id(client_id))
+    def _position(self, client_id: str) -> int:
+        position = self._positions.get(client_id)
         if position is None:
-            raise data_error(
-                f"there is no client {client_id!r}", suggestion(str(client_id), self._ids[:1000])
-            )
+            raise data_error(f"there is no client {client_id!r}", suggestion(client_id, self._ids[:1000]))
         return position
 
     def _dataset(self, position: int) -> Dataset:
@@ -323,6 +324,12 @@ class Cohort(Sequence[Dataset]):
     def __iter__(self) -> Iterator[Dataset]:
         # The inherited method would take an IndexError in a user's function for the end.
         return map(self._data._dataset, self._positions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # To another process go these clients alone: their rows, or the function that makes them there.
+        if isinstance(self._data._source, Rows) or not self._positions:
+            return list, (list(self),)
+        return Cohort, (self._data._on_demand(self._positions), range(len(self)))
 
     def __repr__(self) -> str:
         return f"Cohort({len(self)} clients)"

@@ -19,11 +19,16 @@ def as_id(value: Any) -> str:
     raise FedtypesTypeError(f"a client id is text or a whole number, found {value!r}")
 
 
+def as_ids(values: Iterable[Any]) -> tuple[str, ...]:
+    """The ids in a list."""
+    if isinstance(values, str) or not np.iterable(values):
+        raise FedtypesTypeError(f"expected a list of client ids, found {values!r}")
+    return tuple(map(as_id, values))
+
+
 def distinct_ids(values: Iterable[Any]) -> tuple[str, ...]:
     """The ids of different clients."""
-    if isinstance(values, str):
-        raise FedtypesTypeError(f"expected a list of client ids, found the text {values!r}")
-    ids = tuple(map(as_id, values))
+    ids = as_ids(values)
     if len(set(ids)) < len(ids):
         raise data_error(f"the client id {collections.Counter(ids).most_common(1)[0][0]!r} is given twice")
     return ids
@@ -39,7 +44,11 @@ def group_by_id(names: Iterable[Any], codes: np.ndarray) -> tuple[tuple[str, ...
     ids = tuple(sorted(set(texts)))
     positions = {text: position for position, text in enumerate(ids)}
     owners = np.array([positions[text] for text in texts], np.int64)[codes]
-    return ids, np.argsort(owners, kind="stable"), np.bincount(owners, minlength=len(ids))
+    sizes = np.bincount(owners, minlength=len(ids))
+    # A sort of keys that end in the row's number is several times as fast as a stable argsort.
+    keys = owners * len(owners) + np.arange(len(owners))
+    keys.sort()
+    return ids, np.remainder(keys, len(keys), out=keys), sizes
 
 
 def number_values(values: Any) -> tuple[list[Any], np.ndarray]:

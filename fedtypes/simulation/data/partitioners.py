@@ -121,7 +121,10 @@ def _examples_by_label(labels: ArrayLike) -> Partition:
             "a partition by label needs classes, and these labels are not whole numbers",
             "put them into bins with `np.digitize`",
         )
-    classes, numbers = np.unique(array.ravel(), return_inverse=True)
+    try:
+        classes, numbers = np.unique(array.ravel(), return_inverse=True)
+    except TypeError as error:
+        raise data_error(f"the labels must be of one kind, and none missing: {error}") from error
     return _group(numbers, len(classes))
 
 

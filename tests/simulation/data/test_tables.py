@@ -90,6 +90,12 @@ def test_numbers_as_categories_are_in_numeric_order(read):
     assert (data.client_ids, data.schema["a"].vocabulary) == (["1", "2"], ("9", "10", "100"))
 
 
+@pytest.mark.parametrize("typo", ["Yes", "yes.", "ｙｅｓ"])
+def test_categories_that_look_alike_are_reported(read, typo):
+    with pytest.warns(UserWarning, match="column 'kind': .* count as two categories"):
+        read(TABLE | {"kind": [typo, *TABLE["kind"][1:]]}, features=["age"], label="kind")
+
+
 def test_a_constant_column_scales_to_zero(read):
     data = read({"user": ["a"] * 3, "a": [0.1] * 3}, scaling="standard")
     assert data.to_arrays()["a"].tolist() == [0, 0, 0]
@@ -129,7 +135,8 @@ def test_the_first_version_of_the_schema_format_opens(read):
     stored = """{"format": "fedtypes table schema", "version": 1, "features": ["age"], "label": "kind",
     "drop_missing": false, "columns": [
     {"name": "age", "dtype": "float32", "vocabulary": null, "fill": 50.0, "center": 10.0, "scale": 20.0},
-    {"name": "kind", "dtype": "int32", "vocabulary": ["yes", "no"], "fill": null, "center": 0.0, "scale": 1.0}]}"""
+    {"name": "kind", "dtype": "int32", "vocabulary": ["yes", "no"], "fill": null, "center": 0.0,
+    "scale": 1.0}]}"""
     arrays = read(GAPS, schema=TableSchema.from_json(stored)).to_arrays()
     assert (arrays["x"][:3, 0].tolist(), arrays["y"][:3].tolist()) == ([0, 2, 4], [0, 1, 1])
     for damaged in (

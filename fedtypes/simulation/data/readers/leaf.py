@@ -1,5 +1,7 @@
 """Reads the JSON files of the LEAF benchmark, such as FEMNIST and Shakespeare."""
 
+import collections
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -42,7 +44,7 @@ def read_leaf(path: PathLike, vocabulary: str | None) -> tuple[Examples, list[st
 def _read_users(file: Path) -> dict[str, dict[str, list[Any]]]:
     content = read_utf8(file)
     try:
-        document = json.loads(content)
+        document = json.loads(content, object_pairs_hook=functools.partial(_unique_keys, file))
     except json.JSONDecodeError as error:
         raise data_error(
             f"{file}, row {error.lineno}, column {error.colno}: not JSON: {error.msg}"
@@ -66,6 +68,14 @@ def _read_users(file: Path) -> dict[str, dict[str, list[Any]]]:
             case _:
                 raise data_error(f"{file}, user {user!r}: expected the lists `x` and `y`, of one length")
     return users
+
+
+def _unique_keys(file: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Python's own reader would keep the last of two equal keys, and lose a user."""
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise data_error(f"{file} has the key {key!r} twice in one object")
+    return dict(pairs)
 
 
 def _as_arrays(fields: dict[str, list[Any]], place: str, first: Examples | None) -> Examples:

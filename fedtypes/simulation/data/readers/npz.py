@@ -22,10 +22,11 @@ def read_npz(
             if key not in archive.files:
                 raise data_error(f"{path} has no array {key!r}", suggestion(key, archive.files))
             try:
-                arrays[name] = np.asarray(archive[key])
+                array = np.asarray(archive[key])
             except ValueError as error:
                 hint = "save numbers or `str` arrays: objects need pickle, which can run code"
                 raise data_error(f"{path}: cannot read the array {key!r}: {error}", hint) from error
+            arrays[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
     lengths = {array.shape[:1] for array in arrays.values()}
     if len(lengths) != 1 or () in lengths:
         shapes = {keys[name]: array.shape for name, array in arrays.items()}

@@ -33,7 +33,7 @@ def read_play(
 
 
 def _lines_by_speaker(path: PathLike, encoding: str | None) -> dict[str, list[str]]:
-    text = unicodedata.normalize("NFC", read_utf8(path, encoding).decode())
+    text = unicodedata.normalize("NFC", read_utf8(path, encoding).decode()).replace("\u00a0", " ")
     spoken: dict[str, list[str]] = {}
     speaker, after_blank, unspoken = None, True, 0
     for line in map(str.strip, text.split("\n")):
@@ -44,9 +44,9 @@ def _lines_by_speaker(path: PathLike, encoding: str | None) -> dict[str, list[st
         else:
             words = line
         after_blank = not line
-        if words and speaker is None:
-            unspoken += 1
-        elif words and speaker is not None:
+        if speaker is None:
+            unspoken += bool(words)
+        elif words:
             spoken.setdefault(speaker, []).append(words)
     if not spoken:
         raise data_error(f"{path} has no speeches", "head each with a line such as `ROMEO:`")

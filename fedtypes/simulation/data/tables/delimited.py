@@ -25,12 +25,8 @@ def read_csv(path: PathLike, wanted: Collection[str], delimiter: str | None, enc
     """The cells of a file, as trimmed text. The names of the `wanted` columns help to find the header."""
     if delimiter is not None and not re.fullmatch(r"[\t !#-~]", str(delimiter)):
         raise FedtypesValueError(f"`delimiter` must be one ASCII character, found {delimiter!r}")
-    source, content = str(path), read_utf8(path, encoding)
-    start = content[: content.find(b"\n", _SAMPLE_BYTES) + 1 or None].decode()
-    header = find_header(start, source, wanted, delimiter)
-    body = memoryview(content)[len("\n".join(start.split("\n")[: header.line]).encode()) + 1 :]
-    columns = _split_quickly(content, body, header) or _split_carefully(body, header, source)
-    columns = [pc.utf8_trim_whitespace(column) for column in columns]
+    source = str(path)
+    header, columns = _split(read_utf8(path, encoding), source, wanted, delimiter)
     filled = [as_mask(pc.not_equal(column, "")) for column in columns]
     is_row = functools.reduce(np.logical_or, filled)
     kept = [i for i, name in enumerate(header.names) if name or filled[i].any()]
@@ -45,6 +41,21 @@ def read_csv(path: PathLike, wanted: Collection[str], delimiter: str | None, enc
     return cells
 
 
+def _split(
+    content: bytes, source: str, wanted: Collection[str], delimiter: str | None
+) -> tuple[Header, list[Arrow]]:
+    start = content[: content.find(b"\n", _SAMPLE_BYTES) + 1 or None].decode()
+    header = find_header(start, source, wanted, delimiter)
+    offset = len("\n".join(start.split("\n")[: header.line]).encode()) + 1
+    body = memoryview(content)[offset:]
+    columns = _split_quickly(content, body, header) or _split_carefully(body, header, source)
+    blanks = {b" ", b"\t"} - {header.delimiter.encode()}
+    if not content.isascii() or any(content.find(blank, offset) >= 0 for blank in blanks):
+        for i, column in enumerate(columns):  # One by one, so that the table is never held twice.
+            columns[i] = pc.utf8_trim_whitespace(column)
+    return header, columns
+
+
 def _split_quickly(content: bytes, body: memoryview, header: Header) -> list[Arrow] | None:
     """The columns of a regular file, in which each line is one full row. Otherwise None."""
     if b'"' in content and (f'{header.delimiter} "'.encode() in content or content.count(b'"') % 2):
@@ -54,7 +65,7 @@ def _split_quickly(content: bytes, body: memoryview, header: Header) -> list[Arr
     try:
         table = arrow_csv.read_csv(
             pa.BufferReader(pa.py_buffer(body)),
-            arrow_csv.ReadOptions(column_names=names, block_size=2**24),
+            arrow_csv.ReadOptions(column_names=names, block_size=2**22),
             arrow_csv.ParseOptions(delimiter=header.delimiter, ignore_empty_lines=False),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )

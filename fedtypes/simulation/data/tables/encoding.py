@@ -9,6 +9,7 @@ import numpy as np
 
 from fedtypes.simulation.data.checks import data_error, warn
 from fedtypes.simulation.data.dtypes import narrowed
+from fedtypes.simulation.data.tables.names import plain
 from fedtypes.simulation.data.tables.options import Options
 from fedtypes.simulation.data.tables.schema import Column, TableSchema
 from fedtypes.simulation.data.tables.values import Places, Values
@@ -86,9 +87,15 @@ class RawTable:
     def _fit_vocabulary(self, name: str, texts: list[str]) -> tuple[str, ...] | None:
         if name not in self.options.categorical:
             return None
-        return self.options.categorical[name] or _sorted(
-            [texts[i] for i in np.unique(self.values[name].present())]
-        )
+        if supplied := self.options.categorical[name]:
+            return supplied
+        vocabulary = _sorted([texts[i] for i in np.unique(self.values[name].present())])
+        if pair := _lookalikes(vocabulary):
+            warn(
+                f"{self.places.source}, column {name!r}: {pair[0]!r} and {pair[1]!r} count as two categories; "
+                "spell them alike, or supply the vocabulary"
+            )
+        return vocabulary
 
     def _fit_fill(self, name: str) -> float:
         policy = self.options.missing
@@ -107,7 +114,7 @@ class RawTable:
         return (sample.mean(), sample.std()) if how == "standard" else (sample.min(), np.ptp(sample))
 
     def _sample(self, name: str) -> np.ndarray:
-        sample = self.values[name].present().astype(np.float64)
+        sample = self.values[name].present().astype(np.float64, copy=False)
         if not sample.size:
             raise data_error(
                 f"{self.places.source}, column {name!r}: the training rows have no values to fit"
@@ -163,6 +170,15 @@ class RawTable:
                 row, column.name, problem, "correct it, or choose another type in `dtypes`"
             )
         return array
+
+
+def _lookalikes(categories: tuple[str, ...]) -> tuple[str, str] | None:
+    """Two categories that may be one, typed in two ways."""
+    seen: dict[str, str] = {}
+    for text in categories:
+        if (first := seen.setdefault(plain(text).removesuffix(".0").rstrip("."), text)) != text:
+            return first, text
+    return None
 
 
 def _sorted(categories: list[str]) -> tuple[str, ...]:

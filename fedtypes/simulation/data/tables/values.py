@@ -44,10 +44,13 @@ class Values:
     texts: list[str] | None = None
 
     def take(self, rows: np.ndarray) -> Values:
-        return Values(self.data[rows], self.missing[rows], self.texts)
+        data = self.data.take(rows, axis=0)
+        return Values(
+            data, self.missing[rows] if self.missing.any() else np.zeros(data.shape, bool), self.texts
+        )
 
     def present(self) -> np.ndarray:
-        return np.asarray(self.data[~self.missing])
+        return self.data[~self.missing] if self.missing.any() else self.data
 
     def incomplete_rows(self) -> np.ndarray:
         return np.asarray(self.missing.any(axis=tuple(range(1, self.missing.ndim))))
