@@ -1,6 +1,5 @@
 """Checks of arguments, and the seeded generators, that this package shares."""
 
-import difflib
 import math
 import numbers
 import warnings
@@ -8,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from fedtypes.core import containers
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.spans import user_span
 
@@ -26,9 +26,8 @@ def warn(message: str) -> None:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A hint for a name that is not among the `known`."""
     names = list(known)
-    if close := difflib.get_close_matches(name, names, 1):
-        return f"did you mean {close[0]!r}?"
-    return f"choose from {', '.join(map(repr, names[:20]))}{', ...' if len(names) > 20 else ''}"
+    listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
+    return containers.suggestion(name, names) or f"choose from {listed}"
 
 
 def check_count(name: str, value: object, least: int = 1) -> int:

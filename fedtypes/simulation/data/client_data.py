@@ -48,7 +48,10 @@ class ClientData:
         """
         if client_column is not None:
             if client_ids is not None or not isinstance(arrays, Mapping):
-                raise FedtypesTypeError("`client_column` needs a dict of arrays, and no `client_ids`")
+                hint = "for a data frame, use `from_dataframe`"
+                raise FedtypesTypeError(
+                    "`client_column` needs a dict of arrays, and no `client_ids`", hint=hint
+                )
             if client_column not in arrays:
                 raise data_error(f"there is no array {client_column!r}", suggestion(client_column, arrays))
             arrays = dict(arrays)

@@ -141,7 +141,8 @@ def _parts(owners: np.ndarray, num_clients: int, random: np.random.Generator) ->
 def _apportion(total: int, shares: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Whole numbers that sum to `total`, each within one of its share. Rounding favours no position."""
     cuts = np.cumsum(shares)[:-1] * (total / shares.sum()) + random.random()
-    return np.diff(np.minimum(cuts.astype(np.int64), total), prepend=0, append=total)
+    counts: np.ndarray = np.diff(np.minimum(cuts.astype(np.int64), total), prepend=0, append=total)
+    return counts
 
 
 def _top_up(
@@ -169,7 +170,7 @@ def _count_holders(counts: np.ndarray, num_clients: int, each: int) -> np.ndarra
         )
     if room.sum() < places:
         raise data_error(f"cannot make {asked}: the labels have too few examples", "use fewer clients")
-    holders = np.zeros_like(room)
+    holders = np.zeros(len(room), np.int64)
     for done, label in enumerate(np.argsort(room, kind="stable")):
         holders[label] = min(room[label], places // (len(room) - done))
         places -= holders[label]

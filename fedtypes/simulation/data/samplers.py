@@ -12,13 +12,13 @@ from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.data.checks import check_count, check_positive, generator
 
 
-def _count(least: int, **options: Any) -> Any:
-    return attrs.field(validator=lambda _, field, value: check_count(field.name, value, least), **options)
+def _count(_: object, field: Any, value: object) -> None:
+    check_count(field.name, value, 0 if field.name == "seed" else 1)
 
 
-def _check_size(population: int, size: int) -> None:
-    if size > population:
-        raise FedtypesValueError(f"cannot sample {size} different clients from {population}")
+def _within_population(sampler: Any, _: object, size: int) -> None:
+    if size > sampler.population:
+        raise FedtypesValueError(f"cannot sample {size} different clients from {sampler.population}")
 
 
 def _draw(random: np.random.Generator, population: int, size: int) -> np.ndarray:
@@ -30,12 +30,9 @@ class UniformSampler:
     """Draws `size` different clients out of `population`, afresh in each round."""
 
     kind: ClassVar[str] = "uniform"
-    population: int = _count(1)
-    size: int = _count(1)
-    seed: int = _count(0, default=0, kw_only=True)
-
-    def __attrs_post_init__(self) -> None:
-        _check_size(self.population, self.size)
+    population: int = attrs.field(validator=_count)
+    size: int = attrs.field(validator=[_count, _within_population])
+    seed: int = attrs.field(default=0, kw_only=True, validator=_count)
 
     def sample(self, round_num: int) -> np.ndarray:
         """The positions of the round's clients, in rising order."""
@@ -48,9 +45,9 @@ class PoissonSampler:
     """Takes each of `population` clients with probability `rate`, so a cohort may be empty."""
 
     kind: ClassVar[str] = "poisson"
-    population: int = _count(1)
+    population: int = attrs.field(validator=_count)
     rate: float = attrs.field(validator=lambda _, __, rate: check_positive("rate", rate, 1, inclusive=True))
-    seed: int = _count(0, default=0, kw_only=True)
+    seed: int = attrs.field(default=0, kw_only=True, validator=_count)
 
     def sample(self, round_num: int) -> np.ndarray:
         """The positions of the round's clients, in rising order."""
@@ -67,12 +64,9 @@ class EpochSampler:
     """
 
     kind: ClassVar[str] = "epoch"
-    population: int = _count(1)
-    size: int = _count(1)
-    seed: int = _count(0, default=0, kw_only=True)
-
-    def __attrs_post_init__(self) -> None:
-        _check_size(self.population, self.size)
+    population: int = attrs.field(validator=_count)
+    size: int = attrs.field(validator=[_count, _within_population])
+    seed: int = attrs.field(default=0, kw_only=True, validator=_count)
 
     def sample(self, round_num: int) -> np.ndarray:
         """The positions of the round's clients, in rising order."""

@@ -178,6 +178,7 @@ def test_callers_cannot_change_the_data(data):
         (lambda _: ClientData.from_arrays(np.arange(2), [1.5, 2]), "whole number"),
         (lambda _: ClientData.from_arrays(np.arange(0), []), "no clients"),
         (lambda _: ClientData.from_arrays({"a": [1]}, client_column="b"), "no array 'b'"),
+        (lambda _: ClientData.from_play(None), "expected the path"),
         (lambda _: ClientData.from_partition(np.arange(2), [[0], [-1]]), "names row -1"),
         (lambda _: ClientData.from_partition(np.arange(2), [[True, False]]), "row numbers"),
         (lambda _: ClientData.from_clients_and_fn([1, "1"], print), "given twice"),

@@ -194,6 +194,7 @@ def test_typed_tables_have_vectors_categories_and_an_index():
         ({"label": "age", "features": ["age"]}, "also among"),
         ({"label": "age", "features": ["AGE"]}, "chosen twice"),
         ({"label": "age", "columns": ["mass"]}, "either"),
+        ({"features": ["age"], "dtypes": {"age": str}}, "'age' is text"),
         ({"features": []}, "must name some"),
         ({"features": [1]}, "list of column names"),
         ({"missing": "skip"}, "cannot be 'skip'"),
@@ -212,6 +213,18 @@ def test_typed_tables_have_vectors_categories_and_an_index():
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(ft.FedtypesError, match=message):
         ClientData.from_dataframe(TABLE, "user", **options)
+
+
+def test_ids_in_the_names_of_parquet_folders_stay_text(tmp_path):
+    pd.DataFrame({"user": ["007", "7", "7"], "a": [1, 2, 3]}).to_parquet(tmp_path, partition_cols=["user"])
+    data = ClientData.from_parquet(tmp_path, "user")
+    assert (data.client_ids, data.to_arrays()["a"].tolist()) == (["007", "7"], [1, 2, 3])
+
+
+def test_a_file_that_is_not_parquet_is_named(tmp_path):
+    (tmp_path / "table").write_text("user,a\nx,1\n")
+    with pytest.raises(ft.FedtypesError, match=r"cannot read .*table"):
+        ClientData.from_parquet(tmp_path / "table")
 
 
 def test_only_tables_need_the_extra():

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.simulation.data.checks import data_error
 
 PathLike = str | os.PathLike[str]
@@ -17,6 +18,8 @@ _GZIP_MAGIC = b"\x1f\x8b"
 @contextlib.contextmanager
 def reading(path: PathLike) -> Iterator[Path]:
     """Gives the path, with `~` expanded, to a block that reads it."""
+    if not isinstance(path, str | os.PathLike):
+        raise FedtypesTypeError(f"expected the path of a file, found a {type(path).__name__}")
     try:
         yield Path(path).expanduser()
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:

@@ -8,7 +8,7 @@ from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.data.checks import data_error
 
 
-def tokenize(texts: Sequence[str], vocabulary: str | None, source: str) -> np.ndarray:
+def tokenize(texts: Sequence[str] | np.ndarray, vocabulary: str | None, source: str) -> np.ndarray:
     """A row of int32 for each text, padded with 0.
 
     A token is the character's code point, or with a `vocabulary` its position there, counted from 1.

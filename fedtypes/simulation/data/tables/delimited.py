@@ -48,7 +48,12 @@ def _split(
     header = find_header(start, source, wanted, delimiter)
     offset = len("\n".join(start.split("\n")[: header.line]).encode()) + 1
     body = memoryview(content)[offset:]
-    columns = _split_quickly(content, body, header) or _split_carefully(body, header, source)
+    blank_row = re.compile(rb"\n[ \t%s]+(?=\n|\Z)" % re.escape(header.delimiter.encode()))
+    columns = (
+        _split_quickly(content, offset, header)
+        or _split_quickly(blank_row.sub(b"\n", body), 0, header)
+        or _split_carefully(body, header, source)
+    )
     blanks = {b" ", b"\t"} - {header.delimiter.encode()}
     if not content.isascii() or any(content.find(blank, offset) >= 0 for blank in blanks):
         for i, column in enumerate(columns):  # One by one, so that the table is never held twice.
@@ -56,15 +61,15 @@ def _split(
     return header, columns
 
 
-def _split_quickly(content: bytes, body: memoryview, header: Header) -> list[Arrow] | None:
-    """The columns of a regular file, in which each line is one full row. Otherwise None."""
+def _split_quickly(content: bytes, offset: int, header: Header) -> list[Arrow] | None:
+    """The columns from `offset` on, if each line is one full row or empty. Otherwise None."""
     if b'"' in content and (f'{header.delimiter} "'.encode() in content or content.count(b'"') % 2):
         return None
     arrow_csv = require("pyarrow.csv", "data")
     names = [str(i) for i in range(len(header.names))]
     try:
         table = arrow_csv.read_csv(
-            pa.BufferReader(pa.py_buffer(body)),
+            pa.BufferReader(pa.py_buffer(memoryview(content)[offset:])),
             arrow_csv.ReadOptions(column_names=names, block_size=2**22),
             arrow_csv.ParseOptions(delimiter=header.delimiter, ignore_empty_lines=False),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
@@ -72,7 +77,7 @@ def _split_quickly(content: bytes, body: memoryview, header: Header) -> list[Arr
     except pa.ArrowInvalid:
         return None
     # PyArrow lets a stray quote swallow the lines after it.
-    lines = content.count(b"\n") + (not content.endswith(b"\n")) - header.line
+    lines = content.count(b"\n", offset) + (not content.endswith(b"\n"))
     return list(table.columns) if table.num_rows == lines else None
 
 

@@ -66,6 +66,8 @@ class RawTable:
         options, values = self.options, self.values[name]
         fills = options.missing not in ("error", "drop") and name != options.label
         dtype = options.dtypes[name] if name in options.dtypes else self._default_dtype(name, fills)
+        if name in options.categorical and dtype.kind == "U":
+            dtype = _INT  # It is read as text, like any category, and then numbered.
         if name in options.scaling and (dtype.kind != "f" or values.texts is not None):
             raise data_error(f"the column {name!r} cannot be scaled, because it does not hold floats")
         if values.texts is not None:
@@ -78,7 +80,7 @@ class RawTable:
     def _default_dtype(self, name: str, fills: bool) -> np.dtype[Any]:
         options, values = self.options, self.values[name]
         if values.texts is not None:
-            return _INT if name in options.categorical else np.dtype(str)
+            return np.dtype(str)
         is_changed = name in options.scaling or (fills and values.missing.any())
         if values.data.dtype.kind == "f" or is_changed or options.is_feature(name):
             return _FLOAT
@@ -92,8 +94,8 @@ class RawTable:
         vocabulary = _sorted([texts[i] for i in np.unique(self.values[name].present())])
         if pair := _lookalikes(vocabulary):
             warn(
-                f"{self.places.source}, column {name!r}: {pair[0]!r} and {pair[1]!r} count as two categories; "
-                "spell them alike, or supply the vocabulary"
+                f"{self.places.source}, column {name!r}: {pair[0]!r} and {pair[1]!r} "
+                "count as two categories; spell them alike, or supply the vocabulary"
             )
         return vocabulary
 

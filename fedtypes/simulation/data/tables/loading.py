@@ -85,11 +85,11 @@ def _read_columns(
     numbers: dict[str, Arrow] = {}
     unparsed: dict[str, Arrow] = {}
     for name, column in columns.items():
-        dtype = options.dtypes.get(name)
-        is_feature = options.is_feature(name)
-        if name in options.categorical or (dtype is not None and dtype.kind == "U" and not is_feature):
+        if options.is_text(name):
+            if options.is_feature(name) and name not in options.categorical:
+                raise FedtypesTypeError(f"the feature {name!r} is text", hint="list it in `categorical`")
             continue
-        must_be_numbers = is_feature or dtype is not None or name in options.scaling
+        must_be_numbers = options.is_feature(name) or name in options.dtypes or name in options.scaling
         if _holds_numbers(column.type):
             numbers[name] = column
         elif must_be_numbers or cells.delimiter:
@@ -189,7 +189,7 @@ def _with_text_label(options: Options, values: dict[str, Values]) -> Options:
 
 def _complete_rows(columns: dict[str, Values], places: Places) -> np.ndarray:
     gaps = np.array([values.incomplete_rows() for values in columns.values()])
-    incomplete = gaps.any(axis=0)
+    incomplete = np.asarray(gaps.any(axis=0))
     if incomplete.any():
         row = places.first(incomplete)
         place = places.describe(row, list(columns)[gaps[:, row].argmax()])

@@ -8,6 +8,7 @@ import numpy as np
 from fedtypes.simulation.data.tables.cells import Arrow, Cells, as_mask, pa, pc
 
 _OTHER_MARK = {".": ",", ",": "."}
+_USUAL_MARK = {None: ".", ",": ".", ";": ","}  # By delimiter. Semicolons serve where the comma is taken.
 _HEAD = 1000
 _MISSING = ["na", "n/a", "#n/a", "nan", "null", "none", "?"]
 _MISSING_SPELLINGS = [
@@ -50,14 +51,14 @@ def find_decimal(cells: Cells, columns: Mapping[str, Arrow]) -> str:
             votes += int(is_number(marked, ".").sum()) - int(is_number(marked, ",").sum())
         if votes:
             return "." if votes > 0 else ","
+    usual = _USUAL_MARK.get(cells.delimiter)
     for name, text in columns.items():
-        # Where commas separate the cells, a point is a decimal point.
-        doubtful = pc.match_substring(text, ",") if cells.delimiter in (",", None) else _has_mark(text)
+        doubtful = pc.match_substring(text, _OTHER_MARK[usual]) if usual else _has_mark(text)
         for row in np.flatnonzero(as_mask(doubtful))[:_HEAD].tolist():
             if is_number(text[row : row + 1], ".") and is_number(text[row : row + 1], ","):
                 problem = f"{text[row].as_py()!r} is ambiguous: its mark may set off decimals or thousands"
                 raise cells.places.error(row, name, problem, 'give `decimal="."` or `decimal=","`')
-    return "."
+    return usual or "."
 
 
 def parse_numbers(text: Arrow, decimal: str) -> Arrow:

@@ -59,7 +59,7 @@ class Options:
         if label is not None and not isinstance(label, str):
             raise FedtypesTypeError(f"`label` must be the name of one column, found {label!r}")
         if not isinstance(categorical, Mapping):
-            categorical = dict.fromkeys(_names("categorical", categorical or None) or ())
+            categorical = dict.fromkeys(_names("categorical", categorical, least=0) or ())
         default_scaling = _choice("scaling", scaling, _SCALINGS) if isinstance(scaling, str) else None
         options = Options(
             columns=_names("columns", given.get("columns")),
@@ -86,6 +86,10 @@ class Options:
     def wants_x(self) -> bool:
         """Whether a row is `x` and `y`, and not a struct of its columns."""
         return self.features is not None or self.label is not None
+
+    def is_text(self, name: str) -> bool:
+        """Whether a column is declared to hold text, which may be numbered as categories."""
+        return name in self.categorical or (name in self.dtypes and self.dtypes[name].kind == "U")
 
     def is_feature(self, name: str) -> bool:
         """Whether a column in use is part of `x`."""
@@ -117,15 +121,15 @@ def _following(schema: TableSchema, given: TableOptions) -> TableOptions:
     )
 
 
-def _names(option: str, names: Any) -> tuple[str, ...] | None:
+def _names(option: str, names: Any, least: int = 1) -> tuple[str, ...] | None:
     if names is None:
         return None
     listed = (names,) if isinstance(names, str) or not np.iterable(names) else tuple(names)
     if not all(isinstance(name, str) for name in listed):
         raise FedtypesTypeError(f"`{option}` must be a list of column names, found {names!r}")
-    if not listed or len(set(listed)) < len(listed):
+    if len(listed) < least or len(set(listed)) < len(listed):
         raise FedtypesValueError(f"`{option}` must name some columns, and each once: found {names!r}")
-    return listed
+    return tuple(map(str, listed))
 
 
 def _by_name(option: str, value: Any) -> Mapping[str, Any]:

@@ -6,15 +6,19 @@ import json
 
 import attrs
 import numpy as np
-from attrs.validators import deep_iterable, instance_of, optional
+from numpy.typing import DTypeLike
 
 from fedtypes.core.errors import Code, FedtypesValueError
 
 _FORMAT, _VERSION = "fedtypes table schema", 1
 
 
+def _dtype_name(dtype: DTypeLike) -> str:
+    return np.dtype(dtype).name
+
+
 def _as_tuple(items: list[str] | tuple[str, ...] | None) -> tuple[str, ...] | None:
-    return None if items is None else tuple(items)
+    return None if items is None else tuple(map(str, items))
 
 
 @attrs.frozen
@@ -27,11 +31,9 @@ class Column:
         center: A number `v` becomes `(v - center) / scale`.
     """
 
-    name: str = attrs.field(validator=instance_of(str))
-    dtype: str = attrs.field(converter=lambda dtype: np.dtype(dtype).name)
-    vocabulary: tuple[str, ...] | None = attrs.field(
-        default=None, converter=_as_tuple, validator=optional(deep_iterable(instance_of(str)))
-    )
+    name: str = attrs.field(validator=attrs.validators.instance_of(str))
+    dtype: str = attrs.field(converter=_dtype_name)
+    vocabulary: tuple[str, ...] | None = attrs.field(default=None, converter=_as_tuple)
     fill: float | None = attrs.field(default=None, converter=attrs.converters.optional(float))
     center: float = attrs.field(default=0.0, converter=float)
     scale: float = attrs.field(default=1.0, converter=float, validator=attrs.validators.gt(0))

@@ -1,5 +1,6 @@
 """Reads tables whose columns have types: Parquet files and data frames."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,19 @@ def read_parquet(path: PathLike) -> Cells:
     with reading(path) as file:
         file.stat()  # PyArrow's own error for a missing file gives no reason.
         try:
-            table = require("pyarrow.parquet", "data").read_table(file.resolve())
+            table = require("pyarrow.parquet", "data").read_table(
+                file.resolve(), partitioning=_partitioning(file)
+            )
         except pa.ArrowException as error:
             raise data_error(f"cannot read {path} as Parquet: {error}") from error
     return _cells(table, str(path))
+
+
+def _partitioning(root: Path) -> Any:
+    """Folders named `key=value` hold columns. They are text: PyArrow would read the id `007` as 7."""
+    folders = (path.name for path in sorted(root.rglob("*=*")) if path.is_dir()) if root.is_dir() else ()
+    keys = {name.split("=")[0]: pa.string() for name in folders}
+    return require("pyarrow.dataset", "data").partitioning(pa.schema(keys), flavor="hive") if keys else None
 
 
 def read_frame(frame: Any) -> Cells:
