@@ -12,7 +12,7 @@ from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.data.checks import check_count, check_positive, generator
 
 
-def _count(_: object, field: Any, value: object) -> None:
+def _count(_: object, field: Any, value: int) -> None:
     check_count(field.name, value, 0 if field.name == "seed" else 1)
 
 

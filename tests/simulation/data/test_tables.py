@@ -156,6 +156,12 @@ def test_missing_values_are_filled(read, policy, filled):
     assert arrays["city"].tolist() == [2, 1, 0, 1, 3, 1]
 
 
+@pytest.mark.parametrize("categorical", [[], ["age"]])
+def test_nothing_is_fitted_to_an_empty_column(read, categorical):
+    with pytest.raises(ValueError, match="column 'age': the training rows have no values"):
+        read(TABLE | {"age": [np.nan] * 6}, missing="mean", categorical=categorical)
+
+
 def test_a_missing_label_is_never_filled(read):
     with pytest.raises(ValueError, match="column 'age': the value is missing"):
         read(GAPS, features=["mass"], label="age", missing="mean")

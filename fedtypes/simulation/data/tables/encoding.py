@@ -91,7 +91,7 @@ class RawTable:
             return None
         if supplied := self.options.categorical[name]:
             return supplied
-        vocabulary = _sorted([texts[i] for i in np.unique(self.values[name].present())])
+        vocabulary = _sorted([texts[i] for i in np.unique(self._present(name))])
         if pair := _lookalikes(vocabulary):
             warn(
                 f"{self.places.source}, column {name!r}: {pair[0]!r} and {pair[1]!r} "
@@ -116,12 +116,15 @@ class RawTable:
         return (sample.mean(), sample.std()) if how == "standard" else (sample.min(), np.ptp(sample))
 
     def _sample(self, name: str) -> np.ndarray:
-        sample = self.values[name].present().astype(np.float64, copy=False)
-        if not sample.size:
+        return self._present(name).astype(np.float64, copy=False)
+
+    def _present(self, name: str) -> np.ndarray:
+        present = self.values[name].present()
+        if not present.size:
             raise data_error(
                 f"{self.places.source}, column {name!r}: the training rows have no values to fit"
             )
-        return sample
+        return present
 
     def _encode_column(self, column: Column, is_label: bool) -> np.ndarray:
         values = self.values[column.name]

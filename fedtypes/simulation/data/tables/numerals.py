@@ -68,7 +68,7 @@ def parse_numbers(text: Arrow, decimal: str) -> Arrow:
         if plain is not None:
             return plain
     digits = pc.if_else(pa.array(is_number(text, decimal)), _in_ascii(text), None)
-    digits = pc.replace_substring_regex(digits, rf"^\+|[{_OTHER_MARK[decimal]} '’]", "")
+    digits = pc.replace_substring_regex(digits, f"[{_OTHER_MARK[decimal]} '’]", "")
     return _as_numbers(pc.replace_substring(digits, ",", "."))
 
 
@@ -94,7 +94,11 @@ def _in_ascii(text: Arrow) -> Arrow:
 def _as_numbers(text: Arrow) -> Arrow | None:
     # Floats first, because the cast to integers also takes hexadecimal.
     floats = _cast(text, pa.float64())
-    return None if floats is None else _cast(text, pa.int64()) or floats
+    if floats is None:
+        return None
+    if pc.any(pc.starts_with(text, "+")).as_py():
+        text = pc.ascii_ltrim(text, "+")
+    return _cast(text, pa.int64()) or floats
 
 
 def _cast(text: Arrow, type_: Arrow) -> Arrow | None:
