@@ -57,7 +57,7 @@ def takes_options(builder: Callable[P, LearningProcess]) -> Callable[P, Learning
     def checked(*args: P.args, **kwargs: P.kwargs) -> LearningProcess:
         for name in sorted(kwargs.keys() - known.keys()):
             close = difflib.get_close_matches(name, known, 1)
-            hint = f"did you mean `{close[0]}`?" if close else f"it takes {list(known)}"
+            hint = f"did you mean {close[0]!r}?" if close else f"it takes {list(known)}"
             raise FedtypesTypeError(
                 f"`{builder.__name__}` has no argument `{name}`", Code.SIGNATURE, hint=hint
             )

@@ -68,7 +68,7 @@ class ClientStateStore:
             self._memory_used -= _size(self._memory.pop(client_id, []))
             self._memory[client_id] = ft.tree_leaves(_frozen(state, self.state_type))
             self._memory_used += _size(self._memory[client_id])
-            self._spill()
+        self._spill()
 
     def items(self) -> Iterator[tuple[ClientId, Any]]:
         """Each stored `(id, state)`, sorted by id and read only when its turn comes."""

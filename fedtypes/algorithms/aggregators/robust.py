@@ -84,13 +84,15 @@ class KrumFactory(_RobustFactory):
     """The value closest to its `n - num_byzantine - 2` nearest neighbours (Blanchard et al. 2017).
 
     With `num_selected` it is Multi-Krum, the mean of that many best values. The guarantee needs
-    `n > 2·num_byzantine + 2`; a cohort that is too small still uses one neighbour.
+    `n > 2·num_byzantine + 2`. A cohort that leaves no neighbour to count raises.
     """
 
     num_byzantine: int = attrs.field(validator=integer_in(0))
     num_selected: int = attrs.field(default=1, validator=integer_in(1))
 
     def _combine(self, stacked: Any, count: Any) -> Any:
+        least = int(self.num_byzantine) + 3
+        ft.ops.check(count >= least, f"Krum needs at least {least} clients with an update")
         rows = [x.astype(np.float64) for x in ft.tree_leaves(stacked)]
 
         def score(_: Any, own: Any) -> Any:
@@ -99,7 +101,7 @@ class KrumFactory(_RobustFactory):
                 for others, x in zip(rows, own)
             )
             # The nearest is the value itself, at distance 0.
-            is_near = ft.ops.arange(distances.shape[0]) <= np.maximum(count - int(self.num_byzantine) - 2, 1)
+            is_near = ft.ops.arange(distances.shape[0]) <= count - least + 1
             nearest = np.sort(np.where(np.isfinite(distances), distances, _FAR))
             return (), np.sum(np.where(is_near, nearest, 0))
 
