@@ -211,7 +211,7 @@ def define(tracer: Tracer, args: Sequence[Any], returns: Any) -> Any:
                 return Polymorphic(function, tracer, result)
             run = functools.partial(_trace_with, tracer, function, types, result)
             # The library's own definitions fail as ever, since it may be ready to handle that.
-            return attempt(run, counts=True) if user_code(function) else run()
+            return attempt(run, name_of(function)) if user_code(function) else run()
 
     return decorate(args[0]) if has_function else decorate
 

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import attrs
 
+from fedtypes.core.spans import Span, user_span
+
 
 class Poisoned(BaseException):
     """Something used the result of a broken definition. It is no `Exception`, so that no handler takes it."""
@@ -31,12 +33,21 @@ for _name in (*_PROTOCOLS, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
 POISON: Any = Poison()
 
 
-@attrs.define
+@attrs.frozen
+class Failure:
+    """An error, with the name and the place of the definition that it broke."""
+
+    error: BaseException
+    name: str | None
+    span: Span | None
+
+
+@attrs.frozen
 class Record:
     """What has become of the definitions so far."""
 
-    errors: list[BaseException] = attrs.Factory(list)
-    successes: int = 0
+    failures: list[Failure] = attrs.Factory(list)
+    computations: list[Any] = attrs.Factory(list)
 
 
 _record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
@@ -53,8 +64,11 @@ def recording() -> Iterator[Record]:
         _record.reset(token)
 
 
-def attempt(define: Callable[[], Any], *, counts: bool = False) -> Any:
-    """The result of `define`, whose error is raised as ever unless definitions are being recorded."""
+def attempt(define: Callable[[], Any], name: str | None = None) -> Any:
+    """The result of `define`, whose error is raised as ever unless definitions are being recorded.
+
+    With a `name` the result is a computation, and without one it is something that a definition needs.
+    """
     if (record := _record.get()) is None:
         return define()
     try:
@@ -62,7 +76,8 @@ def attempt(define: Callable[[], Any], *, counts: bool = False) -> Any:
     except Poisoned:
         return POISON
     except Exception as error:
-        record.errors.append(error)
+        record.failures.append(Failure(error, name, user_span()))
         return POISON
-    record.successes += counts
+    if name is not None:
+        record.computations.append(defined)
     return defined

@@ -126,18 +126,23 @@ def _hint(expected: Type, found: Type) -> str | None:
     return None
 
 
+def listed(lines: Sequence[object]) -> list[str]:
+    """The first few of these, and how many more there are."""
+    hidden = len(lines) - _DIFFERENCES_SHOWN
+    return [*map(str, lines[:_DIFFERENCES_SHOWN]), *([f"and {hidden} more"] if hidden > 0 else [])]
+
+
 def mismatch(message: str, found: Sequence[Difference], notes: Sequence[str] = ()) -> FedtypesTypeError:
     """The error that lists the differences, with a hint for the first."""
-    first, hidden = found[0], len(found) - _DIFFERENCES_SHOWN
-    details = [*map(str, found[:_DIFFERENCES_SHOWN]), *[f"and {hidden} more"] * (hidden > 0), *notes]
+    first, details = found[0], [*listed(found), *notes]
     if hint := _PLACEMENT_HINTS.get((_placement(first.expected), _placement(first.found))):
         return FedtypesTypeError(message, Code.PLACEMENT, hint=hint, details=details)
     return FedtypesTypeError(message, hint=_hint(first.expected, first.found), details=details)
 
 
 def check_assignable(expected: Type, found: Type, message: str, notes: Sequence[str] = ()) -> None:
-    if listed := list(differences(expected, found)):
-        raise mismatch(message, listed, notes)
+    if problems := list(differences(expected, found)):
+        raise mismatch(message, problems, notes)
 
 
 def check_equivalent(expected: Type, found: Type, message: str) -> None:
