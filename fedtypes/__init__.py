@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fedtypes import ops
+from fedtypes.core.analysis import analyze_flow, analyze_traffic
 from fedtypes.core.containers import tree_leaves, tree_map, update_struct
 from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import FedtypesError
@@ -36,6 +37,7 @@ from fedtypes.core.language.jax_functions import jax_computation
 from fedtypes.core.language.opaque import numba_computation, python_computation
 from fedtypes.core.language.transforms import grad, value_and_grad
 from fedtypes.core.language.values import type_of as type_from_tensors
+from fedtypes.core.saving import load, save
 from fedtypes.core.templates import (
     AggregationProcess,
     EstimationProcess,
@@ -83,6 +85,8 @@ __all__ = [
     "StructType",
     "TensorType",
     "Type",
+    "analyze_flow",
+    "analyze_traffic",
     "chain_measured_processes",
     "concatenate_measured_processes",
     "federated_aggregate",
@@ -106,11 +110,13 @@ __all__ = [
     "federated_zip",
     "grad",
     "jax_computation",
+    "load",
     "numba_computation",
     "numpy_computation",
     "ops",
     "parse_type",
     "python_computation",
+    "save",
     "sequence_map",
     "sequence_reduce",
     "sequence_sum",

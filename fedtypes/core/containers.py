@@ -82,7 +82,7 @@ def fields_of(value: Any) -> Fields | None:
         return None
     if kind is Struct:
         return list(zip(value._names, value._values))
-    if kind is not dict and (names := _declared_names(kind)) is not None:
+    if kind is not dict and (names := declared_names(kind)) is not None:
         return [(name, getattr(value, name)) for name in names]
     if isinstance(value, tuple | list):
         return [(None, item) for item in value]
@@ -94,7 +94,7 @@ def fields_of(value: Any) -> Fields | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _declared_names(kind: Any) -> Sequence[str] | None:
+def declared_names(kind: Any) -> Sequence[str] | None:
     """The fields of a named tuple, an attrs class or a dataclass."""
     if attrs.has(kind):
         return None if getattr(kind, "_is_leaf", False) else [field.name for field in attrs.fields(kind)]
@@ -118,7 +118,7 @@ def build(container: type | None, names: Sequence[Name], values: Sequence[Any]) 
         return dict(zip(names, values))
     if issubclass(container, tuple | list):
         return tuple.__new__(container, values) if hasattr(container, "_fields") else container(values)
-    if _declared_names(container) is not None:
+    if declared_names(container) is not None:
         # Validators and converters expect real values, and these may be tracers or types.
         instance: Any = object.__new__(container)
         for name, value in zip(names, values):

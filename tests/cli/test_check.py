@@ -397,7 +397,9 @@ def test_a_graph_of_100_000_nodes(report):
                 x = -x
             return x
 
-        whole = ft.federated_computation(lambda x: ft.federated_sum(ft.federated_map(chain, x)), "{float32}@CLIENTS")
+        @ft.federated_computation("{float32}@CLIENTS")
+        def whole(x):
+            return ft.federated_sum(ft.federated_map(chain, x))
         """,
     )
     write("pyproject.toml", "[tool.fedtypes]\nmax-upload = 4\nno-collect = true")
@@ -412,7 +414,7 @@ def test_the_command_never_imports_the_compiler():
         import atexit, sys
         from fedtypes.learning import layers, losses, optimizers
 
-        stack = [layers.Conv2D(8, 5, activation="relu"), layers.MaxPool2D(), layers.Flatten(), layers.Dense(10)]
+        stack = [layers.Conv2D(32, 5), layers.MaxPool2D(), layers.Flatten(), layers.Dense(10)]
         loss = losses.SparseCategoricalCrossentropy(from_logits=True)
         model = ft.learning.from_layers(stack, ft.to_type("<x=float32[?,28,28,1],y=int32[?]>"), loss=loss)
         process = ft.algorithms.build_weighted_fed_avg(model, optimizers.build_sgdm(0.1))

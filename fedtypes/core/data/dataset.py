@@ -20,10 +20,11 @@ from fedtypes.core.language.binding import call_with, signature_error
 from fedtypes.core.language.tensors import cast_array, to_tensor
 from fedtypes.core.memo import memoize_by_identity
 from fedtypes.core.tensor import random
-from fedtypes.core.tensor.array import Array, TracedArray, untraceable
+from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.creation import asarray
 from fedtypes.core.tensor.operands import dims_of, dtype_error, lift, operand, shape_error, to_numpy
 from fedtypes.core.tensor.promotion import convert, strong
+from fedtypes.core.tensor.refusals import untraceable
 from fedtypes.core.types import SequenceType, StructType, TensorType, Type
 from fedtypes.core.types.classes import DTYPES, to_dtype
 from fedtypes.core.types.leaves import replace_leaves, unflatten

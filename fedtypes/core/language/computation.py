@@ -19,6 +19,7 @@ from fedtypes.core.language.higher_order import HigherOrder
 from fedtypes.core.language.recovery import POISON, attempt
 from fedtypes.core.language.values import check_returned, declare, flatten, from_vars, to_vars, type_of
 from fedtypes.core.spans import Span, definition_span, return_span, user_code
+from fedtypes.core.tensor.refusals import unmasked_refusals
 from fedtypes.core.types import FederatedType, FunctionType, Type, to_type
 from fedtypes.core.types.classes import beyond_limit, contains, identity
 
@@ -57,6 +58,12 @@ class Computation:
 
     def __repr__(self) -> str:
         return f"<computation {self.__name__}: {self.type_signature}>"
+
+    def _repr_svg_(self) -> str:
+        """What a notebook shows."""
+        from fedtypes.core.analysis.svg import to_svg  # It builds on this module.
+
+        return to_svg(self)
 
 
 def _is_closed(graph: Graph) -> bool:
@@ -114,7 +121,7 @@ def trace(
     """Runs `function` on a traced argument. With `unpack` it gets the argument's fields."""
     name, parameters = name_of(function), Parameters.of(function)
     _check_declared(name, parameter, returns, local)
-    with new_scope() as scope:
+    with new_scope() as scope, unmasked_refusals():
         args = [] if parameter is None else [declare(scope, parameter)]
         result = function(*(parameters.spread(args[0]) if unpack else args))
         returns, outputs = _bind_result(function, result, returns)

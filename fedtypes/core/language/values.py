@@ -30,7 +30,7 @@ from fedtypes.core.tensor.array import TracedArray
 from fedtypes.core.tensor.creation import as_operand
 from fedtypes.core.tensor.operands import lift, to_numpy
 from fedtypes.core.tensor.primitives.layout import ensure_shape
-from fedtypes.core.tensor.promotion import convert, is_weak, strong
+from fedtypes.core.tensor.promotion import convert, default_dtype, is_weak, strong
 from fedtypes.core.types import FederatedType, FunctionType, SequenceType, StructType, TensorType, Type
 from fedtypes.core.types.classes import check_depth, contains
 from fedtypes.core.types.leaves import count_leaves, leaf_paths, leaf_types, map_type
@@ -44,8 +44,9 @@ def type_of(value: Any) -> Any:
 
 def _type_of(value: Any, depth: int) -> Type:
     if is_weak(value):
-        is_float = isinstance(value, float) or (isinstance(value, TracedArray) and value.dtype.kind == "f")
-        return TensorType(np.float32 if is_float else np.int32)
+        return TensorType(
+            default_dtype(value), value.type_signature.shape if isinstance(value, TracedArray) else ()
+        )
     if isinstance(value, np.ndarray | np.generic | bool | str | bytes):
         array = to_numpy(value)
         return TensorType(array.dtype, array.shape)

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from fedtypes.core.containers import Name
-from fedtypes.core.containers import _declared_names as declared_names
+from fedtypes.core.containers import declared_names as declared_names
 from fedtypes.core.saving.validation import expect, invalid
 from fedtypes.core.types import FederatedType, FunctionType, SequenceType, StructType, Type, parse_type
 from fedtypes.core.types.classes import children
