@@ -108,7 +108,8 @@ def from_client(error: Exception, position: int) -> FedtypesError:
     """The error to raise for one that the client at `position` met."""
     if not isinstance(error, FedtypesError):
         cause = error
-        error = FedtypesValueError(f"{type(cause).__name__}: {cause}", Code.CLIENT, span=raising_span(cause))
+        error = FedtypesValueError(f"{type(cause).__name__}: {cause}", Code.CLIENT)
+        relocate(error, raising_span(cause))
         error.__cause__ = cause
     error.client = position
     return error
