@@ -22,7 +22,8 @@ class Histogram(NamedTuple):
         finite = values[np.isfinite(values)].astype(np.float64)
         if finite.size and np.ptp(finite) < bars and (finite % 1 == 0).all():
             return Histogram.of_counts(np.bincount((finite - finite.min()).astype(int)), int(finite.min()))
-        edges = np.linspace(*((finite.min(), finite.max()) if finite.size else (0, 1)), bars + 1)
+        low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
+        edges = np.linspace(low, high, bars + 1)
         return Histogram(edges, np.histogram(finite, edges)[0])
 
 

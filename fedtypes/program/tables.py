@@ -53,6 +53,7 @@ class CSVFileReleaseManager(ReleaseManager):
             raise FedtypesValueError("`key_fieldname` must not be empty")
         self._path, self._mode = check_path("file_path", file_path), save_mode
         self._key = _as_text(key_fieldname)
+        self._last_key: int | None = None
         self._rewrite(*self._read())
 
     async def release(self, value: Any, key: int) -> None:

@@ -1,5 +1,6 @@
 """From a config to the things that a run needs."""
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -115,6 +116,7 @@ def central_evaluation(setup: Setup, weights: Callable[[], Any]) -> Callable[[],
 def _synchronous(setup: Setup, process: algorithms.LearningProcess) -> Experiment:
     budget = _budget(setup, process)
     trainer = ProcessTrainer(process, setup.selection, budget=budget)
+    _warm_up(process, trainer.state, setup.selection)
 
     def weights() -> Any:
         return process.get_model_weights(trainer.state)
@@ -124,6 +126,14 @@ def _synchronous(setup: Setup, process: algorithms.LearningProcess) -> Experimen
     else:
         evaluate = central_evaluation(setup, weights)
     return Experiment(setup, trainer, process.next.type_signature, weights, evaluate, budget)
+
+
+def _warm_up(process: algorithms.LearningProcess, state: Any, selection: ClientSelection) -> None:
+    """Compiling belongs to the set-up, so it happens before the clock starts, on one client's first batch."""
+    client_states = [] if process.initialize_client is None else [[process.initialize_client()]]
+    # Some aggregators refuse so small a cohort. Any real fault shows again in the first round.
+    with contextlib.suppress(FedtypesError):
+        process.next(state, [selection.cohort([0], 0)[0].take(1)], *client_states)
 
 
 def _personal_evaluation(
@@ -149,7 +159,8 @@ def _budget(setup: Setup, process: algorithms.LearningProcess) -> Budget | None:
     privacy = Privacy(**config.privacy or {})
     try:
         with blaming("privacy"):
-            return Budget.of(process, setup.selection.sampler, config.rounds, *attrs.astuple(privacy), "test")
+            sampler = setup.selection.sampler
+            return Budget.of(process, sampler, config.rounds, privacy.delta, privacy.target_epsilon, "test")
     except FedtypesError as error:
         if config.privacy is not None:
             raise

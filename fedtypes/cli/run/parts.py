@@ -120,7 +120,8 @@ def maker(kind: Any, path: str) -> Callable[..., Any]:
 
 def keywords_of(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     """The default of each keyword of `function`, and whether it takes any other keyword too."""
-    defaults, takes_any = {}, False
+    defaults: dict[str, Any] = {}
+    takes_any = False
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             if str(parameter.annotation).startswith("Unpack["):

@@ -20,8 +20,7 @@ def read_toml(path: Path) -> Table:
     """The table in a file, also as Windows editors save it."""
     try:
         content = path.read_bytes()
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = _decode(content)
         return tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except OSError as error:
         raise config_error(f"cannot read {path}: {error.strerror}") from None
@@ -36,6 +35,15 @@ def read_toml(path: Path) -> Table:
             details=[line] if line else [],
             hint="write a Windows path in 'single quotes'" if "\\" in line else None,
         ) from None
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:  # The encoding of a comment does not matter. That of a value is never guessed.
+        return re.sub(rb"(?m)#[^\"'\r\n]*\r?$", b"", content).decode("utf-8-sig")
 
 
 def to_toml(table: Table) -> str:

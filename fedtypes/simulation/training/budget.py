@@ -73,7 +73,7 @@ class Budget:
         return {
             "epsilon": report.epsilon,
             "delta": report.delta,
-            "not_covered": ", ".join([*report.uncovered, *own]),
+            "not_covered": ", ".join([*report.uncovered, *own]).replace(".", "/"),
         }
 
     def allows(self, rounds: int) -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.containers import describe
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.language.executor import current_executor
 from fedtypes.core.templates import IterativeProcess
 from fedtypes.program import AsyncExecutionContext, FederatedContext, ProgramStateManager, ReleaseManager
@@ -54,6 +55,8 @@ def run_training_process(
         )
     if evaluation_fn is None and evaluation_selection_fn is not None:
         raise FedtypesValueError("`evaluation_selection_fn` needs an `evaluation_fn`")
+    if not isinstance(metrics_managers, Iterable | None):
+        raise FedtypesTypeError(f"`metrics_managers` must be a list, found {describe(metrics_managers)}")
     if delta is None and target_epsilon is not None:
         raise FedtypesValueError("`target_epsilon` needs a `delta`", Code.PRIVACY)
 

@@ -4,9 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
 _LINES = 10
 _SHOWN = (
     "train/loss",
@@ -21,6 +18,10 @@ _SHOWN = (
 @contextlib.contextmanager
 def progress_display(done: int, total: int) -> Iterator[Callable[[int, Mapping[str, Any]], None]]:
     """Gives the function to call with each round's number and its metrics by name."""
+    # Imported here, since files that are only type-checked import this package too.
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     console = Console()
     has_bar = console.is_terminal or console.is_jupyter
     latest: dict[str, float] = {}

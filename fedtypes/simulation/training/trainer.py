@@ -94,7 +94,7 @@ class ProcessTrainer(Trainer):
         named = dict(named_leaves(metrics))
         self._examples += int(next((named[name] for name in _EXAMPLE_COUNTS if name in named), 0))
         self._uploads += len(cohort) if isinstance(cohort, Sized) else 0
-        return as_dict(metrics)
+        return as_dict(metrics) | _learning_rates(self.state)
 
     def totals(self, round_num: int) -> dict[str, Any]:
         totals: dict[str, Any] = {"uploads": self._uploads}
@@ -134,8 +134,13 @@ _EXAMPLE_COUNTS = ("train/num_examples", "during_training/num_examples", "num_ex
 
 def _state_and_metrics(result: Any) -> tuple[Any, Any]:
     """The metrics are the second of two fields, or else all fields after the first."""
-    (_, state), *rest = fields_of(result) or ()
+    (_, state), *rest = fields_of(result) or []
     return state, rest[0][1] if len(rest) == 1 else {name or str(i): x for i, (name, x) in enumerate(rest)}
+
+
+def _learning_rates(state: Any) -> dict[str, Any]:
+    """Rates that a process adapts live in its state, and users want their curves."""
+    return {f"state/{name}": leaf for name, leaf in named_leaves(state) if name.endswith("/learning_rate")}
 
 
 def _datasets(cohort: Any) -> Any:
