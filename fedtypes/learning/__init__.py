@@ -1,6 +1,8 @@
 """One party's machine learning: models, layers, losses, metrics and optimizers."""
 
 from fedtypes.learning import layers, losses, metrics, optimizers
+from fedtypes.learning.frameworks import from_keras_model, from_torch_module
+from fedtypes.learning.frameworks.model import FrameworkModel
 from fedtypes.learning.model import BatchOutput, ForwardOutput, Model, weights_type_from_model
 from fedtypes.learning.sequential import from_layers
 from fedtypes.learning.weights import ModelWeights
@@ -8,9 +10,12 @@ from fedtypes.learning.weights import ModelWeights
 __all__ = [
     "BatchOutput",
     "ForwardOutput",
+    "FrameworkModel",
     "Model",
     "ModelWeights",
+    "from_keras_model",
     "from_layers",
+    "from_torch_module",
     "layers",
     "losses",
     "metrics",

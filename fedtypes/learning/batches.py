@@ -43,6 +43,16 @@ class BatchLayout:
             hint="give the `element_type` of a batched dataset",
         )
 
+    @property
+    def x_type(self) -> ft.Type:
+        """The type of the inputs, with any number of rows."""
+        return _any_rows(self.type[self.x])
+
+    @property
+    def y_type(self) -> ft.Type:
+        """The type of the labels, with any number of rows."""
+        return _any_rows(self.type[self.y])
+
     def inputs(self, batch: Any) -> Any:
         """The inputs of a batch."""
         return self._field(batch, self.x)
@@ -57,7 +67,7 @@ class BatchLayout:
 
     def unlabelled(self, x: Any) -> Any:
         """A batch that holds the inputs `x`, and None in every other field."""
-        x = as_type(x, _any_rows(self.type[self.x]), "the inputs do not have the model's input type")
+        x = as_type(x, self.x_type, "the inputs do not have the model's input type")
         fields = [x if i == self.x else None for i in range(len(self.type))]
         return build(self.type._container, self.type._names, fields)
 

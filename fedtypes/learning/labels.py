@@ -1,5 +1,6 @@
 """Lines labels and masks up with predictions, without ever broadcasting one against the other."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,13 @@ def class_labels(y_true: Array, y_pred: Array) -> Array:
     is_one_hot = dims_of(y_true)[1:] == dims_of(y_pred)[1:]
     message = "the labels must have the shape of the predictions less their last axis"
     return _aligned(y_true, dims_of(y_pred)[:-1], message, hint if is_one_hot else None)
+
+
+def picker(y_true: Array, y_pred: Array) -> Callable[[Array], Array]:
+    """A function that takes each label's entry from an array like `y_pred`. A label out of range raises."""
+    # A select and a sum fuse with their neighbours, which a gather and its scatter do not.
+    is_label = ft.ops.one_hot(class_labels(y_true, y_pred), y_pred.shape[-1], bool)
+    return lambda scores: np.sum(np.where(is_label, scores, 0), axis=-1)
 
 
 def targets(y_true: Array, y_pred: Array) -> Array:

@@ -1,12 +1,14 @@
 """Losses, with the names and arguments that Keras gives them."""
 
 import abc
+from collections.abc import Callable
 
 import attrs
 import numpy as np
 
 import fedtypes as ft
 from fedtypes.core.tensor.array import Array
+from fedtypes.core.tensor.functions import logits_of
 from fedtypes.learning import labels, validation
 from fedtypes.learning.activations import softplus
 
@@ -38,8 +40,9 @@ def _log_probability(p: Array) -> Array:
     return np.log(p + 1e-30)
 
 
-def _logits(y_pred: Array, from_logits: bool, function: object) -> Array | None:
-    return y_pred if from_logits else None
+def _logits(y_pred: Array, from_logits: bool, function: Callable[[Array], Array]) -> Array | None:
+    """The logits, if they can be had. A loss of them keeps its gradient where probabilities round to 0."""
+    return y_pred if from_logits else logits_of(y_pred, function)
 
 
 @attrs.frozen
@@ -49,11 +52,7 @@ class SparseCategoricalCrossentropy(Loss):
     from_logits: bool = False
 
     def call(self, y_true: Array, y_pred: Array) -> Array:
-        is_label = ft.ops.one_hot(labels.class_labels(y_true, y_pred), y_pred.shape[-1], bool)
-
-        def at_label(scores: Array) -> Array:
-            return np.sum(np.where(is_label, scores, 0), axis=-1)
-
+        at_label = labels.picker(y_true, y_pred)
         logits = _logits(y_pred, self.from_logits, ft.ops.softmax)
         if logits is None:
             return -_log_probability(at_label(y_pred))

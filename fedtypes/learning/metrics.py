@@ -92,8 +92,7 @@ class SparseTopKCategoricalAccuracy(_Mean):
     name: str = "top_k_accuracy"
 
     def _values(self, y_true: Array, y_pred: Array) -> Array:
-        is_label = ft.ops.one_hot(labels.class_labels(y_true, y_pred), y_pred.shape[-1], bool)
-        score = np.sum(np.where(is_label, y_pred, 0), axis=-1)
+        score = labels.picker(y_true, y_pred)(y_pred)
         return (np.sum(y_pred > score[..., None], axis=-1) < self.k) & ~np.isnan(score)
 
 

@@ -1,5 +1,6 @@
 """A model: initial weights, and pure functions of weights and a batch."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -81,7 +82,7 @@ class Model:
         self._layout = BatchLayout.of(input_type)
         self.input_type = self._layout.type
         self.loss, self.metrics = _to_loss(loss), _to_metrics(metrics)
-        self._forward = forward
+        self._forward = _to_forward(forward)
         self._metrics_type = ft.numpy_computation(
             lambda weights, batch: self.evaluate(weights, batch).metrics,
             weights_type_from_model(self),
@@ -95,8 +96,8 @@ class Model:
         return self._run(weights, self._layout.conform(batch), training, key)
 
     def _run(self, weights: ModelWeights, batch: Any, training: bool, key: Array) -> ForwardOutput:
-        weights, key = conform(weights, self.initial_weights), ft.ops.random.key(0) if key is None else key
-        output = self._forward(weights, batch, training=training, key=key)
+        weights = conform(weights, self.initial_weights)
+        output = self._forward(weights, batch, training=training, key=key_or_default(key))
         if output is None:
             raise FedtypesTypeError("the forward pass returned None", hint="return the predictions")
         if not isinstance(output, ForwardOutput):
@@ -140,8 +141,7 @@ class Model:
     def _score(self, output: ForwardOutput, batch: Any) -> BatchOutput:
         """Compares the result of a forward pass with the labels of its batch."""
         y = self._layout.labels(batch)
-        values = (self.loss.call if isinstance(self.loss, Loss) else self.loss)(y, output.predictions)
-        total, size = labels.batch_sums(values, y, output.mask)
+        total, size = self._loss_sums(y, output.predictions, output.mask)
         loss = labels.ratio(total, size)
         if output.penalty is not None:
             loss, total = loss + output.penalty, total + output.penalty * size.astype(total.dtype)
@@ -149,6 +149,10 @@ class Model:
         sums = {metric.name: metric.sums(y, output.predictions, output.mask) for metric in self.metrics}
         sums = {"loss": labels.MeanSums(total, size), **sums, "num_examples": rows}
         return BatchOutput(loss, rows, sums, output.non_trainable)
+
+    def _loss_sums(self, y: Any, predictions: Any, mask: Array | None) -> labels.MeanSums:
+        values = (self.loss.call if isinstance(self.loss, Loss) else self.loss)(y, predictions)
+        return labels.batch_sums(values, y, mask)
 
     def zero_metrics(self) -> dict[str, Any]:
         """The unfinalized metrics of no data, to which those of batches are added."""
@@ -185,6 +189,11 @@ def weights_type_from_model(model: Model) -> ft.StructType:
     return weights_type
 
 
+def key_or_default(key: Array) -> Array:
+    """A caller that gives no key gets the same one every time."""
+    return ft.ops.random.key(0 if key is None else key)
+
+
 def _zeros(type_: Any) -> Array:
     return np.zeros(type_.shape, type_.dtype)[()]
 
@@ -211,6 +220,14 @@ def _to_names(given: ModelWeights | None, weights: ModelWeights) -> ModelWeights
     )
     _check_distinct(ft.tree_leaves(names), "weights")
     return names
+
+
+def _to_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        inspect.signature(forward).bind(None, None, training=False, key=None)
+    except TypeError:
+        raise FedtypesTypeError("the forward pass must take `(weights, batch, *, training, key)`") from None
+    return forward
 
 
 def _to_loss(loss: Any) -> Loss | LossFunction:

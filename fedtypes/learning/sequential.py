@@ -29,7 +29,7 @@ def from_layers(
     Its weights are tuples in layer order, drawn from `seed`, with names such as `dense_1/kernel`.
     """
     layout, named = BatchLayout.of(input_type), _name_layers(layers)
-    initial = _initialize(named, layout.type[layout.x], ft.ops.random.key(seed))
+    initial = _initialize(named, layout.x_type, ft.ops.random.key(seed))
     values = {f"{name}/{part}": value for name in named for part, value in initial[name].items()}
     trainable = tuple(
         f"{name}/{part}"

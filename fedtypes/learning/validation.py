@@ -1,6 +1,5 @@
 """Checks of the settings of layers, losses, metrics and optimizers, as attrs fields."""
 
-import difflib
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
+from fedtypes.core.containers import suggestion
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 
 T = TypeVar("T")
@@ -53,6 +53,5 @@ def look_up(table: Mapping[str, T], name: Any, what: str) -> T:
     """The entry of `table` called `name`, or an error that suggests one."""
     if isinstance(name, str) and name in table:
         return table[name]
-    close = difflib.get_close_matches(str(name), table, 1)
-    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(table)}"
+    hint = suggestion(str(name), table) or f"choose from {', '.join(table)}"
     raise FedtypesValueError(f"there is no {what} {name!r}", hint=hint)

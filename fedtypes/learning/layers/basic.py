@@ -9,6 +9,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.tensor.array import Array
+from fedtypes.core.tensor.operands import dims_of, shape_error
 from fedtypes.learning import activations, validation
 from fedtypes.learning.layers import base
 from fedtypes.learning.layers.base import Layer, LayerOutput, Weights
@@ -88,8 +89,10 @@ class Reshape(Layer):
 
     def call(self, weights: Weights, x: Array) -> Array:
         # The -1 is worked out from one example, so that it is known even if the batch size is not.
-        rest = math.prod(x.shape[1:]) // abs(math.prod(self.target_shape))
-        return x.reshape(x.shape[0], *(rest if size == -1 else size for size in self.target_shape))
+        size, given = math.prod(x.shape[1:]), abs(math.prod(self.target_shape))
+        if isinstance(size, int) and (size % given if -1 in self.target_shape else size != given):
+            raise shape_error(f"an example cannot take the shape {list(self.target_shape)}", dims_of(x)[1:])
+        return x.reshape(x.shape[0], *(size // given if n == -1 else n for n in self.target_shape))
 
 
 @attrs.frozen

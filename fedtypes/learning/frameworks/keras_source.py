@@ -1,0 +1,203 @@
+"""Runs a Keras model as a pure function, on whichever backend Keras uses."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.core.containers import describe, fields_of
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.extras import require
+from fedtypes.core.language.probing import with_size
+from fedtypes.learning.frameworks import keras_graph
+from fedtypes.learning.frameworks.source import (
+    FRAMEWORK_LOCK,
+    Cotangent,
+    NativeForward,
+    Source,
+    check_same_weights,
+    seeds,
+)
+from fedtypes.learning.frameworks.trials import made_up
+from fedtypes.learning.model import ForwardOutput
+from fedtypes.learning.weights import ModelWeights
+
+
+class _MaskReader(keras.Layer):  # type: ignore[misc]
+    """Keras shows a tensor's mask only to a layer that is called on it."""
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None  # Without this, Keras warns that the mask ends here.
+
+    def call(self, inputs: Any, mask: Any = None) -> list[Any]:
+        return [] if mask is None else [mask]
+
+
+class KerasSource(Source):
+    """A Keras model, which is only ever called without its state."""
+
+    kind = "keras"
+
+    def __init__(self, model: Any, x_type: ft.Type) -> None:
+        _check_model(model)
+        if not model.built:
+            model(_to_keras(made_up(with_size(x_type, 32))))
+        if constrained := [variable.path for variable in model.trainable_weights if variable.constraint]:
+            raise FedtypesValueError(f"only Keras's own optimizers apply the constraints on {constrained}")
+        self._model, self._mask_reader, self._device = model, _MaskReader(), None
+        self._variables = ModelWeights(tuple(model.trainable_weights), tuple(model.non_trainable_weights))
+        self._name_of = {id(variable): name for name, variable in _named_variables(model).items()}
+        self._seed_states = [variable for variable in model.variables if id(variable) not in self._name_of]
+        self.title = f"the Keras model {model.name}"
+        self.names = ft.tree_map(lambda variable: self._name_of[id(variable)], self._variables)
+        self.weights = ft.tree_map(_to_numpy, self._variables)
+        self._backend = _BACKENDS.get(keras.backend.backend(), _unsupported_backend)(self._call)
+
+    def _call(self, trainable: Sequence[Any], state: Sequence[Any], x: Any, training: bool) -> Any:
+        """What is differentiated, predictions and penalty, and then the mask and non-trainable weights."""
+        others = [*self._variables.non_trainable, *self._seed_states]
+        mapping = [*zip(self._variables.trainable, trainable), *zip(others, state)]
+        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+            predictions = self._model(x, training=training)
+            if not keras.ops.is_tensor(predictions):
+                raise FedtypesTypeError(f"{self.title} must return one tensor, found {describe(predictions)}")
+            penalty = sum(map(keras.ops.sum, self._model.losses), keras.ops.zeros((), predictions.dtype))
+            masks = self._mask_reader(predictions)
+        updated = [scope.get_current_value(variable) for variable in self._variables.non_trainable]
+        return (predictions, penalty), (masks[0] if masks else None, updated)
+
+    def run(
+        self, weights: ModelWeights, x: Any, training: bool, key: int, cotangent: Cotangent | None = None
+    ) -> tuple[ForwardOutput, tuple[np.ndarray, ...]]:
+        drawn = seeds(key, len(self._seed_states))
+        state = [
+            *weights.non_trainable,
+            *(np.array([s, 0], v.dtype) for s, v in zip(drawn, self._seed_states)),
+        ]
+        with FRAMEWORK_LOCK, keras.device(self._device) if self._device else contextlib.nullcontext():
+            arguments = map(_to_keras, (weights.trainable, state, x))
+            results, pull_back = self._backend(*arguments, training, cotangent is not None)
+            (predictions, penalty), (mask, updated) = ft.tree_map(_to_numpy, results)
+            output = ForwardOutput(predictions, mask, tuple(updated), penalty)
+            if cotangent is None:
+                return output, ()
+            gradients = pull_back(tuple(_to_keras([cotangent(predictions, mask), np.ones_like(penalty)])))
+            return output, tuple(map(_to_numpy, gradients))
+
+    def convert(self, x_type: ft.Type) -> NativeForward:
+        return keras_graph.convert(self._model, self.names, self._name_of)
+
+    def place(self, device: Any) -> None:
+        try:
+            with keras.device(device):
+                keras.ops.zeros(())
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise FedtypesValueError(f"Keras cannot use the device {device!r}: {error}") from None
+        self._device = device
+
+    def write(self, named: Mapping[str, np.ndarray], target: Any) -> None:
+        model = self._model if target is None else target
+        _check_model(model)
+        variables = _named_variables(model)
+        check_same_weights(named, variables)
+        for name, value in named.items():
+            variables[name].assign(np.array(value))
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, keras.Layer):
+        raise FedtypesTypeError(f"expected a Keras 3 model, found {describe(model)}")
+
+
+def _named_variables(model: Any) -> dict[str, Any]:
+    """Each weight under its path, less the model's own name. A path that repeats gets a number."""
+    seen: collections.Counter[str] = collections.Counter()
+    named = {}
+    for variable in model.weights:
+        path = variable.path.removeprefix(f"{model.name}/")
+        named[f"{path}_{seen[path]}" if seen[path] else path] = variable
+        seen[path] += 1
+    return named
+
+
+def _to_keras(value: Any) -> Any:
+    """Tensors of the backend, in the only containers that Keras knows."""
+    fields = fields_of(value)
+    if fields is None:
+        return keras.ops.convert_to_tensor(np.array(value, order="C"))
+    if fields and all(name for name, _ in fields):
+        return {name: _to_keras(item) for name, item in fields}
+    return [_to_keras(item) for _, item in fields]
+
+
+def _to_numpy(tensor: Any) -> np.ndarray:
+    return np.array(keras.ops.convert_to_numpy(tensor))
+
+
+def _on_jax(call: Callable[..., Any]) -> Callable[..., Any]:
+    jax = require("jax", "keras")
+
+    @functools.partial(jax.jit, static_argnums=(3, 4))
+    def forward(trainable: Any, state: Any, x: Any, training: bool, differentiate: bool) -> Any:
+        if not differentiate:
+            return call(trainable, state, x, training), None
+        results, pull_back, others = jax.vjp(lambda w: call(w, state, x, training), trainable, has_aux=True)
+        return (results, others), pull_back
+
+    backward = jax.jit(lambda pull_back, cotangents: pull_back(cotangents)[0])
+
+    def run(*args: Any) -> Any:
+        results, pull_back = forward(*args)
+        return results, functools.partial(backward, pull_back)
+
+    return run
+
+
+def _on_torch(call: Callable[..., Any]) -> Callable[..., Any]:
+    torch = require("torch", "torch")
+
+    def run(trainable: Any, state: Any, x: Any, training: bool, differentiate: bool) -> Any:
+        with torch.set_grad_enabled(differentiate):
+            results = call([weight.requires_grad_() for weight in trainable], state, x, training)
+
+        def pull_back(cotangents: Any) -> Any:
+            with torch.enable_grad():
+                total = sum((result * cotangent).sum() for result, cotangent in zip(results[0], cotangents))
+            return torch.autograd.grad(total, trainable, materialize_grads=True) if trainable else ()
+
+        return results, pull_back
+
+    return run
+
+
+def _on_tensorflow(call: Callable[..., Any]) -> Callable[..., Any]:
+    tf = require("tensorflow", "keras")
+
+    def run(trainable: Any, state: Any, x: Any, training: bool, differentiate: bool) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch(trainable)
+            results = call(trainable, state, x, training)
+
+        def pull_back(cotangents: Any) -> Any:
+            found = tape.gradient(results[0], trainable, cotangents, unconnected_gradients="zero")
+            return list(map(tf.convert_to_tensor, found))  # An embedding's gradient is sparse.
+
+        return results, pull_back
+
+    return run
+
+
+def _unsupported_backend(call: Callable[..., Any]) -> Any:
+    raise FedtypesValueError(
+        f"Keras is on its {keras.backend.backend()} backend, which has no gradients",
+        hint="set the environment variable KERAS_BACKEND=jax before Keras is imported",
+    )
+
+
+# Each turns `KerasSource._call` into a function that also gives the backward pass.
+_BACKENDS = {"jax": _on_jax, "tensorflow": _on_tensorflow, "torch": _on_torch}
