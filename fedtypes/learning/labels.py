@@ -8,10 +8,15 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.core.errors import Code
 from fedtypes.core.graph.dims import Shape
-from fedtypes.core.tensor.array import Array
+from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.operands import dims_of, shape_error
 from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.tensor.primitives.layout import ensure_shape, surely_differ
+
+
+def as_array(x: Any) -> Array:
+    """An array from a list. A traced array stays the same object, which may remember its logits."""
+    return x if isinstance(x, TracedArray) else ft.ops.asarray(x)
 
 
 def with_shape(x: Array, shape: Shape, message: str, hint: str | None = None) -> Array:

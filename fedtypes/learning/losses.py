@@ -31,7 +31,8 @@ class Loss(abc.ABC):
 
     def __call__(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> Array:
         """The mean loss over what `mask` keeps, or 0 if that is nothing."""
-        return labels.ratio(*labels.MeanSums.of(self.call(y_true, ft.ops.asarray(y_pred)), mask))
+        values = self.call(labels.as_array(y_true), labels.as_array(y_pred))
+        return labels.ratio(*labels.MeanSums.of(values, mask))
 
 
 def _log_probability(p: Array) -> Array:

@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-import fedtypes as ft
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of
 from fedtypes.core.tensor.primitives.gathers import check_index
@@ -46,7 +45,7 @@ class Metric(abc.ABC):
 
     def __call__(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> Any:
         """The metric's value on one batch."""
-        return self.finalize(self.sums(ft.ops.asarray(y_true), ft.ops.asarray(y_pred), mask))
+        return self.finalize(self.sums(labels.as_array(y_true), labels.as_array(y_pred), mask))
 
 
 class _Mean(Metric):

@@ -64,7 +64,8 @@ def test_weights_are_tuples_in_layer_order_with_stable_names():
     for _ in range(2):
         model = from_layers(stack, BATCH_TYPE, CROSS_ENTROPY)
         assert [" ".join(names) for names in attrs.astuple(model.weight_names)] == [
-            "batch_normalization/gamma batch_normalization/beta dense_2/kernel dense_2/bias dense/kernel dense/bias",
+            "batch_normalization/gamma batch_normalization/beta "
+            "dense_2/kernel dense_2/bias dense/kernel dense/bias",
             "dense_1/kernel dense_1/bias batch_normalization/moving_mean batch_normalization/moving_variance",
         ]
     assert str(ft.learning.weights_type_from_model(model)) == (
@@ -115,7 +116,7 @@ def test_training_updates_statistics_and_leaves_frozen_layers():
         np.testing.assert_array_equal, model.evaluate(weights, BATCH).non_trainable, weights.non_trainable
     )
     predictions = model.predict(weights, BATCH["x"].tolist())
-    np.testing.assert_allclose(predictions, BATCH["x"] / np.sqrt(1.001) @ weights.non_trainable[2], rtol=1e-5)
+    np.testing.assert_allclose(predictions, BATCH["x"] / np.sqrt(1.001) @ weights.non_trainable[2], atol=1e-6)
     assert predictions.dtype == np.float32
 
 
