@@ -37,7 +37,7 @@ class _Run:
         record = read_record(folder)
         settings = {"folder": str(folder)} if record is None else dict(flatten(record["config"]))
         columns = read_numbers(folder / METRICS)
-        return _Run(folder, {k: v for k, v in settings.items() if k not in ("seed", "rounds")}, columns)
+        return _Run(folder, {k: v for k, v in settings.items() if k != "seed"}, columns)
 
     def curve(self, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
         if x not in self.columns or y not in self.columns:

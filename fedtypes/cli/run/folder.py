@@ -99,7 +99,7 @@ def _shown(settings: dict[str, Any], key: str) -> str:
 def describe_run(folder: Path, config: Config, population: Population) -> None:
     """Writes the config, the versions and the facts of the data, which must not have changed."""
     data = [fingerprint(population.train), fingerprint(population.test)]
-    record = read_record(folder) or {"format_version": RECORD_VERSION, "data": data, "versions": []}
+    record = read_record(folder) or {"format_version": RECORD_VERSION, "versions": [], "data": data}
     if record["data"] != data:
         raise FedtypesValueError(
             f"the data has changed since the run in {folder} began", Code.DATA, hint=_ELSEWHERE
