@@ -1,7 +1,7 @@
 import pytest
-from tests.corpus import cases, to_type
 
 import fedtypes as ft
+from tests.corpus import cases, to_type
 
 
 def holds(assertion, *types):

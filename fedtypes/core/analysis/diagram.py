@@ -2,8 +2,10 @@
 
 import enum
 import itertools
+import operator
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -11,12 +13,19 @@ from fedtypes.core.analysis.listing import count_operations, short_span
 from fedtypes.core.analysis.messages import Direction, graph_of, parameter_paths
 from fedtypes.core.analysis.traffic import Transfer, analyze_traffic, timeline
 from fedtypes.core.federated.primitives import MAP
-from fedtypes.core.graph.nodes import Node, Var
+from fedtypes.core.graph.nodes import Graph, Node, Var
 from fedtypes.core.language.computation import Computation
 from fedtypes.core.types import CLIENTS, SERVER, Placement
 from fedtypes.core.types.leaves import leaf_paths
 
 _LABEL_LENGTH = 48
+_PHASES = {
+    SERVER: 0,
+    Direction.DOWN: 1,
+    CLIENTS: 2,
+    Direction.PEERS: 2,
+    Direction.UP: 3,
+}  # Of one round trip.
 
 
 class Kind(enum.Enum):
@@ -62,7 +71,7 @@ def to_diagram(computation: Computation) -> Diagram:
         return Diagram(f"{computation.__name__}: runs in one place", (note,))
     events = (
         *_boundary("takes", graph.params, parameter_paths(computation)),
-        *_steps([(node, transfers) for node, transfers in timeline(graph) if transfers or node.op is MAP]),
+        *_steps(graph),
         *_boundary("returns", graph.outputs, leaf_paths(computation.type_signature.result)),
     )
     return Diagram(f"{computation.__name__}: {analyze_traffic(computation)}", events)
@@ -81,16 +90,30 @@ def _boundary(verb: str, variables: Sequence[Var], paths: Sequence[str]) -> Iter
             yield Note(Kind.BOUNDARY, place, shortened(f"{verb} {', '.join(dict.fromkeys(names))}"))
 
 
-def _steps(steps: list[tuple[Node, list[Transfer]]]) -> Iterator[Note | Arrow]:
-    for place, group in itertools.groupby(
-        steps, lambda step: None if step[1] else step[0].params["placement"]
-    ):
-        nodes, transfers = zip(*group)
+def _steps(graph: Graph) -> Iterator[Note | Arrow]:
+    """The work and the messages, in the order in which a deployment would batch them into round trips."""
+    steps: list[tuple[tuple[int, int], Any]] = []
+    for node, trip, transfers in timeline(graph):
+        steps += [((each.trip, _PHASES[each.direction]), each) for each in transfers]
+        if node.op is MAP and node.params["body"].nodes:
+            steps.append(((trip, _PHASES[node.params["placement"]]), node))
+    ordered = [step for _, step in sorted(steps, key=operator.itemgetter(0))]
+    for place, group in itertools.groupby(ordered, _place_of_work):
         if place is None:
-            yield from map(_arrow, itertools.chain.from_iterable(transfers))
-        elif bodies := [node.params["body"] for node in nodes if node.params["body"].nodes]:
-            lines = ", ".join(filter(None, dict.fromkeys(short_span(node.span) for node in nodes)))
-            yield Note(Kind.WORK, place, count_operations(*bodies), shortened(lines))
+            yield from map(_arrow, group)
+        else:
+            yield _work(place, list(group))
+
+
+def _place_of_work(step: Node | Transfer) -> Placement | None:
+    return step.params["placement"] if isinstance(step, Node) else None
+
+
+def _work(place: Placement, nodes: list[Node]) -> Note:
+    lines = ", ".join(filter(None, dict.fromkeys(short_span(node.span) for node in nodes)))
+    return Note(
+        Kind.WORK, place, count_operations(*(node.params["body"] for node in nodes)), shortened(lines)
+    )
 
 
 def _arrow(transfer: Transfer) -> Arrow:

@@ -2,14 +2,17 @@
 
 import itertools
 import os
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 
-from fedtypes.core.analysis.messages import graph_of, parameter_paths
+from fedtypes.core.analysis.messages import graph_of, messages, parameter_paths
 from fedtypes.core.data.streams import Stream
 from fedtypes.core.federated.primitives import AGGREGATE
+from fedtypes.core.graph.builder import needed_nodes
 from fedtypes.core.graph.dims import Poly
 from fedtypes.core.graph.nodes import Graph, Node, Var
 from fedtypes.core.language.computation import Computation
@@ -19,16 +22,33 @@ from fedtypes.core.types import TensorType
 
 _SHORT_FUNCTION = 8  # A function of more nodes is folded into one line, unless all are asked for.
 _SHORT_CONSTANT = 4
+_WIDTH = 110
 # These tell a reader nothing that the types and the intrinsic's name do not.
 _IMPLIED_PARAMS = ("clients", "placement", "values")
 
 
 def to_listing(computation: Computation, *, full: bool = False) -> str:
-    """The graph, with the source line of each node. Long local functions are folded unless `full`."""
+    """The graph, with the source line of each node.
+
+    Unless `full`, it folds long local functions, and leaves out how the built-in aggregations work.
+    """
     graph = graph_of(computation)
     printer = _Printer(full)
     printer.names.update(zip(graph.params, parameter_paths(computation)))
-    return "\n".join(printer.graph(graph, ""))
+    return "\n".join(printer.graph(graph if full else _without_built_ins(graph), ""))
+
+
+def _without_built_ins(graph: Graph) -> Graph:
+    """A graph to print only, whose built-in aggregations have no zero and no functions."""
+
+    def plain(node: Node) -> Node:
+        if node.op is not AGGREGATE or node.params["kind"] == AGGREGATE.name:
+            return node
+        return attrs.evolve(node, inputs=messages(node)[0].values, params={"kind": node.params["kind"]})
+
+    nodes = [plain(node) for node in graph.nodes]
+    sent = [var for node in nodes if node.op is AGGREGATE for var in node.outputs]
+    return attrs.evolve(graph, nodes=needed_nodes(nodes, [*graph.outputs, *sent]))
 
 
 def count_operations(*graphs: Graph) -> str:
@@ -61,7 +81,7 @@ class _Printer:
         yield from (f"{indent}take {self.declare(param)}" for param in graph.params)
         for node in graph.nodes:
             yield from self.node(node, indent)
-        yield f"{indent}return {', '.join(self.read(graph.outputs))}".rstrip()
+        yield from _wrapped(f"return {', '.join(self.read(graph.outputs))}", indent)
 
     def node(self, node: Node, indent: str) -> Iterator[str]:
         if node.span is not None and node.span != self.span:
@@ -72,7 +92,7 @@ class _Printer:
         shown = [f"{key}={_param(value)}" for key, value in params.items() if not isinstance(value, Graph)]
         call = f"{name}({', '.join([*self.read(node.inputs), *shown])})"
         results = ", ".join(map(self.declare, node.outputs))
-        yield f"{indent}{results} = {call}" if results else indent + call
+        yield from _wrapped(f"{results} = {call}" if results else call, indent)
         for key, graph in params.items():
             if isinstance(graph, Graph):
                 yield from self.function(key, graph, indent + "  ")
@@ -83,6 +103,15 @@ class _Printer:
             yield from self.graph(graph, indent + "  ")
         else:
             yield f"{indent}{name}: {count_operations(graph)}"
+
+
+def _wrapped(line: str, indent: str) -> list[str]:
+    # Breaks fall between values, and not between a name and its type.
+    joined = line.replace(": ", ":\N{NO-BREAK SPACE}")
+    lines = textwrap.wrap(
+        joined, _WIDTH, initial_indent=indent, subsequent_indent=indent + 6 * " ", break_long_words=False
+    )
+    return [each.replace("\N{NO-BREAK SPACE}", " ") for each in lines]
 
 
 def _param(value: Any) -> str:

@@ -12,7 +12,7 @@ from fedtypes.core.federated.selection import SELECT
 from fedtypes.core.federated.sequences import COLLECT
 from fedtypes.core.graph.nodes import Graph, Node, Var
 from fedtypes.core.language.computation import Computation
-from fedtypes.core.types import CLIENTS, FederatedType, Type
+from fedtypes.core.types import CLIENTS, FederatedType, StructType, Type
 from fedtypes.core.types.leaves import leaf_paths
 
 
@@ -78,5 +78,6 @@ def parameter_paths(computation: Computation) -> list[str]:
     parameter: Type | None = computation.type_signature.parameter
     if parameter is None:
         return []
-    paths = leaf_paths(parameter, next(iter(computation._keywords), ""))
-    return [path if path[:1] not in ("", "[") else f"argument{path}" for path in paths]
+    name = next(iter(computation._keywords), "argument")
+    paths = leaf_paths(parameter, "" if isinstance(parameter, StructType) else name)
+    return [name + path if path.startswith("[") else path for path in paths]

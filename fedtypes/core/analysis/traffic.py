@@ -101,8 +101,8 @@ def _size(node: Node, value: Var) -> int | None:
     return _bytes(value.type.member)
 
 
-def timeline(graph: Graph) -> Iterator[tuple[Node, list[Transfer]]]:
-    """Each node of `graph`, with what it sends."""
+def timeline(graph: Graph) -> Iterator[tuple[Node, int, list[Transfer]]]:
+    """Each node of `graph`, the first round trip that can use its results, and what it sends."""
     # At the server, how many trips must end before a value exists. At the clients, the trip in which it does.
     trips: dict[Var, int] = {}
     for node in graph.nodes:
@@ -117,7 +117,7 @@ def timeline(graph: Graph) -> Iterator[tuple[Node, list[Transfer]]]:
             size = _sum(_size(node, value) for value in message.values)
             transfers.append(Transfer(message.intrinsic, message.direction, size, at_clients, node.span))
         trips.update((var, at_clients if is_at_clients(var) else trip) for var in node.outputs)
-        yield node, transfers
+        yield node, at_clients if any(map(is_at_clients, node.outputs)) else trip + 1, transfers
 
 
 def analyze_traffic(computation: Any) -> Traffic:
@@ -125,4 +125,4 @@ def analyze_traffic(computation: Any) -> Traffic:
 
     It counts the elements of each intrinsic's operands at the size of their dtype, and no framing.
     """
-    return Traffic(tuple(each for _, transfers in timeline(graph_of(computation)) for each in transfers))
+    return Traffic(tuple(each for *_, transfers in timeline(graph_of(computation)) for each in transfers))

@@ -107,7 +107,11 @@ def run_at(
         body = scope.finish(outputs)
     inputs = [*(var for value in values for var in value._variables), *body.captured]
     clients = primitives.COHORT if placement is CLIENTS else None
-    results = emit(primitives.MAP, inputs, body=body.graph, placement=placement, clients=clients)
+    if placement is SERVER and not body.graph.nodes and not body.captured:  # It only rearranges its values.
+        given = dict(zip(body.graph.params, inputs))
+        results = tuple(given[var] for var in body.graph.outputs)
+    else:
+        results = emit(primitives.MAP, inputs, body=body.graph, placement=placement, clients=clients)
     return Placed(FederatedType(as_declared(found, result), placement), results)
 
 

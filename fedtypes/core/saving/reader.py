@@ -1,5 +1,6 @@
 """From what a file holds to a computation. Each node is emitted anew, so each type rule runs again."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -136,6 +137,8 @@ def _check_node(node: Node) -> None:
     is_placed = any(isinstance(var.type, FederatedType) for var in node.inputs)
     if is_placed and not node.op.name.startswith("federated_"):
         raise invalid(f"`{node.op.name}` cannot take a placed value")
+    if node.op.name.startswith("sequence_"):  # Their type rules take any number of counts.
+        inspect.signature(node.op.reference).bind(*node.inputs, **node.params)
     if node.op is SCAN and node.params["carries"] + node.params["sliced"] > len(node.inputs):
         raise invalid("a scan has too few inputs")
     if node.op is sequence_ops.CONSTANT:
@@ -145,7 +148,7 @@ def _check_node(node: Node) -> None:
 
 
 def _check_elements(stream: Finite, declared: SequenceType) -> None:
-    elements = stream.prefix(1) if isinstance(stream, Table) else stream
+    elements = stream.window(0, 1) if isinstance(stream, Table) else stream
     for element in elements:
         found = flat_sequence(TensorType(leaf.dtype, leaf.shape) for leaf in element)
         check_assignable(declared, found, "a constant dataset does not have its declared type")

@@ -84,10 +84,10 @@ class Arrays:
 
     def write_stream(self, stream: streams.Stream) -> list[Any]:
         """The elements, with each run of equal shapes stacked."""
-        if stream.endless or stream.varies:
+        if stream.endless or stream.is_long or stream.varies:
             raise invalid(
-                "it holds a constant dataset that is shuffled or endless: "
-                "call `shuffle` and `repeat` inside the computation"
+                "it holds a constant dataset that is very long, shuffled or endless: "
+                "call `range`, `shuffle` and `repeat` inside the computation"
             )
         groups = itertools.groupby(stream, lambda element: [leaf.shape for leaf in element])
         runs = (list(run) for _, run in groups)

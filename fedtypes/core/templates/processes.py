@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedtypes.core.containers import field_position
-from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.errors import Code, FedtypesTypeError, user_frames
 from fedtypes.core.federated.intrinsics import federated_map
 from fedtypes.core.language.computation import Computation, federated_computation
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, StructType, Type
@@ -64,23 +64,27 @@ class IterativeProcess:
     """
 
     def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
-        require_computation("initialize_fn", initialize_fn)
-        require_computation("next_fn", next_fn)
-        first, step = initialize_fn.type_signature, next_fn.type_signature
-        if first.parameter is not None:
-            raise template_error(f"`initialize` must take no argument, found {first}")
-        if step.parameter is None:
-            raise template_error(f"`next` must take the state, found {step}")
-        state = _state_within(
-            step.parameter, first.result, lambda part: part.is_assignable_from(first.result)
-        )
-        check_assignable(state, first.result, "`next` does not take the state that `initialize` returns")
-        returned = _state_within(step.result, state, state.is_assignable_from)
-        check_assignable(state, returned, "`next` does not return the state that it takes")
-        self.initialize, self.next, self.state_type = initialize_fn, next_fn, state
+        with user_frames:
+            require_computation("initialize_fn", initialize_fn)
+            require_computation("next_fn", next_fn)
+            first, step = initialize_fn.type_signature, next_fn.type_signature
+            if first.parameter is not None:
+                raise template_error(f"`initialize` must take no argument, found {first}")
+            if step.parameter is None:
+                raise template_error(f"`next` must take the state, found {step}")
+            state = _state_within(
+                step.parameter, first.result, lambda part: part.is_assignable_from(first.result)
+            )
+            check_assignable(state, first.result, "`next` does not take the state that `initialize` returns")
+            returned = _state_within(step.result, state, state.is_assignable_from)
+            check_assignable(state, returned, "`next` does not return the state that it takes")
+            self.initialize, self.next, self.state_type = initialize_fn, next_fn, state
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.next.type_signature}>"
+
+    def _repr_svg_(self) -> str:
+        return self.next._repr_svg_()
 
 
 class MeasuredProcessOutput(collections.namedtuple("MeasuredProcessOutput", "state result measurements")):
@@ -96,13 +100,14 @@ class MeasuredProcess(IterativeProcess):
     """A process whose `next` returns a `MeasuredProcessOutput`: the state, a result and measurements."""
 
     def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
-        require_computation("next_fn", next_fn)
-        output = next_fn.type_signature.result
-        if not isinstance(output, StructType) or output._container is not MeasuredProcessOutput:
-            hint = "end it with `return ft.MeasuredProcessOutput(state, result, measurements)`"
-            raise template_error(f"`next` must return a MeasuredProcessOutput, found {output}", hint)
-        super().__init__(initialize_fn, next_fn)
-        check_assignable(self.state_type, output[0], "`next` does not return the state that it takes")
+        with user_frames:
+            require_computation("next_fn", next_fn)
+            output = next_fn.type_signature.result
+            if not isinstance(output, StructType) or output._container is not MeasuredProcessOutput:
+                hint = "end it with `return ft.MeasuredProcessOutput(state, result, measurements)`"
+                raise template_error(f"`next` must return a MeasuredProcessOutput, found {output}", hint)
+            super().__init__(initialize_fn, next_fn)
+            check_assignable(self.state_type, output[0], "`next` does not return the state that it takes")
 
 
 def arguments_after_state(process: IterativeProcess) -> list[Type]:
@@ -121,14 +126,17 @@ class AggregationProcess(MeasuredProcess):
     """
 
     def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
-        super().__init__(initialize_fn, next_fn)
-        require_placed("the state of an aggregation", self.state_type, SERVER)
-        if not (arguments := arguments_after_state(self)):
-            raise template_error(f"`next` must take the state and a value, found {next_fn.type_signature}")
-        require_placed("the value to aggregate", arguments[0], CLIENTS)
-        output: Any = next_fn.type_signature.result
-        require_placed("the result of an aggregation", output.result, SERVER)
-        require_placed("the measurements of an aggregation", output.measurements, SERVER)
+        with user_frames:
+            super().__init__(initialize_fn, next_fn)
+            require_placed("the state of an aggregation", self.state_type, SERVER)
+            if not (arguments := arguments_after_state(self)):
+                raise template_error(
+                    f"`next` must take the state and a value, found {next_fn.type_signature}"
+                )
+            require_placed("the value to aggregate", arguments[0], CLIENTS)
+            output: Any = next_fn.type_signature.result
+            require_placed("the result of an aggregation", output.result, SERVER)
+            require_placed("the measurements of an aggregation", output.measurements, SERVER)
 
     @property
     def is_weighted(self) -> bool:
@@ -140,12 +148,13 @@ class EstimationProcess(IterativeProcess):
     """A process that keeps an estimate, which the computation `report` reads from the state."""
 
     def __init__(self, initialize_fn: Computation, next_fn: Computation, report_fn: Computation) -> None:
-        super().__init__(initialize_fn, next_fn)
-        require_computation("report_fn", report_fn)
-        if (parameter := report_fn.type_signature.parameter) is None:
-            raise template_error(f"`report` must take the state, found {report_fn.type_signature}")
-        check_assignable(parameter, self.state_type, "`report` does not take the state")
-        self.report = report_fn
+        with user_frames:
+            super().__init__(initialize_fn, next_fn)
+            require_computation("report_fn", report_fn)
+            if (parameter := report_fn.type_signature.parameter) is None:
+                raise template_error(f"`report` must take the state, found {report_fn.type_signature}")
+            check_assignable(parameter, self.state_type, "`report` does not take the state")
+            self.report = report_fn
 
     def map(self, map_fn: Computation) -> EstimationProcess:
         """The same process, reporting `map_fn` of the estimate. A local function runs where that is."""

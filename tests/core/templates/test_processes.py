@@ -50,9 +50,13 @@ def test_a_state_that_drifts_is_reported_by_its_path(has_others):
             return ft.IterativeProcess(first, ft.numpy_computation(lambda s, x: (state(), x), takes, "int32"))
         return ft.IterativeProcess(first, ft.numpy_computation(lambda s: state(), takes))
 
-    with pytest.raises(TypeError, match=r"(?s)does not take.*model\.w: expected float32\[3\], found float32\[2\]"):
+    with pytest.raises(
+        TypeError, match=r"(?s)does not take.*model\.w: expected float32\[3\], found float32\[2\]"
+    ):
         process(bad, bad)
-    with pytest.raises(TypeError, match=r"(?s)not return.*model\.w: expected float32\[2\], found float32\[3\]"):
+    with pytest.raises(
+        TypeError, match=r"(?s)not return.*model\.w: expected float32\[2\], found float32\[3\]"
+    ):
         process(good, bad)
 
 
@@ -95,6 +99,7 @@ def test_a_template_checks_its_signatures(template, initialize, step, message):
     with pytest.raises(ft.FedtypesError, match=message) as caught:
         template(initialize, step)
     assert isinstance(caught.value, TypeError)
+    assert len(caught.traceback) <= 2
 
 
 def test_an_aggregation_knows_whether_it_is_weighted():

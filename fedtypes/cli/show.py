@@ -1,0 +1,101 @@
+"""Prints a computation's signature, traffic, flows and graph, or draws its work and messages.
+
+examples:
+  fedtypes show my_package.fedavg:process
+  fedtypes show fedavg.py:process.next --format svg --output round.svg
+  fedtypes show round.ftc
+"""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from fedtypes.cli.sources import find_sources, import_source, importable
+from fedtypes.core.analysis import analyze_flow, analyze_traffic
+from fedtypes.core.analysis.diagram import to_mermaid
+from fedtypes.core.analysis.listing import short_span, to_listing
+from fedtypes.core.analysis.svg import to_svg
+from fedtypes.core.containers import suggestion
+from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError
+from fedtypes.core.files import write_atomically
+from fedtypes.core.language.computation import Computation
+from fedtypes.core.saving import load
+from fedtypes.core.spans import raising_span
+
+_PICTURES = {"mermaid": to_mermaid, "svg": to_svg}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's arguments."""
+    parser.add_argument(
+        "target", metavar="MODULE:NAME", help="a computation or process in a module or file, or a saved file"
+    )
+    parser.add_argument("--format", choices=["text", *_PICTURES], default="text", help="default: text")
+    parser.add_argument("--full", action="store_true", help="write out long local functions too")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write there, and print nothing")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Shows the computation, and gives the exit status."""
+    computation = _find(args.target)
+    text = (
+        _PICTURES[args.format](computation) if args.format in _PICTURES else _describe(computation, args.full)
+    )
+    if args.output is None:
+        print(text)
+    else:
+        write_atomically(args.output, f"{text}\n".encode())
+    return 0
+
+
+def _describe(computation: Computation, full: bool) -> str:
+    traffic = analyze_traffic(computation)
+    sections = {
+        computation.__name__: [str(computation.type_signature)],
+        f"Traffic for each client: {traffic}": [
+            f"trip {each.trip}, {each}  {short_span(each.span)}" for each in traffic.transfers
+        ],
+        "Flow": [f"{flow}  {short_span(flow.span)}" for flow in analyze_flow(computation)]
+        or ["no client data leaves its client"],
+        "Graph": to_listing(computation, full=full).splitlines(),
+    }
+    return "\n\n".join("\n  ".join([title, *map(str.rstrip, lines)]) for title, lines in sections.items())
+
+
+def _find(target: str) -> Computation:
+    if os.path.isfile(target) and not target.endswith(".py"):
+        return load(target)
+    place, _, name = target.rpartition(":")
+    if not place or not name:
+        hint = "write it as `my_module:process` or `my_file.py:process`"
+        raise FedtypesValueError(f"{target!r} is no saved file, and names no computation", hint=hint)
+    value = _import(place)
+    for part in name.split("."):
+        if not hasattr(value, part):
+            hint = suggestion(part, dir(value))
+            raise FedtypesValueError(f"{place} has no `{name}`", Code.FIELD, hint=hint)
+        value = getattr(value, part)
+    computation = getattr(value, "next", value)
+    if not isinstance(computation, Computation):
+        raise FedtypesValueError(
+            f"`{name}` is neither a computation with types nor a process: it is {value!r}"
+        )
+    return computation
+
+
+def _import(place: str) -> Any:
+    """The module, or for a package its `__init__.py`."""
+    sources = find_sources(place)
+    packages = [source for source in sources if source.path.name == "__init__.py"]
+    if len(sources) != 1 and not packages:
+        raise FedtypesValueError(f"{place} is a folder, and no module", Code.IMPORT)
+    source = min(packages or sources, key=lambda source: len(source.path.parts))
+    try:
+        with importable(source.root):
+            return import_source(source)
+    except FedtypesError:
+        raise
+    except (Exception, SystemExit) as error:
+        message = f"cannot import {place}: {type(error).__name__}: {error}"
+        raise FedtypesValueError(message, Code.IMPORT, span=raising_span(error)) from None
