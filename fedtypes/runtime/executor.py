@@ -1,17 +1,75 @@
 """The executor that runs on this machine."""
 
 import functools
+from typing import Any
 
+import attrs
+import numpy as np
+
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.graph.dims import Symbol
+from fedtypes.core.language.computation import Computation
 from fedtypes.core.language.executor import GraphExecutor
+from fedtypes.runtime.machine.threads import count_cores
+from fedtypes.runtime.runner import Runner
+
+
+def checked_count(value: Any, name: str, least: int) -> int:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < least:
+        raise FedtypesValueError(
+            f"{name} must be an integer of at least {least}, found {value!r}", Code.EXECUTOR
+        )
+    return int(value)
+
+
+@attrs.frozen
+class Mesh:
+    """A number of logical devices that split each large op between them, without changing its bits."""
+
+    devices: int = attrs.field(converter=lambda devices: checked_count(devices, "a mesh's devices", 1))
 
 
 class LocalExecutor(GraphExecutor):
-    """Runs computations on this machine."""
+    """Runs the computations called inside its `with` block, with the same bits on any number of devices.
+
+    Args:
+        devices: The number of threads. The default is one for each core, or the size of a larger mesh.
+        num_clients: The cohort's size, for calls that have no argument at CLIENTS.
+        backend: "numba" compiles kernels, and "numpy" evaluates the graph plainly on one thread.
+        server_mesh: Splits the large ops of unplaced and server computations.
+        client_mesh: Splits those of each client, so that `devices // client_mesh.devices` run at once.
+    """
 
     def __init__(
-        self, devices: int | None = None, *, num_clients: int | None = None, backend: str = "numba"
+        self,
+        devices: int | None = None,
+        *,
+        num_clients: int | None = None,
+        backend: str = "numba",
+        server_mesh: Mesh | None = None,
+        client_mesh: Mesh | None = None,
     ) -> None:
-        self.devices, self.num_clients, self.backend = devices, num_clients, backend
+        if backend not in ("numba", "numpy"):
+            raise FedtypesValueError(f"backend must be 'numba' or 'numpy', found {backend!r}", Code.EXECUTOR)
+        teams = [_team_size(server_mesh), _team_size(client_mesh)]
+        self.devices = max(count_cores(), *teams) if devices is None else checked_count(devices, "devices", 1)
+        if max(teams) > self.devices:
+            raise FedtypesValueError(
+                f"a mesh of {max(teams)} needs more than {devices} devices", Code.EXECUTOR
+            )
+        self.num_clients = None if num_clients is None else checked_count(num_clients, "num_clients", 0)
+        self.backend, self._runner = backend, Runner(self.devices, *teams)
+
+    def run(self, computation: Computation, leaves: list[Any], sizes: dict[Symbol, int]) -> list[Any]:
+        if self.backend == "numpy":
+            return super().run(computation, leaves, sizes)
+        return self._runner.run(computation._graph, leaves, sizes)
+
+
+def _team_size(mesh: Mesh | None) -> int:
+    if not isinstance(mesh, Mesh | None):
+        raise FedtypesValueError(f"expected an `ft.Mesh`, found {mesh!r}", Code.EXECUTOR)
+    return 1 if mesh is None else mesh.devices
 
 
 @functools.cache

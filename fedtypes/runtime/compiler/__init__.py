@@ -1,0 +1,1 @@
+"""From a local graph to a program: simplify it, lower it to statements, fuse those, and assemble them."""

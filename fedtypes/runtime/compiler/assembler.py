@@ -1,0 +1,316 @@
+"""Turns statements into the driver's instructions, giving registers to sizes and memory to buffers."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.dims import Dim, Symbol
+from fedtypes.runtime.compiler import statements as s
+from fedtypes.runtime.compiler.nests import describe, estimate_size
+from fedtypes.runtime.compiler.views import Apply, Buffer, View
+from fedtypes.runtime.kernels import loader
+from fedtypes.runtime.kernels import protocol as p
+from fedtypes.runtime.kernels.loops import LoopKernel, can_share
+from fedtypes.runtime.kernels.products import ProductKernel
+from fedtypes.runtime.machine import program as m
+from fedtypes.runtime.machine.memory import address_of
+
+_FUNCTIONS = {"floordiv": p.FLOORDIV, "min": p.MIN, "max": p.MAX}
+# The least work that repays waking a team, in elements and in multiplications.
+_SHARED_LOOP, _SHARED_PRODUCT = 1 << 14, 1 << 17
+
+
+def assemble(block: s.Block, options: m.Options) -> m.Program:
+    assembler = _Assembler(options)
+    assembler.block(block)
+    assembler.stop(m.Finish())
+    code = np.array(assembler.code, np.int64)
+    calls = assembler.calls
+    code[[pc + 2 for pc in calls]] = loader.load(kernel for kernel, _ in calls.values())
+    return m.Program(
+        code,
+        np.array(assembler.registers, np.int64),
+        assembler.static_slots,
+        assembler.stops,
+        {pc: site for pc, (_, site) in calls.items()} | assembler.host_sites,
+        tuple(assembler.constants),
+        options,
+    )
+
+
+def _touched(statement: s.Statement) -> frozenset[Buffer]:
+    return statement.reads | statement.writes
+
+
+def _is_local_to_one_block(buffer: Buffer, statement: s.Statement) -> bool:
+    return (
+        sum(
+            any(buffer in inner.reads or buffer in inner.writes for inner in block)
+            for block in statement.blocks
+        )
+        == 1
+    )
+
+
+class _Assembler:
+    def __init__(self, options: m.Options) -> None:
+        self.options = options
+        self.code: list[int] = []
+        self.registers = [0] * p.FIRST_FREE
+        self.stops: dict[int, m.Stop] = {}
+        self.calls: dict[int, tuple[loader.Kernel, m.Site]] = {}
+        self.host_sites: dict[int, m.Site] = {}
+        self.constants: list[np.ndarray] = []
+        self.static_slots: dict[int, int] = {}
+        self._numbers: dict[int, int] = {}
+        self._known: collections.ChainMap[Any, int] = (
+            collections.ChainMap()
+        )  # What registers hold at this point.
+        self._places: dict[Buffer | s.Handle, int] = {}
+        self._capacities: dict[int, int] = {}
+        self._free: dict[tuple[bool, int], list[int]] = collections.defaultdict(list)
+        self._position: int | None = None
+
+    def register(self, value: int = 0) -> int:
+        self.registers.append(value)
+        return len(self.registers) - 1
+
+    def emit(self, *words: int) -> int:
+        self.code += words
+        return len(self.code) - len(words)
+
+    def stop(self, stop: m.Stop) -> int:
+        self.stops[len(self.code)] = stop
+        return self.emit(p.HOST, 0, 0, 0)
+
+    def jump(self, to: int = 0) -> int:
+        return self.emit(p.JUMP_UNLESS_LESS, to, self.number(0), self.number(0))
+
+    def land(self, jump: int) -> None:
+        self.code[jump + 1] = len(self.code)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+
+    @contextlib.contextmanager
+    def if_less(self, left: int, right: int) -> Iterator[None]:
+        skip = self.emit(p.JUMP_UNLESS_LESS, 0, left, right)
+        with self.scope():
+            yield
+        self.land(skip)
+
+    def number(self, value: int) -> int:
+        if value not in self._numbers:
+            self._numbers[value] = self.register(max(-(2**63), min(value, 2**63 - 1)))
+        return self._numbers[value]
+
+    def compute(self, operation: int, left: int, right: int) -> int:
+        if (operation, left, right) not in self._known:
+            self._known[operation, left, right] = self.register()
+            self.emit(operation, self._known[operation, left, right], left, right)
+        return self._known[operation, left, right]
+
+    def size(self, dim: Dim) -> int:
+        """The register that holds a size."""
+
+        def atom(value: dims.Atom) -> int:
+            if isinstance(value, Symbol):
+                return self._known[value]
+            return self.compute(_FUNCTIONS[value.function], self.size(value.left), self.size(value.right))
+
+        def term(monomial: dims.Monomial, coefficient: int) -> int:
+            factors = [*map(atom, monomial), *[self.number(coefficient)] * (coefficient != 1 or not monomial)]
+            return functools.reduce(functools.partial(self.compute, p.MUL), factors)
+
+        terms = [term(*each) for each in dims.terms(dim)] or [self.number(0)]
+        return functools.reduce(functools.partial(self.compute, p.ADD), terms)
+
+    def bind(self, symbol: Symbol) -> int:
+        self._known[symbol] = self.register()
+        return self._known[symbol]
+
+    def place(self, owner: Buffer | s.Handle) -> int:
+        if owner not in self._places:
+            constant = owner.constant if isinstance(owner, Buffer) else None
+            self.constants += [] if constant is None else [constant]
+            self._places[owner] = self.register(0 if constant is None else address_of(constant))
+        return self._places[owner]
+
+    def operand(self, value: View | Dim) -> int:
+        if not isinstance(value, View):
+            return self.size(value)
+        if value.buffer is None:
+            return self.size(value.offset)
+        if value.offset == 0:
+            return self.place(value.buffer)
+        address, distance = self.register(), self.size(value.offset * value.dtype.itemsize)
+        self.emit(p.ADD, address, self.place(value.buffer), distance)
+        return address
+
+    @staticmethod
+    def _size_class(buffer: Buffer) -> tuple[bool, int]:
+        assert buffer.size is not None
+        return isinstance(buffer.size, int), max(
+            6, (estimate_size(buffer.size) * buffer.dtype.itemsize).bit_length()
+        )
+
+    def allocate(self, buffer: Buffer) -> None:
+        """Takes the slot of its size that was freed last, and so is most likely in the cache."""
+        assert buffer.size is not None
+        free, needed = self._free[self._size_class(buffer)], buffer.size * buffer.dtype.itemsize
+        slot = self._places[buffer] = free.pop() if free and not self.options.guarded else self.register()
+        if isinstance(needed, int):
+            self.static_slots[slot] = max(needed, self.static_slots.get(slot, 0))
+            return
+        if slot not in self._capacities:
+            self._capacities[slot] = self.register(-1)
+        wanted = self.size(needed)
+        with self.if_less(self._capacities[slot], wanted):
+            self.stop(m.Grow(slot, self._capacities[slot], wanted))
+
+    def block(self, block: s.Block) -> None:
+        first: dict[Buffer, int] = {}
+        last: dict[Buffer, int] = {}
+        for i, statement in enumerate(block):
+            for buffer in _touched(statement):
+                if buffer.size is not None and buffer not in self._places:
+                    first.setdefault(buffer, i)
+                    last[buffer] = i
+        born, dead = collections.defaultdict(list), collections.defaultdict(list)
+        for buffer, i in first.items():
+            if i != last[buffer] or not _is_local_to_one_block(buffer, block[i]):
+                born[i].append(buffer)
+                dead[last[buffer]].append(buffer)
+        for i, statement in enumerate(block):
+            for buffer in born[i]:
+                self.allocate(buffer)
+            getattr(self, f"on_{type(statement).__name__.lower()}")(statement)
+            for buffer in dead[i]:
+                self._free[self._size_class(buffer)].append(self._places[buffer])
+
+    def call(
+        self, operation: int, result: int, kernel: loader.Kernel, operands: list[int], site: m.Site
+    ) -> None:
+        self.calls[self.emit(operation, result, 0, len(operands), *operands)] = kernel, site
+
+    def on_loop(self, loop: s.Loop) -> None:
+        described, target = describe(loop), self.options.target
+        assert described is not None
+        operands, nest = [self.operand(x) for x in described.operands], described.nest
+        work, least = (
+            (loop.count * loop.factors.depth, _SHARED_PRODUCT) if loop.factors else (loop.count, _SHARED_LOOP)
+        )
+        shared = (
+            self.options.shared
+            and can_share(nest)
+            and loop.count != 1
+            and not dims.never_negative(least - work)
+        )
+        kernel: loader.Kernel = LoopKernel(nest, target, shared)
+        if loop.factors:
+            kernel = ProductKernel(
+                nest,
+                described.summed,
+                loop.factors.dot,
+                target,
+                shared and described.summed < len(nest.sizes),
+            )
+        site, ignored = _site(loop), self.register()
+        if not shared:
+            self.call(p.CALL, ignored, kernel, operands, site)
+            return
+        amount = self.size(work)
+        with self.if_less(amount, self.number(least)):
+            self.call(p.CALL, ignored, kernel, operands, site)
+        with self.if_less(self.number(least - 1), amount):
+            self.call(p.CALL_SHARED, ignored, kernel, operands, site)
+
+    def on_call(self, call: s.Call) -> None:
+        operands = [self.operand(x) for x in call.operands]
+        self.call(p.CALL, self.bind(call.result), call.kernel, operands, m.Site(call.name, call.span))
+
+    def reader(self, value: s.Value | Dim) -> m.Port:
+        if isinstance(value, s.Handle):
+            return m.ObjectPort(self.place(value))
+        if not isinstance(value, s.Tensor):
+            return m.NumberPort(self.size(value))
+        assert isinstance(value.expression, View)
+        return m.ArrayPort(
+            self.operand(value.expression), value.expression.dtype, tuple(map(self.size, value.shape))
+        )
+
+    def writer(self, value: s.Value | Symbol | Buffer) -> m.Port:
+        if isinstance(value, Symbol):
+            return m.NumberPort(self.bind(value))
+        if isinstance(value, s.Handle):
+            return m.ObjectPort(self.place(value))
+        if isinstance(value, Buffer):
+            return m.RecordPort(self.place(value))
+        assert isinstance(value.expression, View)
+        symbols = map(dims.as_symbol, value.shape)
+        shape = tuple(
+            0 if symbol is None or symbol in self._known else self.bind(symbol) for symbol in symbols
+        )
+        return m.ArrayPort(self.operand(value.expression), value.expression.dtype, shape)
+
+    def on_host(self, host: s.Host) -> None:
+        inputs = tuple(map(self.reader, host.inputs))
+        pc = self.stop(m.Action(host.action, inputs, tuple(map(self.writer, host.outputs)), self._position))
+        if host.reason is not None:
+            self.host_sites[pc] = m.Site(host.name, host.span, reason=host.reason)
+
+    def on_bind(self, bind: s.Bind) -> None:
+        index = self.size(bind.index)
+        self.emit(p.LOAD, self.bind(bind.symbol), self.place(bind.source), index)
+
+    def on_point(self, point: s.Point) -> None:
+        self.emit(p.ADD, self.place(point.buffer), self.size(point.address), self.number(0))
+
+    def on_fence(self, fence: s.Fence) -> None:
+        """It has done its work by now."""
+
+    def on_branch(self, branch: s.Branch) -> None:
+        with self.if_less(self.number(0), self.size(branch.condition)):
+            self.block(branch.blocks[0])
+            leave = self.jump() if branch.blocks[1] else None
+        if leave is not None:
+            with self.scope():
+                self.block(branch.blocks[1])
+            self.land(leave)
+
+    def on_repeat(self, repeat: s.Repeat) -> None:
+        count, index, outer = self.size(repeat.count), self.register(), self._position
+        self.emit(p.ADD, index, self.number(0), self.number(0))
+        top = len(self.code)
+        with self.if_less(index, count):
+            self._known[repeat.index] = index
+            self._position = outer if repeat.position is None else self.size(repeat.position)
+            self.block(repeat.blocks[0])
+            self.emit(p.ADD, index, index, self.number(1))
+            self.jump(top)
+        self._position = outer
+
+    def on_while(self, loop: s.While) -> None:
+        top = len(self.code)
+        with self.scope():
+            self.block(loop.blocks[0])
+            with self.if_less(self.number(0), self.size(loop.condition)):
+                self.block(loop.blocks[1])
+                self.jump(top)
+
+
+def _site(loop: s.Loop) -> m.Site:
+    functions = [term.function for term in loop.terms if isinstance(term, Apply)]
+    functions += [store.combine for store in loop.stores if store.combine]
+    depth = f" deep {dims.show([loop.factors.depth])}" if loop.factors else ""
+    name = f"{', '.join(dict.fromkeys(functions)) or 'copy'} of {dims.show([loop.count])}{depth}"
+    is_wide = any(term.dtype == np.float64 for term in loop.terms)
+    return m.Site(name, next(filter(None, loop.spans), None), is_wide)

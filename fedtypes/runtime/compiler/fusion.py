@@ -1,0 +1,129 @@
+"""Merges loops over the same elements, so that what passes between them stays in registers."""
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from fedtypes.runtime.compiler.nests import describe
+from fedtypes.runtime.compiler.statements import Block, Loop, Statement, with_blocks
+from fedtypes.runtime.compiler.views import Apply, replace_views
+from fedtypes.runtime.kernels.elementwise import COSTLY
+from fedtypes.runtime.kernels.loops import axis_cost, vector_axis
+from fedtypes.runtime.kernels.nest import estimate
+
+_REACH = 200  # How many statements back a partner is sought.
+_MOST_ARRAYS, _MOST_TERMS = 28, 120
+_MOST_EPILOGUE_TERMS = 28  # A product's tile repeats them for each of its registers.
+_LANES = 16  # Fusion changes the order of sums, so it must not depend on the processor more than they do.
+
+
+def fuse(block: Block) -> list[Statement]:
+    done: list[Statement] = []
+    for statement in block:
+        done.append(with_blocks(statement, fuse))
+        position: int | None = len(done) - 1
+        while position is not None:
+            position = _merge_backwards(done, position)
+    return done
+
+
+def _merge_backwards(done: list[Statement], position: int) -> int | None:
+    """Merges the statement at `position` with an earlier one, if it can, and says where the result is."""
+    later = done[position]
+    if not isinstance(later, Loop) or later.commit:
+        return None
+    for index, earlier in _partners(done, position, later):
+        between = done[index + 1 : position]
+        # Sinking the earlier one is preferred: an update then follows all readers of the old weights.
+        sinks = _may_cross(earlier, between)
+        lifts = (
+            not sinks
+            and _may_cross(later, between)
+            and not any(later.symbols.intersection(s.binds) for s in between)
+        )
+        if (sinks or lifts) and (merged := _merged(earlier, later)) is not None:
+            done[position if sinks else index] = merged
+            del done[index if sinks else position]
+            return position - 1 if sinks else index
+    return None
+
+
+def _partners(done: Sequence[Statement], position: int, later: Loop) -> Iterator[tuple[int, Loop]]:
+    """First the loops that make what it reads, and then those that read the same."""
+    indices = range(position - 1, max(-1, position - _REACH), -1)
+    loops = [
+        (i, s) for i in indices if isinstance(s := done[i], Loop) and not s.commit and s.count == later.count
+    ]
+    yield from ((i, loop) for i, loop in loops if loop.writes & later.reads)
+    shared = {view for view in later.loads if view.buffer is not None and not view.is_uniform}
+    for i, loop in loops:
+        if not loop.writes & later.reads and (later.count == 1 or not shared.isdisjoint(loop.loads)):
+            if not loop.factors and not later.factors:
+                yield i, loop
+
+
+def _may_cross(loop: Loop, others: Sequence[Statement]) -> bool:
+    own = {buffer for buffer in loop.writes if not buffer.in_parts}
+    return all(
+        loop.writes.isdisjoint(other.reads)
+        and own.isdisjoint(other.writes)
+        and loop.reads.isdisjoint(other.writes)
+        for other in others
+    )
+
+
+def _merged(earlier: Loop, later: Loop) -> Loop | None:
+    stores, factors = earlier.stores + later.stores, earlier.factors or later.factors
+    patterns = {tuple((size, stride == 0) for size, stride in s.target.modes) for s in stores if s.combine}
+    if len(patterns) > 1 or any(store.adds for store in stores) or (factors and patterns):
+        return None
+    if (
+        (earlier.factors and later.factors)
+        or earlier.writes & later.factor_buffers
+        or later.writes & earlier.reads
+    ):
+        return None
+    if any(not buffer.in_parts for buffer in earlier.writes & later.writes):
+        return None
+    made = {store.target: store.value for store in earlier.stores if store.combine is None}
+    if any(view.buffer in earlier.writes and view not in made for view in later.loads):
+        return None
+    values = replace_views([store.value for store in later.stores], lambda view: made.get(view, view))
+    stores = earlier.stores + tuple(
+        attrs.evolve(store, value=value) for store, value in zip(later.stores, values)
+    )
+    spans = later.spans + earlier.spans if later.factors else earlier.spans + later.spans
+    merged = Loop(later.count, stores, spans, factors)
+    return merged if _is_better(merged, earlier, later) else None
+
+
+def _is_better(merged: Loop, earlier: Loop, later: Loop) -> bool:
+    if len(merged.loads) + len(merged.stores) > _MOST_ARRAYS or len(merged.terms) > _MOST_TERMS:
+        return False
+    if (described := describe(merged)) is None:
+        return False
+    if merged.factors is None:
+        return _cost(merged) <= 1.2 * (_cost(earlier) + _cost(later))
+    if len(merged.terms) > _MOST_EPILOGUE_TERMS or any(
+        isinstance(t, Apply) and t.function in COSTLY for t in merged.terms
+    ):
+        return False
+    alone = describe(earlier if earlier.factors else later)
+    assert alone is not None
+    nest, last = described.nest, len(described.nest.sizes) - described.summed - 1
+    if last < 0:
+        return True
+    # The epilogue must neither cut the tiles small, nor make their stores jump.
+    for axis in range(1, min(2, len(alone.nest.sizes) - alone.summed) + 1):
+        if estimate(nest.sizes[last + 1 - axis]) < min(
+            estimate(alone.nest.sizes[-alone.summed - axis]), 64 if axis == 1 else 8
+        ):
+            return False
+    return all(array.strides[last] in (0, 1) for array in nest.arrays[2:])
+
+
+def _cost(loop: Loop) -> float:
+    described = describe(loop)
+    assert described is not None
+    axis = vector_axis(described.nest, _LANES)
+    return 1 if axis is None else axis_cost(described.nest, axis, _LANES)

@@ -1,0 +1,129 @@
+"""The passes over statements, apart from fusion."""
+
+import collections
+from collections.abc import Iterable
+
+import attrs
+
+from fedtypes.core.graph.dims import Symbol
+from fedtypes.runtime.compiler.fusion import fuse
+from fedtypes.runtime.compiler.statements import (
+    Block,
+    Fence,
+    Loop,
+    Repeat,
+    Statement,
+    Store,
+    While,
+    walk,
+    with_blocks,
+)
+from fedtypes.runtime.compiler.views import Buffer, View, views_of
+
+
+def optimize(block: Iterable[Statement]) -> Block:
+    block = drop_dead(tuple(block))
+    block = hoist(block, collections.Counter(b for s in walk(block) if not s.blocks for b in s.writes))
+    return tuple(update_in_place(drop_dead(tuple(fuse(tuple(block))))))
+
+
+def drop_dead(block: Block) -> Block:
+    """Removes the stores that nothing reads, even through a loop's state."""
+    needs: dict[Buffer | None, set[Buffer | None]] = collections.defaultdict(set)
+    for statement in walk(block):
+        if isinstance(statement, Loop):
+            for store in statement.stores:
+                target = store.target.buffer
+                owner = target if target is not None and target.size is not None else None
+                needs[owner] |= {view.buffer for view in views_of([store.value])} | statement.factor_buffers
+        elif not statement.blocks:
+            needs[None] |= statement.reads
+    live: set[Buffer | None] = set()
+    pending: list[Buffer | None] = [None]
+    while pending:
+        if (buffer := pending.pop()) not in live:
+            live.add(buffer)
+            pending.extend(needs[buffer])
+
+    def is_live(buffer: Buffer | None) -> bool:
+        return buffer in live or (buffer is not None and buffer.size is None)
+
+    def sweep(statements: Block) -> Iterable[Statement]:
+        for statement in statements:
+            if isinstance(statement, Fence):
+                yield Fence(frozenset(filter(is_live, statement.buffers)))
+            elif not isinstance(statement, Loop):
+                yield with_blocks(statement, sweep)
+            elif stores := tuple(store for store in statement.stores if is_live(store.target.buffer)):
+                yield statement if len(stores) == len(statement.stores) else _with_stores(statement, stores)
+
+    return tuple(sweep(block))
+
+
+def _with_stores(loop: Loop, stores: tuple[Store, ...]) -> Loop:
+    kept = attrs.evolve(loop, stores=stores)
+    has_product = any(getattr(term, "function", None) == "product" for term in kept.terms)
+    return kept if has_product else attrs.evolve(kept, factors=None)
+
+
+def hoist(block: Block, writers: collections.Counter[Buffer]) -> list[Statement]:
+    """Moves out of each loop what is the same in all its steps."""
+    result: list[Statement] = []
+    for statement in block:
+        statement = with_blocks(statement, lambda inner: hoist(inner, writers))
+        if isinstance(statement, Repeat | While):
+            moved = _invariants(statement, writers)
+            result += moved
+            statement = with_blocks(
+                statement, lambda inner, moved=moved: [s for s in inner if s not in moved]
+            )  # type: ignore[misc]
+        result.append(statement)
+    return result
+
+
+def _invariants(loop: Repeat | While, writers: collections.Counter[Buffer]) -> list[Statement]:
+    changing = set(loop.writes)
+    bound: set[Symbol] = {loop.index} if isinstance(loop, Repeat) else set()
+    found: list[Statement] = []
+    for statement in (statement for block in loop.blocks for statement in block):
+        bound.update(statement.binds)
+        if (
+            isinstance(statement, Loop)
+            and statement.count != 1
+            and changing.isdisjoint(statement.reads)
+            and bound.isdisjoint(statement.symbols)
+            and all(writers[buffer] == 1 and buffer.size is not None for buffer in statement.writes)
+        ):
+            found.append(statement)
+            changing -= statement.writes
+    return found
+
+
+def update_in_place(block: Block) -> list[Statement]:
+    """Writes a loop's new state straight over the old, wherever nothing still needs that."""
+    statements = [with_blocks(statement, update_in_place) for statement in block]
+    for commit in [s for s in statements if isinstance(s, Loop) and s.commit]:
+        (new,), (state,) = commit.reads, commit.writes
+        writers = [i for i, statement in enumerate(statements) if new in statement.writes]
+        if len(writers) != 1 or not isinstance(writer := statements[writers[0]], Loop):
+            continue
+        later = [statement for statement in statements[writers[0] + 1 :] if statement is not commit]
+        renamed = _renamed(writer, new, state)
+        targets = [store.target for store in renamed.stores if store.target.buffer is state]
+        if (
+            state not in writer.factor_buffers
+            and all(view in targets for view in writer.loads if view.buffer is state)
+            and not any(state in statement.reads or new in statement.reads for statement in later)
+        ):
+            statements[writers[0]] = renamed
+            statements.remove(commit)
+    return statements
+
+
+def _renamed(loop: Loop, old: Buffer, new: Buffer) -> Loop:
+    def rename(view: View) -> View:
+        return attrs.evolve(view, buffer=new) if view.buffer is old else view
+
+    return attrs.evolve(
+        loop, stores=tuple(attrs.evolve(store, target=rename(store.target)) for store in loop.stores)
+    )

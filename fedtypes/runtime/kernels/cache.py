@@ -1,0 +1,68 @@
+"""Compiled kernels on disk, one file each. Whatever goes wrong here costs only a compilation."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from fedtypes.core.errors import FedtypesValueError
+
+DEFAULT_LIMIT_MB = 256
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    chosen = os.environ.get("FEDTYPES_CACHE_DIR")
+    return (Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("fedtypes")) / "kernels-1"
+
+
+def _is_private(path: Path) -> bool:
+    """Entries are machine code, so none is read from a folder that another user can write to."""
+    if not hasattr(os, "getuid"):
+        return True
+    status = path.stat()
+    return status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022
+
+
+def _digest(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def read(name: str) -> bytes | None:
+    """The entry, if it is there and whole."""
+    path = folder() / name
+    try:
+        stored = path.read_bytes() if _is_private(path.parent) else b""
+    except OSError:
+        return None
+    if stored[:_DIGEST_SIZE] != _digest(name, stored[_DIGEST_SIZE:]):
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()
+    return stored[_DIGEST_SIZE:]
+
+
+def write(name: str, code: bytes) -> None:
+    """Stores an entry by renaming a file, so that writers need no lock."""
+    with contextlib.suppress(OSError):
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
+            file.write(_digest(name, code) + code)
+        os.replace(file.name, folder() / name)
+
+
+def trim() -> None:
+    """Deletes the entries that were used longest ago, until the rest are within the size limit."""
+    setting = os.environ.get("FEDTYPES_CACHE_LIMIT_MB") or DEFAULT_LIMIT_MB
+    try:
+        room = float(setting) * 2**20
+    except ValueError:
+        raise FedtypesValueError(f"FEDTYPES_CACHE_LIMIT_MB must be a number, found {setting!r}") from None
+    with contextlib.suppress(OSError), os.scandir(folder()) as entries:
+        for entry in sorted(entries, key=lambda entry: -entry.stat().st_mtime):
+            room -= entry.stat().st_size
+            if room < 0:
+                os.unlink(entry)

@@ -1,0 +1,93 @@
+"""From the description of a kernel to its address: through memory, the disk cache, or LLVM."""
+
+import functools
+import hashlib
+import importlib.metadata
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from fedtypes.runtime.kernels import cache
+from fedtypes.runtime.kernels.target import host
+
+ENTRY = "kernel"
+
+
+class Kernel(Protocol):
+    """A frozen description, whose `repr` says everything that its code depends on."""
+
+    def source(self) -> str:
+        """LLVM text that defines the function `ENTRY`."""
+        ...
+
+
+_lock = threading.RLock()
+_addresses: dict[Kernel, int] = {}
+
+
+def load(kernels: Iterable[Kernel]) -> list[int]:
+    """The address of each kernel. They stay loaded for the life of the process."""
+    kernels, has_grown = list(kernels), False
+    with _lock:
+        for kernel in kernels:
+            if kernel not in _addresses:
+                name = "k" + hashlib.sha256(f"{_toolchain()}{kernel!r}".encode()).hexdigest()[:40]
+                if (code := cache.read(name)) is None:
+                    code, has_grown = _compile(kernel.source(), name), True
+                    cache.write(name, code)
+                _addresses[kernel] = _link(code, name)
+        if has_grown:
+            cache.trim()
+        return [_addresses[kernel] for kernel in kernels]
+
+
+@functools.cache
+def _toolchain() -> str:
+    """What else a kernel's code depends on: the processor, the compilers, and this package's source."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    versions = importlib.metadata.version("numba"), llvmlite.__version__
+    return hashlib.sha256(repr((host(), versions)).encode() + sources).hexdigest()
+
+
+def _new_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, cpu, features = host()
+    target = llvm.Target.from_triple(triple)
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(cpu, features, opt=2, reloc=relocation, jit=True)
+
+
+_machine = functools.cache(_new_machine)
+
+
+@functools.cache
+def _engine() -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())  # It owns its machine.
+
+
+def optimized(source: str, name: str) -> Any:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
+    module.get_function(ENTRY).name = name
+    module.verify()
+    # Kernels come vectorised and unrolled, and the order of their sums must stay as it is written.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    builder = llvm.create_pass_builder(_machine(), options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def _compile(source: str, name: str) -> bytes:
+    return bytes(_machine().emit_object(optimized(source, name)))
+
+
+def _link(code: bytes, name: str) -> int:
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    return int(_engine().get_function_address(name))

@@ -1,0 +1,36 @@
+"""The layouts in memory on which Python and the scalar kernels agree. Every word is an int64."""
+
+# An instruction is four words: its code, and three of registers or addresses in the code.
+ADD, MUL, FLOORDIV, MIN, MAX = range(5)  # destination, left, right
+LOAD = 5  # destination, pointer, the index of the word
+JUMP_UNLESS_LESS = 6  # address, left, right
+CALL = 7  # destination, kernel, the number of operands, which follow
+CALL_SHARED = 8  # The same, for a kernel that a team splits.
+HOST = 9  # Returns to Python.
+
+# The first registers.
+PC, CLOCK, CLOCK_OUT, TIMES, TEAM, FIRST_FREE = range(6)
+PAUSED, STOPPED = range(2)  # Why the driver returned.
+SLICE_NS = 50_000_000  # It pauses this often, so that Python can see Ctrl-C.
+
+# A sequence's record. For a table there follow, for each column: its pointer, the bytes in a row, the
+# rank of a row and its sizes. An element is, for each column, a pointer and the sizes.
+# A sequence too long to describe at once has a TOKEN, with which Python puts its next piece there.
+TOKEN, HAS_MORE, LENGTH, SCRATCH, LISTED, WIDTH, ROWS, OFFSETS, BATCH, ROW_COUNT, COLUMN_COUNT, COLUMNS = (
+    range(12)
+)
+ALIGNMENT = 64
+
+# The schedule that all devices of a stage share, followed by three arrays with a word for each block.
+MAX_BLOCKS = 256
+NEXT_BLOCK, BLOCKS, BLOCK_SIZE, START, STOP, RESULT = range(6)
+PARKED, TAKEN, ADDRESSES = (8 + i * MAX_BLOCKS for i in range(3))
+SCHEDULE_WORDS = ADDRESSES + MAX_BLOCKS
+
+# A device's own place in that schedule, and in the rows of words that describe its clients.
+FIRST, COUNT, OWN, OTHER, NODE, LEVEL, TABLE, TABLE_START, TABLE_STOP, CURSOR_WORDS = range(10)
+
+# A team: its first cache line says what to run, and each helper has a line for its state.
+TEAM_SIZE, TEAM_KERNEL, TEAM_REGISTERS, TEAM_OPERANDS = range(4)
+LINE = 16
+IDLE, POSTED, CLAIMED, DISMISSED = range(4)

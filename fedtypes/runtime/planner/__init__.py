@@ -1,0 +1,1 @@
+"""Cuts a federated graph into stages, each of which is a local graph."""

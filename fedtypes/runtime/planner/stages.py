@@ -1,0 +1,146 @@
+"""The stages of a plan. Each reads and writes variables of the federated graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from fedtypes.core.federated import primitives as federated
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.builder import Scope, build_graph, emit, new_scope
+from fedtypes.core.graph.dims import Symbol
+from fedtypes.core.graph.nodes import Graph, Node, Var, VarType, var_type
+from fedtypes.core.graph.replay import inline
+from fedtypes.core.tensor.array import SIZE
+from fedtypes.core.types import FederatedType
+
+POSITION = Symbol("position")  # The client's place in the cohort.
+
+
+@attrs.frozen(eq=False)
+class ServerStage:
+    """Work on unplaced values and on the server's."""
+
+    inputs: tuple[Var, ...]
+    outputs: tuple[Var, ...]
+    graph: Graph
+
+
+@attrs.frozen(eq=False)
+class ClientStage:
+    """Maps, joined with the aggregations that consume them, so that a client's result is added and dropped.
+
+    Attributes:
+        shared, own: What all clients read alike, and what each has for itself.
+        totals, kept: The aggregations' results, and the clients' values that are needed later.
+        start: From `shared` to the accumulator's zero.
+        work: From an accumulator, `shared` and `own`, to the accumulator and `kept`.
+        merge: From two accumulators and `shared` to one.
+    """
+
+    shared: tuple[Var, ...]
+    own: tuple[Var, ...]
+    totals: tuple[Var, ...]
+    kept: tuple[Var, ...]
+    start: Graph
+    work: Graph
+    merge: Graph
+
+    @property
+    def inputs(self) -> tuple[Var, ...]:
+        return self.shared + self.own
+
+    @property
+    def outputs(self) -> tuple[Var, ...]:
+        return self.totals + self.kept
+
+
+@attrs.frozen(eq=False)
+class Exchange:
+    """An intrinsic that needs all clients' values at once, and runs by its reference."""
+
+    node: Node
+
+    @property
+    def inputs(self) -> tuple[Var, ...]:
+        return self.node.inputs
+
+    @property
+    def outputs(self) -> tuple[Var, ...]:
+        return self.node.outputs
+
+
+Stage = ServerStage | ClientStage | Exchange
+
+
+def is_per_client(var: Var) -> bool:
+    return isinstance(var.type, FederatedType) and not var.type.all_equal
+
+
+def _local_type(var: Var) -> VarType:
+    local: VarType = var_type(var.type.member) if isinstance(var.type, FederatedType) else var.type
+    return local
+
+
+def _param(scope: Scope, var: Var) -> Var:
+    return scope.declare(var.type.member) if isinstance(var.type, FederatedType) else scope.param(var.type)
+
+
+def _locally(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
+    """What one party does for a node."""
+    if node.op is federated.MAP:
+        return inline(params["body"], inputs)
+    if node.op is federated.POSITIONS:
+        return emit(SIZE, [], size=dims.of(POSITION))
+    return emit(node.op, inputs, **params)
+
+
+def _reads(nodes: Sequence[Node]) -> list[Var]:
+    made = {var for node in nodes for var in node.outputs}
+    return list(dict.fromkeys(var for node in nodes for var in node.inputs if var not in made))
+
+
+def server_stage(nodes: Sequence[Node], outputs: Sequence[Var]) -> ServerStage:
+    part = Graph(tuple(_reads(nodes)), tuple(nodes), tuple(outputs))
+    with new_scope() as scope:
+        results = inline(part, [_param(scope, var) for var in part.params], _locally)
+        return ServerStage(part.params, part.outputs, scope.finish(results).graph)
+
+
+def client_stage(constants: Sequence[Node], nodes: Sequence[Node], kept: Sequence[Var]) -> ClientStage:
+    """`nodes` are maps and aggregations, and `constants` the unplaced nodes without inputs that they read."""
+    reads = _reads([*constants, *nodes])
+    shared, own = tuple(v for v in reads if not is_per_client(v)), tuple(filter(is_per_client, reads))
+    sums = [node for node in nodes if node.op is federated.AGGREGATE]
+    maps = [node for node in nodes if node.op is not federated.AGGREGATE]
+    totals = tuple(var for node in sums for var in node.outputs)
+    shared_types, state_types = list(map(_local_type, shared)), list(map(_local_type, totals))
+
+    def unplaced(wanted: Sequence[Var], args: Sequence[Var]) -> list[Var]:
+        return inline(Graph(shared, tuple(constants), tuple(wanted)), args)
+
+    def parts(state: Sequence[Var]) -> list[list[Var]]:
+        remaining = iter(state)
+        return [[next(remaining) for _ in node.outputs] for node in sums]
+
+    def start(*args: Var) -> list[Var]:
+        return unplaced([var for node in sums for var in node.inputs[: len(node.outputs)]], args)
+
+    def merge(*args: Var) -> list[Var]:
+        merged = []
+        for node, left, right in zip(sums, parts(args), parts(args[len(totals) :])):
+            outer = unplaced(node.inputs[len(left) + node.params["values"] :], args[2 * len(totals) :])
+            merged += inline(node.params["merge"], [*left, *right, *outer])
+        return merged
+
+    with new_scope() as scope:
+        state = [scope.param(type_) for type_ in state_types]
+        args = [*map(scope.param, shared_types), *(_param(scope, var) for var in own)]
+        wanted = (*(var for node in sums for var in node.inputs[len(node.outputs) :]), *kept)
+        found = dict(zip(wanted, inline(Graph(shared + own, (*constants, *maps), wanted), args, _locally)))
+        added = []
+        for node, part in zip(sums, parts(state)):
+            added += inline(node.params["accumulate"], [*part, *(found[v] for v in node.inputs[len(part) :])])
+        work = scope.finish([*added, *(found[var] for var in kept)]).graph
+    first, both = build_graph(shared_types, start), build_graph([*state_types * 2, *shared_types], merge)
+    return ClientStage(shared, own, totals, tuple(kept), first.graph, work, both.graph)

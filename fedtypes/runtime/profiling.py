@@ -1,0 +1,70 @@
+"""Where the time of calls goes."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from fedtypes.runtime.machine.program import Site
+
+_active: contextvars.ContextVar[tuple[Profile, ...]] = contextvars.ContextVar("profiles", default=())
+active_profiles = _active.get
+_ROWS_SHOWN = 15
+
+
+class Profile:
+    """Seconds spent, summed over the devices. Print it for a table."""
+
+    def __init__(self) -> None:
+        self._nanoseconds: collections.Counter[Site] = collections.Counter()
+        self._lock = threading.Lock()
+
+    def _add(self, sites: Mapping[int, Site], times: Any) -> None:
+        with self._lock:
+            for pc, site in sites.items():
+                if times[pc + 1]:
+                    self._nanoseconds[site] += int(times[pc])
+
+    def _by(self, key: Callable[[Site], str]) -> dict[str, float]:
+        totals: collections.Counter[str] = collections.Counter()
+        for site, nanoseconds in self._nanoseconds.items():
+            totals[key(site)] += nanoseconds
+        return {name: nanoseconds / 1e9 for name, nanoseconds in totals.most_common()}
+
+    @property
+    def by_kernel(self) -> dict[str, float]:
+        """Seconds for each kernel, and each step that ran in Python, the slowest first."""
+        return self._by(lambda site: site.name if site.reason is None else f"{site.name} (in Python)")
+
+    @property
+    def by_line(self) -> dict[str, float]:
+        """Seconds for each `file:line` of the user's source. A fused kernel counts for its first line."""
+        return self._by(lambda site: str(site.span or "the simulator"))
+
+    def __str__(self) -> str:
+        total = sum(self._nanoseconds.values()) / 1e9
+        lines = [f"{1e3 * total:.3f} ms in all"]
+        for title, rows in (("kernel", self.by_kernel), ("source line", self.by_line)):
+            lines += ["", f"{'ms':>10} {'share':>6}  {title}"]
+            shown = list(rows.items())[:_ROWS_SHOWN]
+            lines += [
+                f"{1e3 * seconds:10.3f} {seconds / (total or 1):6.1%}  {name}" for name, seconds in shown
+            ]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[Profile]:
+    """Times the kernels of the calls inside its `with` block, on this machine's compiled backend."""
+    result = Profile()
+    token = _active.set((*_active.get(), result))
+    try:
+        yield result
+    finally:
+        _active.reset(token)
