@@ -153,6 +153,15 @@ def emit(op: Op, inputs: Sequence[Var], /, **params: Any) -> tuple[Var, ...]:
     return outputs
 
 
+NOTE = Op("note", lambda *, text: [], lambda *, text: [], multiple=True, effect=True)
+
+
+def note(text: str) -> None:
+    """Leaves a remark in the graph being traced, for `ft.explain`. It costs nothing at run time."""
+    if is_tracing():
+        emit(NOTE, [], text=text)
+
+
 def _dtype(type_: VarType) -> Any:
     member = type_.member if isinstance(type_, FederatedType) else type_
     return member.dtype if isinstance(member, Shaped | TensorType) else None

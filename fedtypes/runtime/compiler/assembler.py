@@ -40,6 +40,7 @@ def assemble(block: s.Block, options: m.Options) -> m.Program:
         {pc: site for pc, (_, site) in calls.items()} | assembler.host_sites,
         tuple(assembler.constants),
         options,
+        can_share=any(code[pc] == p.CALL_SHARED for pc in calls),
     )
 
 

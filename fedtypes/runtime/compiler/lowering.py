@@ -53,6 +53,8 @@ def lower(e: Emitter, graph: Graph, args: Sequence[Value]) -> list[Any]:
 
 
 def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Value]:
+    if node.op.name == "note":
+        return []
     if reason := _why_not_native(node):
         return e.run_in_python(node, inputs, reason)
     name = node.op.name
@@ -171,16 +173,16 @@ def is_native_sequence(var: Var) -> bool:
     )
 
 
-def _open(e: Emitter, sequence: Handle) -> Buffer:
+def _open(e: Emitter, sequence: Handle, type_: SequenceType) -> Buffer:
     if sequence.record is not None:
         return sequence.record
     record = Buffer(WORD)
-    e.host(lambda job, stream: [records.open_stream(stream)], [sequence], [record])
+    e.host(lambda job, stream: [records.open_stream(stream, type_)], [sequence], [record])
     return record
 
 
 def _reduce(e: Emitter, node: Node, inputs: list[Any], *, body: Graph) -> list[Tensor]:
-    carries, record, index = len(node.outputs), _open(e, inputs[0]), Symbol()
+    carries, record, index = len(node.outputs), _open(e, inputs[0], node.inputs[0].type), Symbol()
     state = [e.copy(x) for x in inputs[1 : 1 + carries]]
     columns = [param.type for param in body.params[carries : carries + len(columns_of(node.inputs[0].type))]]
     with e.block() as piece:
