@@ -36,7 +36,7 @@ FILES = {
 def folder(tmp_path):
     (tmp_path / "files").mkdir()
     for name, content in FILES.items():
-        (tmp_path / "files" / f"{name}.gz").write_bytes(gzip.compress(content))
+        (tmp_path / "files" / f"{name}.gz").write_bytes(gzip.compress(content, mtime=0))
     return tmp_path / "files"
 
 
@@ -83,7 +83,7 @@ def test_idx_files_have_any_dtype(tmp_path, dtype, code):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"<html>", idx(PIXELS)[:-1], idx(PIXELS)[:6], idx(PIXELS) + b"0", gzip.compress(idx(PIXELS))[:-9]],
+    [b"", b"<html>", idx(PIXELS)[:-1], idx(PIXELS)[:6], idx(PIXELS) + b"0", gzip.compress(idx(PIXELS), mtime=0)[:-9]],
 )
 def test_a_damaged_idx_file_is_named(tmp_path, content):
     (tmp_path / "broken").write_bytes(content)
@@ -115,7 +115,7 @@ def test_files_are_downloaded_once_and_again_if_damaged(cache, url):
 def test_a_failed_download_leaves_nothing_in_the_cache(cache, url, folder):
     with pytest.raises(ft.FedtypesError, match=r"(?s)cannot download.*404.*`folder`"):
         load_mnist(url=f"{url}/gone")
-    for content in (gzip.compress(idx(PIXELS))[:-9], gzip.compress(idx(PIXELS[::-1]))):
+    for content in (gzip.compress(idx(PIXELS), mtime=0)[:-9], gzip.compress(idx(PIXELS[::-1]))):
         (folder / "train-images-idx3-ubyte.gz").write_bytes(content)
         with pytest.raises(ft.FedtypesError, match="wrong checksum"):
             load_mnist(url=url)
