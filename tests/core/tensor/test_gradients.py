@@ -87,6 +87,7 @@ def test_gradient_through_a_step_of_training():
         (np.max, [2, 1, 2], [0.5, 0, 0.5]),
         (np.prod, [2, 0, 3], [0, 6, 0]),
         (np.prod, [0, 0, 3], [0, 0, 0]),
+        (np.std, [2, 2], [0, 0]),
         (np.linalg.norm, [0, 0], [0, 0]),
         (lambda x: np.linalg.norm(x, 3), [0, 0], [0, 0]),
         (lambda x: x**2 + x**0 + x**1 + x**5, [0], [1]),

@@ -12,6 +12,7 @@ from fedtypes.core.graph.dims import Dim
 from fedtypes.core.tensor.array import Array, implements
 from fedtypes.core.tensor.creation import as_operand
 from fedtypes.core.tensor.numpy_api.shapes import on_array
+from fedtypes.core.tensor.numpy_api.statistics import root
 from fedtypes.core.tensor.operands import apply, dims_of, shape_error, to_axes
 from fedtypes.core.tensor.primitives.layout import ensure_shape, reshape, surely_differ, transpose, with_size
 from fedtypes.core.tensor.primitives.products import CONTRACT
@@ -176,8 +177,7 @@ def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any 
     if ord in (0, 1):
         return np.sum(np.abs(x) if ord else (x != 0).astype(x.dtype), axis, keepdims=keepdims)
     total = np.sum(np.square(x) if ord == 2 else np.abs(x) ** float(ord), axis, keepdims=keepdims)
-    # The root has no slope at 0, where the norm's usual subgradient is 0.
-    return np.where(total == 0, 0 if ord > 0 else np.inf, np.where(total == 0, 1, total) ** (1 / float(ord)))
+    return root(total, float(ord))
 
 
 def _matrix_norm(x: Array, ord: Any, axes: tuple[int, ...], keepdims: bool) -> Array:

@@ -54,7 +54,15 @@ def var(
     return np.sum(np.square(deviations), axes, keepdims=keepdims) / convert(np.maximum(freedom, 0), a.dtype)
 
 
-on_array(np.std)(lambda *args, **options: np.sqrt(var(*args, **options)))
+def root(x: Array, degree: float = 2) -> Array:
+    """The root of a sum of powers. At 0 it has no slope, and takes the usual subgradient of 0."""
+    return np.where(x == 0, 0 if degree > 0 else np.inf, np.where(x == 0, 1, x) ** (1 / degree))
+
+
+@on_array(np.std)
+@functools.wraps(var)
+def std(*args: Any, **options: Any) -> Array:
+    return root(var(*args, **options))
 
 
 @on_array(np.average)
