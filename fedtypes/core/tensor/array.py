@@ -14,8 +14,7 @@ from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
 from fedtypes.core.graph.builder import check_visible, emit, is_tracing
 from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.graph.nodes import Op, Shaped, Var, public_type
-from fedtypes.core.tensor.refusals import refusal
-from fedtypes.core.tensor.refusals import untraceable as untraceable
+from fedtypes.core.tensor.refusals import refusal, untraceable
 from fedtypes.core.types import TensorType
 
 Array = Any  # A traced array, an ordinary one, or a Python number.

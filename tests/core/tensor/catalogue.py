@@ -44,7 +44,7 @@ UFUNCS = [
 ]
 
 ARITHMETIC = [
-    *unary("deg2rad rad2deg round nan_to_num copy", dtypes=NUMBERS),
+    *unary("deg2rad radians rad2deg degrees round nan_to_num copy", dtypes=NUMBERS),
     *unary("isposinf isneginf", smooth=None),
     *binary("float_power divmod", smooth=POSITIVE),
     *binary("isclose allclose array_equal", smooth=None),
