@@ -10,13 +10,13 @@ from fedtypes.algorithms.fed_avg import (
     build_model_delta_client_work,
     build_unweighted_fed_avg,
     build_weighted_fed_avg,
-    build_weighted_fed_avg_with_optimizer_schedule,
 )
 from fedtypes.algorithms.fed_pa import build_fed_pa
 from fedtypes.algorithms.fed_prox import build_weighted_fed_prox
 from fedtypes.algorithms.fed_sgd import build_fed_sgd
 from fedtypes.algorithms.finalizers import build_apply_optimizer_finalizer
 from fedtypes.algorithms.kmeans import build_fed_kmeans
+from fedtypes.algorithms.mechanism import PrivacyMechanism
 from fedtypes.algorithms.mime_lite import build_weighted_mime_lite
 from fedtypes.algorithms.parts import (
     ClientResult,
@@ -37,6 +37,7 @@ from fedtypes.algorithms.privacy import (
 from fedtypes.algorithms.process import LearningProcess, LearningProcessOutput, StatefulLearningProcessOutput
 from fedtypes.algorithms.rules import ClientRule, ClientTask, LocalResult
 from fedtypes.algorithms.scaffold import build_scaffold
+from fedtypes.algorithms.schedules import build_weighted_fed_avg_with_optimizer_schedule
 
 __all__ = [
     "ClientResult",
@@ -53,6 +54,7 @@ __all__ = [
     "LearningProcessOutput",
     "LocalResult",
     "PoissonSampling",
+    "PrivacyMechanism",
     "PrivacyReport",
     "ReduceLROnPlateau",
     "StatefulLearningProcessOutput",

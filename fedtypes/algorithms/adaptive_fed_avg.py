@@ -8,7 +8,7 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.arguments import check_instance, check_optimizer
+from fedtypes.algorithms.arguments import check_instance
 from fedtypes.algorithms.assembly import RESEARCH_NAMES, Options, assemble, takes_options
 from fedtypes.algorithms.fed_avg import FedAvgRule
 from fedtypes.algorithms.finalizers import apply_optimizer
@@ -17,9 +17,10 @@ from fedtypes.algorithms.placement import at_server, initializer, measured, name
 from fedtypes.algorithms.plateau import ReduceLROnPlateau
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientTask, LocalResult
+from fedtypes.algorithms.schedules import Schedulable, to_schedulable
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
-from fedtypes.learning.optimizers import Optimizer, build_sgdm
+from fedtypes.learning.optimizers import Optimizer
 
 
 @attrs.frozen
@@ -75,8 +76,8 @@ def _build_finalizer(
 
 
 def _with_metrics_by_phase(process: LearningProcess) -> LearningProcess:
-    def next_round(arguments: Any) -> Any:
-        output = process.next(arguments)
+    def run_round(server_state: Any, federated_dataset: Any, *client_states: Any) -> Any:
+        output = process.next(server_state, federated_dataset, *client_states)
         during = named_fields(output.metrics.train)
         before = during.pop("before_training")
         before = {name: during[name] if name == "non_finite_clients" else before[name] for name in during}
@@ -84,7 +85,7 @@ def _with_metrics_by_phase(process: LearningProcess) -> LearningProcess:
             metrics={"before_training": at_server(before), "during_training": at_server(during)}
         )
 
-    return process.with_next(ft.federated_computation(next_round, process.next.type_signature.parameter))
+    return process.with_next(ft.federated_computation(run_round, process.next.type_signature.parameter))
 
 
 @takes_options
@@ -92,8 +93,8 @@ def build_adaptive_fed_avg(
     model: Model,
     client_lr_callback: ReduceLROnPlateau,
     server_lr_callback: ReduceLROnPlateau,
-    client_optimizer: Optimizer | None = None,
-    server_optimizer: Optimizer | None = None,
+    client_optimizer: Schedulable = None,
+    server_optimizer: Schedulable = None,
     **options: Any,
 ) -> LearningProcess:
     """Clients upload the sum of their batch gradients, and both rates follow the metrics before training.
@@ -110,8 +111,7 @@ def build_adaptive_fed_avg(
             raise FedtypesValueError(
                 f"cannot monitor {callback.monitor!r}", hint=f"the model measures {known}"
             )
-    server_optimizer = server_optimizer or build_sgdm()
-    check_optimizer("server_optimizer", server_optimizer)
-    rule = _AdaptiveRule(client_optimizer or build_sgdm(), client_lr_callback)
+    server_optimizer = to_schedulable("server_optimizer", server_optimizer)
+    rule = _AdaptiveRule(to_schedulable("client_optimizer", client_optimizer), client_lr_callback)
     finalizer = functools.partial(_build_finalizer, server_optimizer, server_lr_callback)
     return _with_metrics_by_phase(assemble(model, rule, finalizer, Options(**options), RESEARCH_NAMES))

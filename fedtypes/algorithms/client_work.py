@@ -161,10 +161,8 @@ class _Client:
         has_data = done.metrics["num_examples"] > 0
         is_sound = trees.all_finite((update, fall, done.report, weight)) & (weight >= 0)
         counts = has_data & is_sound
-        result = ClientResult(
-            *trees.zero_unless(counts, (shared.trainable, weight, shared.non_trainable)),
-            trees.select(counts, new_state, client_state),
-        )
+        result = trees.zero_unless(counts, ClientResult(shared.trainable, weight, shared.non_trainable))
+        result = result._replace(client_state=trees.select(counts, new_state, client_state))
         sums = trees.zero_unless(counts, {"metrics": done.metrics, "report": done.report})
         return result, {**sums, "non_finite": (has_data & ~is_sound).astype(np.int32)}
 

@@ -75,9 +75,6 @@ def compose_learning_process(
     def set_model_weights(state: Any, model_weights: Any) -> Any:
         return ft.update_struct(state, global_model_weights=model_weights)
 
-    def next_round(arguments: Any) -> Any:
-        return parts.run_round(*arguments)
-
     initialize = initializer(first_state)
     state_type, takes = initialize.type_signature.result, _parameters(client_work)
     parameters = list(zip(parameter_names, (state_type, takes[2]), strict=True))
@@ -85,7 +82,7 @@ def compose_learning_process(
         parameters.append(("client_states", takes.client_states))
     return LearningProcess(
         initialize,
-        ft.federated_computation(next_round, ft.StructType(parameters)),
+        ft.federated_computation(parts.run_round, ft.StructType(parameters)),
         ft.numpy_computation(get_model_weights, state_type.member),
         ft.numpy_computation(set_model_weights, state_type.member, signature.result),
         initialize_client=client_work.initialize_client,

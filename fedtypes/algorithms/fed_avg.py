@@ -1,19 +1,12 @@
 """Federated averaging (McMahan et al. 2017), with any optimizer at the server (Reddi et al. 2021)."""
 
-from collections.abc import Callable
 from typing import Any
 
 import attrs
-import numpy as np
 
-import fedtypes as ft
-from fedtypes.algorithms.arguments import check_number, check_optimizer
+from fedtypes.algorithms.arguments import check_optimizer
 from fedtypes.algorithms.assembly import (
-    RESEARCH_NAMES,
-    Options,
-    assemble,
     build_algorithm,
-    optimizer_finalizer,
     takes_options,
 )
 from fedtypes.algorithms.client_work import ClientWeighting, Weighting, build_client_work
@@ -22,9 +15,7 @@ from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientRule, ClientTask, LocalResult
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model
-from fedtypes.learning.optimizers import Optimizer, build_sgdm
-
-Schedule = float | Callable[[Any], Any]
+from fedtypes.learning.optimizers import Optimizer
 
 
 @attrs.frozen
@@ -78,44 +69,3 @@ def build_unweighted_fed_avg(
     return build_weighted_fed_avg(
         model, client_optimizer, server_optimizer, client_weighting=client_weighting, **options
     )
-
-
-@attrs.frozen
-class _ScheduledRule(FedAvgRule):
-    learning_rate_fn: Callable[[Any], Any]
-
-    def message(self, server_state: Any, round_num: Any) -> Any:
-        return ft.ops.asarray(self.learning_rate_fn(round_num), np.float32)
-
-    def run(self, task: ClientTask) -> LocalResult:
-        return FedAvgRule(self.client_optimizer.with_learning_rate(task.message)).run(task)
-
-
-@takes_options
-def build_weighted_fed_avg_with_optimizer_schedule(
-    model: Model,
-    client_learning_rate_fn: Schedule,
-    client_optimizer: Optimizer | None = None,
-    server_optimizer: Optimizer | None = None,
-    *,
-    server_learning_rate_fn: Schedule | None = None,
-    **options: Any,
-) -> LearningProcess:
-    """Federated averaging whose rates are constants or functions of `state.round_num`, which starts at 0.
-
-    The functions are traced, so they branch with `np.where`. A schedule replaces the rate of its optimizer,
-    which is SGD by default.
-    """
-    client_rate = _to_function("client_learning_rate_fn", client_learning_rate_fn)
-    rule = _ScheduledRule(build_sgdm() if client_optimizer is None else client_optimizer, client_rate)
-    if server_learning_rate_fn is not None:
-        server_learning_rate_fn = _to_function("server_learning_rate_fn", server_learning_rate_fn)
-    finalizer = optimizer_finalizer(server_optimizer, server_learning_rate_fn)
-    return assemble(model, rule, finalizer, Options(**options), RESEARCH_NAMES)
-
-
-def _to_function(name: str, schedule: Schedule) -> Callable[[Any], Any]:
-    if callable(schedule):
-        return schedule
-    check_number(name, schedule, "[0, inf)")
-    return lambda round_num: schedule

@@ -13,6 +13,7 @@ from fedtypes.algorithms.client_work import ClientWeighting, Weighting
 from fedtypes.algorithms.fed_avg import FedAvgRule
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientTask, LocalResult
+from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer
 
@@ -45,7 +46,8 @@ class _ScaffoldRule(FedAvgRule):
         # and it also gives the right divisor under momentum or a schedule.
         def step(state: Any, trainable: Any, gradients: Any) -> tuple[Any, Any]:
             optimizer_state, trainable = optimizer.next(state[0], trainable, trees.add(gradients, correction))
-            return (optimizer_state, optimizer.next(*state[1], np.float32(-1))), trainable
+            probe_state, distance = state[1]
+            return (optimizer_state, optimizer.next(probe_state, distance, np.float32(-1))), trainable
 
         probe = optimizer.initialize(ft.TensorType(np.float32)), np.float32(0)
         result, (_, (_, distance)) = task.train(step, (task.optimizer_state(optimizer), probe))
@@ -66,6 +68,14 @@ class _ScaffoldRule(FedAvgRule):
         return Control(trees.divide_no_nan(total, count), count), {}
 
 
+def _check_linear(optimizer: Optimizer) -> None:
+    state = optimizer.initialize(ft.TensorType(np.float32))
+    single, double = (optimizer.next(state, np.float32(0), np.float32(slope))[1] for slope in (1, 2))
+    if not np.isclose(double, 2 * single, atol=0):
+        message = "SCAFFOLD reads gradients off the weights, so its client steps must be linear in them"
+        raise FedtypesValueError(message, hint="use `build_sgdm` on the clients; the server may use any")
+
+
 @takes_options
 def build_scaffold(
     model: Model,
@@ -84,4 +94,5 @@ def build_scaffold(
     `build_algorithm` describes the options.
     """
     rule = _ScaffoldRule(client_optimizer, num_clients)
+    _check_linear(client_optimizer)
     return build_algorithm(model, rule, server_optimizer, client_weighting=client_weighting, **options)

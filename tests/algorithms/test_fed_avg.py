@@ -180,7 +180,7 @@ def test_schedules_follow_the_round_number(backend):
 
 def test_constant_schedules_keep_the_rest_of_their_optimizers():
     scheduled = algorithms.build_weighted_fed_avg_with_optimizer_schedule(
-        MODEL, 0.1, build_sgdm(7.0, 0.9), build_adam(7.0), server_learning_rate_fn=0.05
+        MODEL, 0.1, build_sgdm(7.0, 0.9), build_adam, server_learning_rate_fn=0.05
     )
     plain = build_weighted_fed_avg(MODEL, build_sgdm(0.1, 0.9), build_adam(0.05))
     expected = run(plain, CLIENTS, CLIENTS)[0].global_model_weights

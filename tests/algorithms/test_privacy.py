@@ -100,7 +100,7 @@ def test_an_epsilon_that_would_not_hold_is_refused(build, sampling, text):
         lambda: algorithms.build_weighted_fed_avg(MODEL, SGD, model_aggregator=GAUSSIAN),
         lambda: algorithms.build_fed_sgd(MODEL, model_aggregator=aggregators.clipping_factory(1, GAUSSIAN)),
         lambda: aggregators.MeanFactory(GAUSSIAN),
-        lambda: aggregators.UnweightedMeanFactory(GAUSSIAN),
+        lambda: aggregators.UnweightedMeanFactory(aggregators.HadamardTransformFactory(GAUSSIAN)),
         lambda: GAUSSIAN.create(np.float32, np.float32),
     ],
 )

@@ -7,7 +7,7 @@ import fedtypes as ft
 from fedtypes import algorithms
 from fedtypes.algorithms import create_reduce_lr_on_plateau
 from fedtypes.learning import layers, losses
-from fedtypes.learning.optimizers import build_sgdm
+from fedtypes.learning.optimizers import build_adam, build_sgdm
 from tests.algorithms.linear import (
     CLIENTS,
     DIVERGING,
@@ -51,7 +51,8 @@ def test_scaffold(population, backend):
     for cohort in ([0, 1], [1, 2], [0], [0, 1, 2]):
         state, _, kept = process.next(state, [CLIENTS[i] for i in cohort], store.get(cohort))
         store.update(cohort, kept)
-        ends = [iterates(w, CLIENTS[i], 0.1, lambda _, d=c - own.get(i, 0): d)[-1] for i in cohort]
+        drifts = {i: c - own.get(i, 0) for i in cohort}
+        ends = [iterates(w, CLIENTS[i], 0.1, lambda _, d=d: d)[-1] for i, d in drifts.items()]
         for i, end in zip(cohort, ends):
             own[i] = own.get(i, 0) - c + (w - end) / (0.1 * len(CLIENTS[i]))
         w, c = w + 0.8 * (np.mean(ends, 0) - w), sum(own.values()) / (population or len(own))
@@ -66,6 +67,11 @@ def test_scaffold_under_momentum_keeps_the_scale_of_a_gradient():
         process.initialize(), [CLIENTS[1] * 4], [process.initialize_client()]
     ).client_states
     np.testing.assert_allclose(flat(kept.variate), gradient(START, CLIENTS[1][0]), atol=0.02)
+
+
+def test_scaffold_refuses_a_client_optimizer_that_rescales_gradients():
+    with pytest.raises(ValueError, match="must be linear"):
+        algorithms.build_scaffold(MODEL, build_adam(0.01))
 
 
 def test_scaffold_clients_without_an_update_keep_their_state():

@@ -17,6 +17,7 @@ from fedtypes.algorithms.aggregators.factory import (
 )
 from fedtypes.algorithms.aggregators.means import SumFactory
 from fedtypes.algorithms.arguments import integer_in, number_in
+from fedtypes.algorithms.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.algorithms.placement import first_key, measured, next_key
 
 _SIDE = 32  # A rotation mixes blocks of 32 × 32 entries.
@@ -115,6 +116,11 @@ class HadamardTransformFactory(UnweightedAggregationFactory):
     )
     seed: int = attrs.field(default=0, validator=integer_in(), kw_only=True)
 
+    @property
+    def mechanism(self) -> PrivacyMechanism | None:
+        """That of `inner`, since the rotation does not depend on the data."""
+        return mechanism_of(self.inner)
+
     def create(self, value_type: Any) -> ft.AggregationProcess:
         value_type = to_value_type(value_type)
 
@@ -138,7 +144,7 @@ class HadamardTransformFactory(UnweightedAggregationFactory):
         def first_state() -> Any:
             return {"key": first_key(self.seed, "hadamard"), "inner_agg": inner.initialize()}
 
-        return Aggregator(first_state, next_fn, value_type)
+        return Aggregator(first_state, next_fn, value_type, mechanism=self.mechanism)
 
 
 def _rotate(x: Any, key: Any) -> Any:

@@ -31,14 +31,16 @@ class SumFactory(UnweightedAggregationFactory):
         return Aggregator(tuple, next_fn, to_value_type(value_type, "iuf"))
 
 
-def _check_sum(_: Any, field: Any, factory: Any) -> None:
-    check_unweighted(field.name, factory)
+def _to_sum(factory: Any) -> Any:
+    factory = SumFactory() if factory is None else factory
+    check_unweighted("sum_factory", factory)
     if mechanism_of(factory):
         message = "a differentially private aggregator cannot be a part of a mean"
         hint = (
             "use it alone: it is already a mean, and a weight or a count without noise would break its bound"
         )
         raise FedtypesTypeError(message, Code.PRIVACY, hint=hint)
+    return factory
 
 
 @attrs.frozen
@@ -49,17 +51,12 @@ class MeanFactory(WeightedAggregationFactory):
     or 0 with `no_nan_division`.
     """
 
-    value_sum_factory: Any = attrs.field(
-        default=None, converter=attrs.converters.default_if_none(SumFactory()), validator=_check_sum
-    )
-    weight_sum_factory: Any = attrs.field(
-        default=None, converter=attrs.converters.default_if_none(SumFactory()), validator=_check_sum
-    )
+    value_sum_factory: Any = attrs.field(default=None, converter=_to_sum)
+    weight_sum_factory: Any = attrs.field(default=None, converter=_to_sum)
     no_nan_division: bool = False
 
     def create(self, value_type: Any, weight_type: Any) -> ft.AggregationProcess:
         value_type = to_value_type(value_type)
-        # Half floats would overflow once weighted, so they are summed as float32.
         weigh = ft.numpy_computation(_weigh, value_type, to_weight_type(weight_type))
         sums = (
             self.value_sum_factory.create(weigh.type_signature.result),
@@ -85,12 +82,8 @@ class MeanFactory(WeightedAggregationFactory):
 class UnweightedMeanFactory(UnweightedAggregationFactory):
     """`Σ value / n`, each sum by a factory of its own. It is NaN without clients."""
 
-    value_sum_factory: Any = attrs.field(
-        default=None, converter=attrs.converters.default_if_none(SumFactory()), validator=_check_sum
-    )
-    count_sum_factory: Any = attrs.field(
-        default=None, converter=attrs.converters.default_if_none(SumFactory()), validator=_check_sum
-    )
+    value_sum_factory: Any = attrs.field(default=None, converter=_to_sum)
+    count_sum_factory: Any = attrs.field(default=None, converter=_to_sum)
 
     def create(self, value_type: Any) -> ft.AggregationProcess:
         mean = MeanFactory(self.value_sum_factory, self.count_sum_factory).create(value_type, np.int32)
@@ -103,6 +96,7 @@ class UnweightedMeanFactory(UnweightedAggregationFactory):
 
 
 def _weigh(value: Any, weight: Any) -> Any:
+    # Half floats would overflow once weighted, so they are summed as float32.
     wide = ft.tree_map(lambda x: x.astype(np.promote_types(x.dtype, np.float32)), value)
     return trees.zero_unless(weight != 0, trees.scale(wide, weight))
 
