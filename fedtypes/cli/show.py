@@ -9,8 +9,8 @@ examples:
 import argparse
 import os
 from pathlib import Path
-from typing import Any
 
+from fedtypes.cli.check.discovery import definitions_in
 from fedtypes.cli.sources import find_sources, import_source, importable
 from fedtypes.core.analysis import analyze_flow, analyze_traffic
 from fedtypes.core.analysis.diagram import to_mermaid
@@ -70,32 +70,26 @@ def _find(target: str) -> Computation:
     if not place or not name:
         hint = "write it as `my_module:process` or `my_file.py:process`"
         raise FedtypesValueError(f"{target!r} is no saved file, and names no computation", hint=hint)
-    value = _import(place)
-    for part in name.split("."):
-        if not hasattr(value, part):
-            hint = suggestion(part, dir(value))
-            raise FedtypesValueError(f"{place} has no `{name}`", Code.FIELD, hint=hint)
-        value = getattr(value, part)
-    computation = getattr(value, "next", value)
-    if not isinstance(computation, Computation):
-        raise FedtypesValueError(
-            f"`{name}` is neither a computation with types nor a process: it is {value!r}"
-        )
+    known = _computations_in(place)
+    if (computation := known.get(name) or known.get(f"{name}.next")) is None:
+        hint = suggestion(name, known) or f"it has {', '.join(known) or 'none'}"
+        raise FedtypesValueError(f"{place} has no computation with types named `{name}`", hint=hint)
     return computation
 
 
-def _import(place: str) -> Any:
-    """The module, or for a package its `__init__.py`."""
+def _computations_in(place: str) -> dict[str, Computation]:
+    """Those of a module, under the names that `fedtypes check` gives them."""
     sources = find_sources(place)
     packages = [source for source in sources if source.path.name == "__init__.py"]
     if len(sources) != 1 and not packages:
         raise FedtypesValueError(f"{place} is a folder, and no module", Code.IMPORT)
-    source = min(packages or sources, key=lambda source: len(source.path.parts))
+    source = (packages or sources)[0]
     try:
         with importable(source.root):
-            return import_source(source)
+            found = {each.name: each.computation for each in definitions_in(source, import_source(source))}
     except FedtypesError:
         raise
     except (Exception, SystemExit) as error:
         message = f"cannot import {place}: {type(error).__name__}: {error}"
         raise FedtypesValueError(message, Code.IMPORT, span=raising_span(error)) from None
+    return {name: each for name, each in found.items() if isinstance(each, Computation)}

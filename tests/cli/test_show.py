@@ -16,6 +16,7 @@ def step(state, values):
     return ft.federated_mean(values)
 
 process = ft.IterativeProcess(ft.federated_computation(lambda: ft.federated_value(0.0, ft.SERVER)), step)
+by_name = {"mean": process}
 """
 
 
@@ -29,7 +30,7 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "target", ["averaging:step", "averaging.py:process", "shown:process.next", "shown.inner:step"]
+    "target", ["averaging:step", "averaging.py:process", "shown:process.next", "shown.inner:by_name[mean]"]
 )
 def test_it_prints_the_signature_the_traffic_the_flow_and_the_graph(target, capsys):
     assert main(["show", target]) == 0
@@ -59,7 +60,7 @@ def test_it_opens_a_saved_file(capsys):
         ("averaging.py", "names no computation"),
         ("missing:step", "no Python file, folder or module named 'missing'"),
         ("averaging:stpe", "did you mean 'step'"),
-        ("averaging:ft", "neither a computation"),
+        ("averaging:ft", "it has step, process.initialize"),
         ("broken:step", "broken.py:2"),
     ],
 )
