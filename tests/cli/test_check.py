@@ -249,7 +249,7 @@ def test_an_installed_module(report, monkeypatch):
         (["algo.py", "--lock", "notes.txt"], "not valid TOML"),
         (["algo.py", "--lock", "future.lock", "--update"], "its version is 2"),
         (["algo.py", "--lock", "damaged.lock"], "is damaged"),
-        (["algo.py", "--lock", "no/folder.lock", "--update"], "cannot write"),
+        (["algo.py", "--lock", "notes.txt/api.lock", "--update"], "cannot write"),
     ],
 )
 def test_misuse(check, args, message):

@@ -9,9 +9,11 @@ from typing import Any
 import attrs
 
 from fedtypes.cli.check.discovery import Definition
+from fedtypes.cli.check.report import shortened
 from fedtypes.core.analysis import Rules
 from fedtypes.core.containers import suggestion
 from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError
+from fedtypes.core.files import accessing
 
 Table = Mapping[str, Any]
 
@@ -48,16 +50,16 @@ def find_config(folder: Path) -> Config:
                 try:
                     return _config(place, tools["fedtypes"])
                 except FedtypesError as error:
-                    error.message = f"{file}: [tool.fedtypes]: {error.message}"
+                    error.message = f"{shortened(str(file))}: [tool.fedtypes]: {error.message}"
                     raise
     return Config(folder)
 
 
 def read_toml(file: Path, code: Code) -> dict[str, Any]:
+    with accessing(file, "read"):
+        content = file.read_bytes()
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise FedtypesValueError(f"cannot read {file}: {error.strerror}", Code.STORAGE) from None
+        return tomllib.loads(content.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise FedtypesValueError(f"{file} is not valid TOML: {error}", code) from None
 

@@ -10,6 +10,7 @@ from fedtypes.cli.check.config import read_toml
 from fedtypes.cli.check.discovery import Definition
 from fedtypes.cli.sources import Source
 from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError
+from fedtypes.core.files import write_atomically
 from fedtypes.core.spans import Span
 from fedtypes.core.types import Type, parse_type
 from fedtypes.core.types.relations import Difference, differences, listed
@@ -53,10 +54,7 @@ class Lock:
         for file, table in sorted(self.signatures.items()):
             lines += ["", f"[{_quoted(file)}]"]
             lines += [f"{_quoted(name)} = {_quoted(str(table[name]))}" for name in sorted(table)]
-        try:
-            self.path.write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")
-        except OSError as error:
-            raise FedtypesValueError(f"cannot write {self.path}: {error.strerror}", Code.STORAGE) from None
+        write_atomically(self.path, "".join(f"{line}\n" for line in lines).encode())
 
     def updated(self, definitions: Sequence[Definition], sources: Sequence[Source]) -> "Lock":
         """The lock for these definitions. Files that were not checked keep their entries while they exist."""

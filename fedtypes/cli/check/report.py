@@ -45,13 +45,13 @@ def merged(findings: Iterable[FedtypesError]) -> list[FedtypesError]:
     return list(faults.values())
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     """`text` with the paths in it starting from the current folder."""
     return re.sub(rf"(?<![\w.]){re.escape(os.getcwd() + os.sep)}", "", text)
 
 
 def _text(report: Report) -> str:
-    return "\n\n".join([*(_shortened(str(finding)) for finding in report.findings), report.summary])
+    return "\n\n".join([*(shortened(str(finding)) for finding in report.findings), report.summary])
 
 
 def _finding_record(finding: FedtypesError) -> dict[str, Any]:
@@ -59,11 +59,11 @@ def _finding_record(finding: FedtypesError) -> dict[str, Any]:
     columns = span and span.columns
     return {
         "code": finding.code.value,
-        "file": span and _shortened(span.file),
+        "file": span and shortened(span.file),
         "line": span and span.line,
         "column": columns[0] + 1 if columns else None,
-        "message": _shortened(finding.message),
-        "details": list(map(_shortened, finding.details)),
+        "message": shortened(finding.message),
+        "details": list(map(shortened, finding.details)),
         "hint": finding.hint,
     }
 
@@ -73,7 +73,7 @@ def _definition_record(definition: Definition) -> dict[str, Any]:
     traffic = analyze_traffic(computation) if isinstance(computation, Computation) else None
     counts = ("download", "upload", "per_neighbor", "round_trips")
     return {
-        "file": _shortened(str(definition.source.path)),
+        "file": shortened(str(definition.source.path)),
         "name": definition.name,
         "signature": str(computation.type_signature),
         "traffic": traffic and {name: getattr(traffic, name) for name in counts},

@@ -15,7 +15,9 @@ from tests import corpus
 DTYPES = ["bool", "str", "int8", "uint16", "int32", "int64", "float16", "float32", "float64"]
 
 
-def types(dtypes=DTYPES, sizes=st.integers(0, 2**63 - 1), names=st.text(min_size=1, max_size=4)):
+def types():
+    sizes, names = st.integers(0, 2**63 - 1), st.text(min_size=1, max_size=4)
+
     def structs(members):
         fields = st.lists(
             st.tuples(st.none() | names, members), max_size=3, unique_by=lambda f: f[0] or id(f)
@@ -23,7 +25,7 @@ def types(dtypes=DTYPES, sizes=st.integers(0, 2**63 - 1), names=st.text(min_size
         return fields.map(ft.StructType)
 
     shapes = st.none() | st.lists(st.none() | sizes, max_size=2)
-    tensors = st.builds(ft.TensorType, st.sampled_from(dtypes), shapes)
+    tensors = st.builds(ft.TensorType, st.sampled_from(DTYPES), shapes)
     elements = st.recursive(tensors, structs, max_leaves=3)
     local = st.recursive(elements | elements.map(ft.SequenceType), structs, max_leaves=2)
     placed = local.map(ft.type_at_server) | st.builds(ft.type_at_clients, local, st.booleans())
