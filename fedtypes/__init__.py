@@ -63,7 +63,8 @@ from fedtypes.core.types import (
 )
 
 if TYPE_CHECKING:
-    from fedtypes.runtime import LocalExecutor
+    from fedtypes import algorithms, learning, program, simulation, testing
+    from fedtypes.runtime import LocalExecutor, Mesh, profile
 
 __version__ = "0.1.0"
 
@@ -81,10 +82,12 @@ __all__ = [
     "LocalExecutor",
     "MeasuredProcess",
     "MeasuredProcessOutput",
+    "Mesh",
     "SequenceType",
     "StructType",
     "TensorType",
     "Type",
+    "algorithms",
     "analyze_flow",
     "analyze_traffic",
     "chain_measured_processes",
@@ -110,16 +113,21 @@ __all__ = [
     "federated_zip",
     "grad",
     "jax_computation",
+    "learning",
     "load",
     "numba_computation",
     "numpy_computation",
     "ops",
     "parse_type",
+    "profile",
+    "program",
     "python_computation",
     "save",
     "sequence_map",
     "sequence_reduce",
     "sequence_sum",
+    "simulation",
+    "testing",
     "to_type",
     "tree_leaves",
     "tree_map",
@@ -141,6 +149,10 @@ def __getattr__(name: str) -> Any:
     if name in _RUNTIME_NAMES:
         return getattr(importlib.import_module("fedtypes.runtime"), name)
     raise AttributeError(f"module 'fedtypes' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 set_default_executor(lambda: importlib.import_module("fedtypes.runtime.executor").default_executor())
