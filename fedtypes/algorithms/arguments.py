@@ -4,7 +4,8 @@ import math
 import numbers
 from typing import Any
 
-from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.learning import validation
 
 
 def check_instance(name: str, value: Any, kind: type, hint: str | None = None) -> None:
@@ -22,21 +23,16 @@ def check_optimizer(name: str, value: Any) -> None:
 
 def check_number(name: str, value: Any, interval: str = "(-inf, inf)") -> None:
     """Raises unless `value` is a real number in an interval such as `"[0, 1)"`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise FedtypesTypeError(f"`{name}` must be a number, found {value!r}")
     low, high = map(float, interval[1:-1].split(","))
     closed_ends = [end for end, bracket in ((low, interval[0]), (high, interval[-1])) if bracket in "[]"]
-    if not (low < float(value) < high or value in closed_ends):
-        raise FedtypesValueError(f"`{name}` must be in {interval}, found {value}")
+    wanted = f"a number in {interval}"
+    validation.check_number(f"`{name}`", value, wanted, lambda x: low < x < high or x in closed_ends)
 
 
 def check_integer(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
     """Raises unless `value` is an integer from `least` to `most`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise FedtypesTypeError(f"`{name}` must be an integer, found {value!r}")
-    if not least <= int(value) <= most:
-        limit = f"at least {least}" if int(value) < least else f"at most {most}"
-        raise FedtypesValueError(f"`{name}` must be {limit}, found {value}")
+    wanted = "an integer" + f" from {least}" * math.isfinite(least) + f" up to {most}" * math.isfinite(most)
+    validation.check_number(f"`{name}`", value, wanted, lambda n: least <= n <= most, numbers.Integral)
 
 
 def number_in(interval: str) -> Any:
