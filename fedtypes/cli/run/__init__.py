@@ -21,6 +21,7 @@ from fedtypes.cli.run.config import anchor_paths, resolve_config
 from fedtypes.cli.run.job import run_job
 from fedtypes.cli.run.overrides import combinations, parse_set, with_settings
 from fedtypes.cli.run.toml import read_toml
+from fedtypes.cli.sources import importable
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.extras import require
 
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path = args.config or _DEMO
     given = with_settings(anchor_paths(read_toml(path), path.parent), list(map(parse_set, args.set)))
-    with _importing_from([Path.cwd()] + [path.parent] * bool(args.config)), _plain_warnings():
+    with importable(path.absolute().parent if args.config else Path.cwd()), _plain_warnings():
         # All are checked before any runs.
         configs = {
             name: resolve_config(anchor_paths(with_settings(given, settings), Path.cwd()))
@@ -86,17 +87,6 @@ def _executor(devices: int | None, scheduler: str | None) -> Iterator[None]:
         ) from error
     with client, ft.DaskExecutor(client):
         yield
-
-
-@contextlib.contextmanager
-def _importing_from(folders: list[Path]) -> Iterator[None]:
-    """Lets `module:name` find the user's modules. The last folder comes first."""
-    before = list(sys.path)
-    sys.path[:0] = [str(folder.absolute()) for folder in reversed(folders)]
-    try:
-        yield
-    finally:
-        sys.path[:] = before
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from os import PathLike
 from typing import Any
 
+from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
 from fedtypes.program.checks import check_path
 from fedtypes.program.tensor_files import read_tensors, write_tensors
@@ -15,4 +16,7 @@ def save_weights(path: str | PathLike[str], model: Model, weights: ModelWeights)
 
 def load_weights(path: str | PathLike[str], model: Model) -> Any:
     """The `ModelWeights` in a file that `save_weights` or `fedtypes run` wrote."""
-    return model.weights_from_names(read_tensors(check_path("path", path))[0])
+    file = check_path("path", path)
+    if not file.is_file():
+        raise FedtypesValueError(f"there is no file {file}", Code.STORAGE)
+    return model.weights_from_names(read_tensors(file)[0])

@@ -1,7 +1,6 @@
 import codecs
 import json
 import re
-import sys
 import tomllib
 from pathlib import Path
 
@@ -151,8 +150,7 @@ def test_a_file_that_is_missing_or_no_toml(shell):
     assert "no [data] section" in shell.fails("run", "empty.toml")
 
 
-def test_the_users_own_data_model_and_algorithm(shell, monkeypatch):
-    monkeypatch.delitem(sys.modules, "mine", raising=False)
+def test_the_users_own_data_model_and_algorithm(shell):
     Path("project").mkdir()
     Path("project/mine.py").write_text(
         "import numpy as np, fedtypes as ft\n"

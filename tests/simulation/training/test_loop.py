@@ -251,6 +251,8 @@ def test_weights_export_by_name(tmp_path):
         safetensors.numpy.load_file(path), dict(zip(["dense/kernel", "dense/bias"], weights.trainable))
     )
     assert_same(load_weights(path, MODEL), weights)
+    with pytest.raises(ValueError, match="there is no file"):
+        load_weights(tmp_path / "missing", MODEL)
 
 
 @pytest.mark.parametrize(
