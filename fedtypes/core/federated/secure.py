@@ -64,7 +64,7 @@ class _SecureSum:
         return wide
 
     def bounds_for(self, member: Type, bound: Any) -> Any:
-        """A bound for each leaf of `member`. One number serves for all the leaves below it."""
+        """A bound for each leaf of `member`, from one number for all or a struct of them."""
         outline = map_type(lambda leaf: leaf, member)
         if fields_of(bound) is None:
             bound = self.checked(bound)

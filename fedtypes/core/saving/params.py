@@ -77,7 +77,7 @@ FUNCTIONS = frozenset({"accumulate", "body", "condition", "if_false", "if_true",
 CODECS: dict[str, Codec] = {
     **dict.fromkeys(["axis", "batch", "carries", "sliced", "summed", "values"], _COUNT),
     **dict.fromkeys(["add", "drop_remainder", "reverse", "secure", "wrap"], _FLAG),
-    **dict.fromkeys(["kind", "message"], _TEXT),
+    **dict.fromkeys(["kind", "message", "text"], _TEXT),
     **dict.fromkeys(["length", "size"], _SIZE),
     **dict.fromkeys(["sizes", "starts"], _SIZES),
     **dict.fromkeys(["axes", "order"], _tuple_of(_COUNT)),

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -139,3 +141,47 @@ def test_a_senseless_bound_is_refused_as_soon_as_it_is_known(backend):
     late = ft.federated_computation(ft.federated_secure_sum, "{int32}@CLIENTS", "int32")
     with pytest.raises(ValueError, match="at least 0"):
         late([1], -1)
+
+
+def test_aggregate_takes_strings_and_sequences(backend):
+    @ft.federated_computation("{str}@CLIENTS", "{float32*}@CLIENTS")
+    def total_of_french(languages, readings):
+        def accumulate(total, client):
+            return total + np.where(client[0] == "fr", ft.sequence_sum(client[1]), 0)
+
+        return ft.federated_aggregate((languages, readings), 0.0, accumulate, np.add, lambda total: total)
+
+    assert total_of_french(["fr", "de", "fr"] * 30, [[1.0, 2.0], [50.0], []] * 30) == 90
+
+
+def test_aggregate_gives_the_same_bits_on_any_number_of_devices():
+    total = at_clients(lambda x: ft.federated_aggregate(x, 0.0, np.add, np.add, lambda s: s), "float32")
+    values = np.random.default_rng(0).lognormal(0, 4, 3001).astype(np.float32)
+    found = set()
+    for devices in (1, 2, 8):
+        with ft.LocalExecutor(devices=devices):
+            found.add(total(values))
+    (only,) = found
+    assert only == pytest.approx(values.sum(dtype=np.float64), rel=1e-5)
+
+
+def test_aggregate_streams():
+    def largest(counts):
+        wide = ft.federated_map(lambda n: ft.ops.full([50_000], n), counts)
+        return ft.federated_aggregate(wide, np.zeros(50_000, np.float32), np.maximum, np.maximum, np.min)
+
+    computation = at_clients(largest, "float32")
+    with ft.LocalExecutor(devices=2):
+        computation([1.0] * 100)
+        tracemalloc.start()
+        assert computation(np.arange(1000, dtype=np.float32)) == 999
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < 100 * 200_000  # A tenth of what all the clients' values take.
+
+
+def test_an_overflow_that_only_distant_clients_make_raises(backend):
+    values = np.zeros(3000, np.int64)
+    values[[0, -1]] = 2**62
+    with pytest.raises(ValueError, match="overflows int64"):
+        at_clients(ft.federated_sum, np.int64)(values)

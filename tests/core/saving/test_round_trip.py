@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 
 import fedtypes as ft
+from fedtypes.core.graph.builder import note
 from fedtypes.core.graph.nodes import OPS
 from fedtypes.core.saving.params import CODECS, FUNCTIONS
 from tests.core.federated.programs import arguments, bits, programs
@@ -85,6 +86,7 @@ def test_a_loaded_computation_keeps_its_name_and_can_be_called_while_tracing(rel
     @ft.numpy_computation("float32[?]")
     def halve(values):
         """Halves."""
+        note("a remark")
         ft.ops.debug_print("first {:.1f}", values[0])
         return values / 2
 
