@@ -60,8 +60,8 @@ def _roots_of(package: str) -> Iterator[Path]:
     yield Path.cwd()
     with contextlib.suppress(ValueError):
         if spec := importlib.util.find_spec(package):
-            places = spec.submodule_search_locations or [spec.origin] * spec.has_location
-            yield from (Path(str(place)).resolve().parent for place in places)
+            places = spec.submodule_search_locations or [str(spec.origin)] * spec.has_location
+            yield from (Path(place).resolve().parent for place in places)
 
 
 def _python_files(path: Path) -> list[Path]:

@@ -45,6 +45,9 @@ class Struct:
     def __len__(self) -> int:
         return len(self._values)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
     def __eq__(self, other: object) -> bool:
         """It equals any struct with the same fields, since it has no class of its own to insist on."""
         fields = fields_of(other)
@@ -77,7 +80,7 @@ def field_position(names: Sequence[Name], key: str | int) -> int:
 
 def fields_of(value: Any) -> Fields | None:
     """The names and values in a struct, or None if `value` is a leaf."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is np.ndarray:
         return None
     if kind is Struct:
@@ -108,16 +111,18 @@ def container_of(value: Any) -> type | None:
     return None if type(value) is Struct else type(value)
 
 
-def build(container: type | None, names: Sequence[Name], values: Sequence[Any]) -> Any:
-    """The inverse of `fields_of`."""
+def build(container: Any, names: Sequence[Name], values: Sequence[Any]) -> Any:
+    """The inverse of `fields_of`, given the class that `container_of` gives."""
     if container is None:
         return Struct(zip(names, values))
     if container is NoneType:
         return None
     if container is dict:
         return dict(zip(names, values))
+    if hasattr(container, "_fields") and issubclass(container, tuple):
+        return tuple.__new__(container, values)
     if issubclass(container, tuple | list):
-        return tuple.__new__(container, values) if hasattr(container, "_fields") else container(values)
+        return container(values)
     if declared_names(container) is not None:
         # Validators and converters expect real values, and these may be tracers or types.
         instance: Any = object.__new__(container)

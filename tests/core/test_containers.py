@@ -52,6 +52,7 @@ def test_a_struct_comes_back_as_the_class_that_went_in(make, backend):
 def test_a_struct_without_a_class_is_read_in_every_way():
     struct = ft.numpy_computation(lambda x: x, "<a=int32,b=int32>")({"b": 2, "a": 1})
     a, b = struct
+    assert "a" in struct and "c" not in struct
     assert (a, b) == (struct.a, struct["b"]) == (struct[0], struct[-1]) == (1, 2)
     assert struct == {"a": 1, "b": 2} and struct != {"a": 1, "c": 2} and struct[1:] == {"b": 2}
 

@@ -49,7 +49,7 @@ def definitions_in(source: Source, module: ModuleType) -> Iterator[Definition]:
 
 def _parts(value: Any, module: ModuleType) -> Iterable[tuple[str, Any]]:
     """What `value` holds, and the step to each. It runs no code of objects that are not processes."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, _OPAQUE):
         return ()
     if issubclass(kind, dict):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -164,6 +164,14 @@ class Dataset:
             raise FedtypesTypeError("an endless dataset has no length", Code.ENDLESS, hint=ENDLESS_HINT)
         stream = self._stream
         return sum(map(len, stream.pieces())) if stream.is_long else len(stream.finite())
+
+    def __array_function__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        hint = "work on its elements with `map` and `reduce`"
+        raise FedtypesTypeError(
+            f"NumPy takes arrays, and this is a dataset of {self._element_type}", hint=hint
+        )
+
+    __array_ufunc__ = __array_function__
 
     def __repr__(self) -> str:
         return f"Dataset({self.type_signature})"

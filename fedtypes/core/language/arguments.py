@@ -122,10 +122,11 @@ def is_ready(found: Type, expected: Type) -> bool:
 
 @memoize_by_identity
 def _columns(found: Type, expected: Type) -> list[tuple[int, TensorType, TensorType, str]] | None:
+    """For each expected column: which of those found serves, the type of that, its own type and its path."""
     order, given = column_order(expected, found), tensor_types(found)
     if order is None:
         return None
-    return [(i, given[i], *wanted) for i, *wanted in zip(order, tensor_types(expected), leaf_paths(expected))]
+    return [(i, given[i], t, path) for i, t, path in zip(order, tensor_types(expected), leaf_paths(expected))]
 
 
 def _conversion(found: Any, expected: Any, path: str) -> Callable[[streams.Finite], streams.Finite]:

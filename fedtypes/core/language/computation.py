@@ -204,7 +204,7 @@ def define(tracer: Tracer, args: Sequence[Any], returns: Any) -> Any:
     has_function = (
         bool(args) and args[0] is not POISON and callable(args[0]) and not isinstance(args[0], type)
     )
-    declared = attempt(lambda: (list(map(to_type, args[has_function:])), _result_type(returns)))
+    declared = attempt(functools.partial(_declared_types, args[has_function:], returns))
 
     def decorate(function: Callable[..., Any]) -> Any:
         with user_frames:
@@ -223,8 +223,10 @@ def define(tracer: Tracer, args: Sequence[Any], returns: Any) -> Any:
     return decorate(args[0]) if has_function else decorate
 
 
-def _result_type(returns: Any) -> Type | None:
-    return None if returns is None else to_type(returns)
+def _declared_types(specs: Sequence[Any], returns: Any) -> tuple[list[Type], Type | None]:
+    """A lone None declares no parameter, as it does in a `FunctionType`."""
+    types = [] if len(specs) == 1 and specs[0] is None else list(map(to_type, specs))
+    return types, None if returns is None else to_type(returns)
 
 
 def federated_computation(*args: Any, returns: Any = None) -> Any:

@@ -56,7 +56,7 @@ def _type_of(value: Any, depth: int) -> Type:
     if isinstance(signature := getattr(value, "type_signature", None), Type):
         return signature
     if hasattr(value, "__array__"):
-        return type_of(to_numpy(value))
+        return _type_of(to_numpy(value), depth)
     hint = "call it" if callable(value) else "make it a list" if isinstance(value, Iterable) else None
     raise FedtypesTypeError(
         f"{describe(value)} has no type: it is no array, dataset or struct of them", hint=hint
@@ -233,7 +233,12 @@ class LoopState:
     def next(self, value: Any, params: Sequence[Var]) -> list[Var]:
         if self.initial:
             check_returned(value, None)
-        return match_shapes(to_vars(value, self.type, "a loop's state must keep its type and shape"), params)
+        try:
+            variables = to_vars(value, self.type, "a loop's state must keep its type and shape")
+        except FedtypesTypeError as error:
+            error.hint = "start from a state of the type that the step gives, or convert what the step gives"
+            raise
+        return match_shapes(variables, params)
 
 
 def match_shapes(variables: Sequence[Var], like: Sequence[Var]) -> list[Var]:

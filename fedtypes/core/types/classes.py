@@ -94,7 +94,7 @@ def _to_type(spec: Any) -> Type:
     return to_type(spec)
 
 
-@attrs.frozen(repr=False, init=False, eq=False)
+@attrs.frozen(repr=False, eq=False)
 class Type:
     """The type of a value or of a computation."""
 
@@ -154,6 +154,8 @@ class TensorType(Type):
     shape: tuple[int | None, ...] | None
 
     def __init__(self, dtype: Any, shape: Iterable[int | None] | None = ()) -> None:
+        if isinstance(dtype, Type):
+            raise invalid(f"{dtype} is a type, and not a dtype", "give its `dtype`")
         python = _PYTHON_DTYPES.get(dtype) if isinstance(dtype, type) else None
         self.__attrs_init__(to_dtype(dtype) if python is None else python, _to_shape(shape))
 
@@ -187,6 +189,8 @@ class StructType(Type):
     def __init__(self, elements: Iterable[Any], container: type | None = None) -> None:
         if not isinstance(elements, Iterable) or isinstance(elements, str):
             raise invalid(f"a struct type takes a list of fields, found {elements!r}")
+        if not isinstance(container, type | None):
+            raise invalid(f"the container of a struct must be a class, found {container!r}")
         specs = elements.items() if isinstance(elements, Mapping | StructType) else elements
         fields = [_to_field(spec) for spec in specs]
         names, types = tuple(name for name, _ in fields), tuple(type_ for _, type_ in fields)
@@ -224,6 +228,9 @@ class StructType(Type):
 
     def __len__(self) -> int:
         return len(self._types)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
 
     def __str__(self) -> str:
         from fedtypes.core.types.notation import quote_name

@@ -210,6 +210,8 @@ def test_a_dataset_pickles():
         (lambda d: ft.Dataset.from_tensor_slices(np.ones(2, complex)), "not supported"),
         (lambda d: ft.Dataset.range(0, 5, 0), "cannot be 0"),
         (lambda d: ft.Dataset([1, 2]), "from_tensor_slices"),
+        (lambda d: np.sum(d), "this is a dataset of int64"),
+        (lambda d: np.exp(d), "this is a dataset of int64"),
         (lambda d: d.batch(0), "at least 1"),
         (lambda d: d.batch(2.0), "one integer"),
         (lambda d: d.take(-1), "at least 0"),

@@ -28,7 +28,7 @@ def subtract(a, b):
         (ft.numpy_computation(returns="float64[?]")(lambda: [1, 2]), "( -> float64[?])"),
         (ft.numpy_computation(lambda x: x.sum() / x.shape[0], "float32[?]"), "(float32[?] -> float32)"),
         (ft.numpy_computation(lambda x: x.shape[0], "bool[?]"), "(bool[?] -> int32)"),
-        (ft.federated_computation(lambda: ()), "( -> <>)"),
+        (ft.federated_computation(lambda: (), None), "( -> <>)"),
         (
             ft.federated_computation(lambda x: (x, x), "int32@CLIENTS", returns="{<int32,int32>}@CLIENTS"),
             "(int32@CLIENTS -> {<int32,int32>}@CLIENTS)",

@@ -222,6 +222,8 @@ def test_shorthands(spec, text):
         (lambda: ft.TensorType(np.int32, 3), "not a shape"),
         (lambda: ft.TensorType(np.int32, [-1]), "write None"),
         (lambda: ft.StructType([("a", np.int32), ("a", np.int32)]), "two fields named 'a'"),
+        (lambda: ft.TensorType(ft.parse_type("int32[2]")), "not a dtype"),
+        (lambda: ft.StructType([np.int32], "tuple"), "must be a class"),
         (lambda: ft.StructType(np.int32), "list of fields"),
         (lambda: ft.FederatedType(np.int32, "SERVER"), "use ft.SERVER"),
         (lambda: ft.type_at_server("int32@SERVER"), "cannot hold placed values"),
@@ -249,7 +251,7 @@ def test_struct_types_index_and_unpack():
     struct = ft.parse_type("<model=float32,bool>")
     model, flag = struct
     assert struct.model == struct["model"] == struct[0] == model == ft.TensorType(np.float32)
-    assert struct[-1] == flag and str(struct[1:]) == "<bool>" and len(struct) == 2
+    assert struct[-1] == flag and str(struct[1:]) == "<bool>" and len(struct) == 2 and "model" in struct
     with pytest.raises(AttributeError, match="did you mean 'model'"):
         _ = struct.modle
     with pytest.raises(IndexError):
