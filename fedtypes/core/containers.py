@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 
 from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
+from fedtypes.core.memo import memoize_by_identity
 
 T = TypeVar("T")
 Name = str | None
@@ -64,11 +65,16 @@ def suggestion(word: str, known: Iterable[str]) -> str | None:
     return f"did you mean {close[0]!r}?" if close else None
 
 
+@memoize_by_identity
+def _positions(names: tuple[Name, ...]) -> dict[Name, int]:
+    return {name: position for position, name in enumerate(names)}
+
+
 def field_position(names: Sequence[Name], key: str | int) -> int:
     """The position of the field that has the name or index `key`."""
     if isinstance(key, str):
-        if key in names:
-            return names.index(key)
+        if (position := _positions(tuple(names)).get(key)) is not None:
+            return position
         known = [name for name in names if name]
         hint = suggestion(key, known) or f"its named fields are {known}"
         raise FieldError(f"the struct has no field {key!r}", hint=hint)

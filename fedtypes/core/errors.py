@@ -1,10 +1,9 @@
 """The errors that fedtypes raises on purpose."""
 
-import contextlib
 import enum
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import TracebackType
 
 from fedtypes.core.spans import Span, is_library, raising_span, traceback_entries, user_span
@@ -65,6 +64,7 @@ class FedtypesError(Exception):
         self.details = tuple(details)
         self.span = span or user_span()
         self.client: int | None = None
+        self._is_claimed = False
 
     def __str__(self) -> str:
         client = "" if self.client is None else f"client {self.client}: "
@@ -115,21 +115,10 @@ def from_client(error: Exception, position: int) -> FedtypesError:
     return error
 
 
-@contextlib.contextmanager
-def raised_at(span: Span | None) -> Iterator[None]:
-    """Points errors at the line that defined the running node, and not at the one that called."""
-    try:
-        yield
-    except FedtypesError as error:
-        relocate(error, span)
-        raise
-
-
 def relocate(error: FedtypesError, span: Span | None) -> None:
-    """Moves `error` to `span`, unless an inner node has claimed it."""
-    if span is not None and not error.__dict__.get("_claimed"):
-        error.span = span
-        error.__dict__["_claimed"] = True
+    """Points `error` at the line that defined a running node, unless an inner node has claimed it."""
+    if span is not None and not error._is_claimed:
+        error.span, error._is_claimed = span, True
 
 
 class _UserFrames:

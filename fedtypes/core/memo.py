@@ -1,4 +1,4 @@
-"""A cache for functions of types, whose `==` ignores the classes that results must keep."""
+"""A cache for functions of types, whose `==` is slow and ignores the classes that results must keep."""
 
 import functools
 from collections.abc import Callable
@@ -8,17 +8,20 @@ T = TypeVar("T")
 _CAPACITY = 256
 
 
-def memoize_by_identity(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
-    known: dict[tuple[int, int], tuple[T, Any, Any]] = {}
+def memoize_by_identity(function: Callable[..., T]) -> Callable[..., T]:
+    """Remembers the results of `function` for the very same arguments, which must be immutable."""
+    known: dict[tuple[int, ...], tuple[T, Any]] = {}
 
     @functools.wraps(function)
-    def lookup(first: Any, second: Any) -> T:
-        entry = known.get((id(first), id(second)))
-        if entry is None:
+    def lookup(*args: Any) -> T:
+        key = tuple(map(id, args))
+        if (entry := known.get(key)) is None:
             if len(known) >= _CAPACITY:
                 known.clear()
-            # Holding the arguments keeps their ids from being used again.
-            entry = known[id(first), id(second)] = (function(first, second), first, second)
+            entry = known[key] = (
+                function(*args),
+                args,
+            )  # Holding them keeps their ids from being used again.
         return entry[0]
 
     return lookup

@@ -159,6 +159,7 @@ def test_definitions_raise_again_after_a_check(check):
     ("text", "message"),
     [
         ("def f(:  # wrong", "SyntaxError"),
+        ("raise GeneratorExit  # wrong", "GeneratorExit"),
         ("raise SystemExit(0)  # wrong", "SystemExit"),
         ("from nowhere import *  # wrong\nfrom_there()", "nowhere"),
     ],

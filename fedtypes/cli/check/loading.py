@@ -73,7 +73,9 @@ def _guard(record: Record, namespace: dict[str, Any], names: Sequence[str], span
     before = [namespace.get(name, POISON) for name in names]
     try:
         yield
-    except (Exception, SystemExit, Poisoned) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         if not isinstance(error, Poisoned):
             record.failures.append(Failure(error, names[0] if len(names) == 1 else None, span))
         namespace.update(
