@@ -57,17 +57,10 @@ def build_client_work(
     A client whose result is not finite gives zeros with weight 0, keeps its old state, and counts in no
     metric but `non_finite_clients`.
     """
-    check_instance("model", model, Model)
-    check_instance("rule", rule, ClientRule)
+    client = Client.of(model, rule, client_weighting, non_trainable, local_weights)
     check_integer("seed", seed)
-    if non_trainable not in ("average", "frozen"):
-        raise FedtypesValueError(f'`non_trainable` must be "average" or "frozen", found {non_trainable!r}')
     metrics_aggregator = SumFactory() if metrics_aggregator is None else metrics_aggregator
     check_unweighted("metrics_aggregator", metrics_aggregator)
-    weighting = client_weighting if callable(client_weighting) else ClientWeighting(client_weighting)
-    client = _Client(
-        model, rule, weighting, non_trainable == "average", LocalWeights.select(model, local_weights)
-    )
 
     weights_type, data_type = weights_type_from_model(model), ft.SequenceType(model.input_type)
     rule_state = ft.numpy_computation(lambda: rule.initial_server_state(model))
@@ -79,15 +72,6 @@ def build_client_work(
     )
     sums_type = work.type_signature.result[1]
     summer = metrics_aggregator.create(sums_type)
-
-    def conclude(rule_state: Any, sums: Any, weights: Any) -> Any:
-        new_state, more = rule.conclude(model, rule_state, sums["report"], weights)
-        metrics = {
-            **model.finalize_metrics(sums["metrics"]),
-            "non_finite_clients": sums["non_finite"],
-            **more,
-        }
-        return trees.select(sums["metrics"]["num_examples"] > 0, new_state, rule_state), metrics
 
     def client_work(
         state: Any,
@@ -102,7 +86,7 @@ def build_client_work(
         kept = ft.federated_value((), ft.CLIENTS) if client_states is None else client_states
         result, sums = ft.federated_map(work, (weights, client_data, ft.federated_split_key(now), sent, kept))
         summed = summer.next(state.metrics_aggregator, sums)
-        rule_state, metrics = ft.federated_map(conclude, (state.rule, summed.result, server_weights))
+        rule_state, metrics = ft.federated_map(client.conclude, (state.rule, summed.result, server_weights))
         return measured(ClientWorkState(rule_state, key, summed.state), result, metrics)
 
     initialize = initializer(
@@ -123,14 +107,33 @@ def build_client_work(
 
 
 @attrs.frozen
-class _Client:
-    """All that happens on one client."""
+class Client:
+    """A rule with its options: all that happens on one client, and what the server makes of the sums."""
 
     model: Model
     rule: ClientRule
     weighting: Weighting
     averages_non_trainable: bool
     local: LocalWeights
+
+    @staticmethod
+    def of(
+        model: Model,
+        rule: ClientRule,
+        client_weighting: Weighting,
+        non_trainable: str,
+        local_weights: Iterable[str] = (),
+    ) -> "Client":
+        """From the arguments of `build_client_work`, which it checks."""
+        check_instance("model", model, Model)
+        check_instance("rule", rule, ClientRule)
+        if non_trainable not in ("average", "frozen"):
+            raise FedtypesValueError(
+                f'`non_trainable` must be "average" or "frozen", found {non_trainable!r}'
+            )
+        weighting = client_weighting if callable(client_weighting) else ClientWeighting(client_weighting)
+        local = LocalWeights.select(model, local_weights)
+        return Client(model, rule, weighting, non_trainable == "average", local)
 
     def initializer(self) -> Any:
         """The computation that gives a new client's state, or None."""
@@ -159,12 +162,22 @@ class _Client:
         weight = self._weight(done)
 
         has_data = done.metrics["num_examples"] > 0
-        is_sound = trees.all_finite((update, fall, done.report, weight)) & (weight >= 0)
+        is_sound = trees.all_finite((update, fall, done.report, weight, new_state)) & (weight >= 0)
         counts = has_data & is_sound
         result = trees.zero_unless(counts, ClientResult(shared.trainable, weight, shared.non_trainable))
         result = result._replace(client_state=trees.select(counts, new_state, client_state))
         sums = trees.zero_unless(counts, {"metrics": done.metrics, "report": done.report})
         return result, {**sums, "non_finite": (has_data & ~is_sound).astype(np.int32)}
+
+    def conclude(self, rule_state: Any, sums: Any, weights: Any) -> Any:
+        """The rule's next state and the round's metrics, from the total of what `work` gave to add up."""
+        new_state, more = self.rule.conclude(self.model, rule_state, sums["report"], weights)
+        metrics = {
+            **self.model.finalize_metrics(sums["metrics"]),
+            "non_finite_clients": sums["non_finite"],
+            **more,
+        }
+        return trees.select(sums["metrics"]["num_examples"] > 0, new_state, rule_state), metrics
 
     def _non_trainable_update(self, old: Any, new: Any) -> Any:
         if not self.averages_non_trainable or old.dtype.kind not in "iuf":

@@ -112,10 +112,10 @@ class _Parts:
         new_weights = final.result
         if self._averages_non_trainable():
             average = ft.federated_mean(non_trainable_update, weight)
-            new_weights = ft.federated_map(_move_non_trainable, (new_weights, average))
+            new_weights = ft.federated_map(move_non_trainable, (new_weights, average))
         has_weight = at_server(True) if mechanism_of(self.aggregator) else _anyone_has(weight)
         (weights, finalizer_state), verdict = ft.federated_map(
-            _accept, ((weights, state.finalizer), (new_weights, final.state), mean.result, has_weight)
+            accept_step, ((weights, state.finalizer), (new_weights, final.state), mean.result, has_weight)
         )
 
         round_num = ft.federated_map(lambda n: n + 1, round_num)
@@ -183,7 +183,9 @@ def _anyone_has(weight: Any) -> Any:
     return ft.federated_map(lambda count: count > 0, count)
 
 
-def _move_non_trainable(weights: Any, average: Any) -> Any:
+def move_non_trainable(weights: Any, average: Any) -> Any:
+    """`weights` after the mean of the clients' non-trainable updates, in their own dtypes."""
+
     def move(weight: Any, update: Any) -> Any:
         if trees.is_empty(update):
             return weight
@@ -193,7 +195,8 @@ def _move_non_trainable(weights: Any, average: Any) -> Any:
     return ft.update_struct(weights, non_trainable=ft.tree_map(move, weights.non_trainable, average))
 
 
-def _accept(old: Any, new: Any, update: Any, has_weight: Any) -> Any:
+def accept_step(old: Any, new: Any, update: Any, has_weight: Any) -> Any:
+    """`new` if the update has weight and is finite, else `old`, and the metrics that say which."""
     is_finite = trees.all_finite(update)
     verdict = {"skipped": ~(has_weight & is_finite), "update_non_finite": has_weight & ~is_finite}
     return trees.select(verdict["skipped"], old, new), ft.tree_map(lambda x: x.astype(np.int32), verdict)

@@ -7,13 +7,13 @@ import os
 import sqlite3
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms.arguments import check_instance, check_integer
+from fedtypes.algorithms.arguments import check_integer
 from fedtypes.core.containers import tree_like
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 
@@ -28,22 +28,24 @@ class ClientStateStore:
     A client that has no state yet gets `initialize_client()`. States come back read-only.
 
     Args:
-        initialize_client: That of a process with stateful clients.
+        initialize_client: That of a process with stateful clients, or any function. It is called once.
         memory_limit: The bytes to keep in memory. Beyond them, the states that were stored first go to disk.
         directory: Where they go, in a scratch file that `close` removes. By default the temporary folder.
     """
 
     def __init__(
         self,
-        initialize_client: ft.Computation,
+        initialize_client: Callable[[], Any],
         memory_limit: int = 2**30,
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
-        hint = "pass `process.initialize_client`, which is None unless the process has stateful clients"
-        check_instance("initialize_client", initialize_client, ft.Computation, hint)
+        if not callable(initialize_client):
+            hint = "pass `process.initialize_client`, which is None unless the process has stateful clients"
+            raise FedtypesTypeError(f"expected a function, found {initialize_client!r}", hint=hint)
         check_integer("memory_limit", memory_limit, 0)
-        self.state_type = initialize_client.type_signature.result
-        self._first = _frozen(initialize_client(), self.state_type)
+        first, signature = initialize_client(), getattr(initialize_client, "type_signature", None)
+        self.state_type = ft.type_from_tensors(first) if signature is None else signature.result
+        self._first = _frozen(first, self.state_type)
         self._memory_limit, self._memory_used = memory_limit, 0
         self._memory: collections.OrderedDict[ClientId, Leaves] = collections.OrderedDict()
         self._disk = _Disk(directory)

@@ -114,6 +114,22 @@ def test_the_aggregator_may_be_a_factory_or_a_process():
         assert_weights(process, run(process, CLIENTS)[0], expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize("name", ["weighted_fed_avg", "fed_sgd", "weighted_mime_lite", "fed_pa"])
+def test_weights_of_other_dtypes_in_no_struct(name, dtype):
+    def train(dtype):
+        def forward(weights, batch, *, training, key):
+            return batch["x"] @ weights.trainable
+
+        model = Model(np.ones((3, 2), dtype), BATCH, forward, losses.MeanSquaredError())
+        return run(getattr(algorithms, f"build_{name}")(model, SGD), CLIENTS)[
+            0
+        ].global_model_weights.trainable
+
+    assert train(dtype).dtype == dtype
+    np.testing.assert_allclose(train(dtype), train(np.float32), atol=5e-3)
+
+
 def counting_model():
     def forward(weights, batch, *, training, key):
         kept = weights.non_trainable

@@ -53,8 +53,8 @@ def test_memory_stays_bounded(initialize):
     assert peak < 1_500_000  # All states together take 6 MB.
 
 
-def test_stored_states_cannot_be_changed_from_outside(initialize):
-    store, state = ClientStateStore(initialize), state_of(1)
+def test_stored_states_cannot_be_changed_from_outside():
+    store, state = ClientStateStore(lambda: state_of(0)), state_of(1)
     store.update(["a"], [state])
     state["vector"][0] = 9
     assert_states(store.get(["a"]), [1])

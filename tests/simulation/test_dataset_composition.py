@@ -44,6 +44,7 @@ def test_stateful_clients_and_plain_processes():
     composed = simulation.compose_dataset_computation_with_learning_process(preprocess, scaffold)
     output = composed.next(composed.initialize(), RAW, [composed.initialize_client()] * 2)
     assert (output.metrics["train"]["num_examples"], len(output.client_states)) == (12, 2)
+    assert {flow.destination for flow in ft.analyze_flow(composed.next)} == {"server", "client"}
     simple = ft.algorithms.simple_fedavg.build_federated_averaging_process(MODEL)
     composed = simulation.compose_dataset_computation_with_iterative_process(preprocess, simple)
     assert composed.next(composed.initialize(), RAW)[1]["num_examples"] == 12

@@ -48,7 +48,7 @@ class StochasticQuantizationFactory(UnweightedAggregationFactory):
     seed: int = attrs.field(default=0, validator=integer_in(), kw_only=True)
 
     def create(self, value_type: Any) -> ft.AggregationProcess:
-        value_type, highest = to_value_type(value_type), 2**self.bits - 1
+        value_type, highest = to_value_type(value_type), 2 ** int(self.bits) - 1
         word = np.min_scalar_type(highest)
         shifts = np.arange(0, 8 * word.itemsize - self.bits + 1, self.bits, dtype=np.int32)
 
@@ -89,8 +89,7 @@ class TopKFactory(UnweightedAggregationFactory):
         def largest(x: Any) -> Any:
             x = np.ravel(x)
             count = min(x.size, max(1, math.ceil(round(self.fraction * x.size, 6))))
-            # NaN ranks first, so that the server sees it.
-            positions = np.argsort(np.where(np.isnan(x), -np.inf, -np.abs(x)), stable=True)[:count]
+            positions = _positions_of_largest(x, count)
             return positions.astype(np.min_scalar_type(max(x.size - 1, 0))), x[positions]
 
         def add_decoded(total: Any, message: Any) -> Any:
@@ -101,6 +100,17 @@ class TopKFactory(UnweightedAggregationFactory):
             return measured(state, _sum_encoded(messages, value_type, add_decoded))
 
         return Aggregator(tuple, next_fn, value_type)
+
+
+def _positions_of_largest(x: Any, count: int) -> Any:
+    """They lie in the `count` columns with the largest entries, so two short sorts replace a long one."""
+    ranks = np.where(np.isnan(x), -np.inf, -np.abs(x))  # NaN comes first, so that the server sees it.
+    rows = math.isqrt(x.size // count) if count else 1
+    columns = -(-x.size // rows)
+    ranks = np.pad(ranks, (0, rows * columns - x.size), constant_values=1)
+    best = np.argsort(np.min(ranks.reshape(rows, columns), axis=0), stable=True)[:count]
+    candidates = np.ravel(best + columns * np.arange(rows)[:, None])
+    return candidates[np.argsort(ranks[candidates], stable=True)[:count]]
 
 
 @attrs.frozen

@@ -164,7 +164,7 @@ def test_tree_noise_totals_one_draw_for_each_binary_digit(restart, draws, backen
 VECTOR = np.random.default_rng(0).normal(size=1001).astype("f4")
 
 
-@pytest.mark.parametrize("bits", [1, 3, 4, 8, 12])
+@pytest.mark.parametrize("bits", [1, 3, np.int64(4), 8, 12])
 def test_quantization_is_unbiased_and_within_a_step(bits):
     process, step = (
         StochasticQuantizationFactory(bits).create("float32[1001]"),
@@ -199,6 +199,12 @@ def test_rotation_tames_an_outlier():
 def test_top_k(backend):
     values = list(np.float32([[1, -5, 2, 4, 0], [3, 1, 0, -9, 2]]))
     np.testing.assert_array_equal(once(TopKFactory(0.3), values).result, [3, -5, 0, -5, 0])
+
+
+@pytest.mark.parametrize(("fraction", "count"), [(1e-9, 1), (0.01, 11), (0.2, 201), (0.9, 901)])
+def test_top_k_of_a_long_vector(fraction, count):
+    expected = np.where(np.abs(VECTOR) >= np.sort(np.abs(VECTOR))[-count], VECTOR, 0)
+    np.testing.assert_array_equal(once(TopKFactory(fraction), [VECTOR]).result, expected)
 
 
 def krum(rows, byzantine, selected):
