@@ -217,7 +217,11 @@ class NestWriter(Writer):
             pointers = self.offset(pointer, value.element, self._spread(stride, piece.lanes))
             name = f"llvm.masked.scatter.{suffix(value)}.{suffix(pointers)}"
             self.call(name, None, value, pointers, align, self.mask(piece))
-        elif (count := self._plain_count(piece)) is not None:
+        elif (count := self._plain_count(piece)) == 1:
+            # LLVM 22 aborts on some shuffles down to one lane.
+            first = self.emit(index(0), f"extractelement {value}, i32 0", value.element)
+            self.line(f"store {first}, {pointer}, align {align.name}")
+        elif count is not None:
             self.line(f"store {self.shuffle(value, range(count))}, {pointer}, align {align.name}")
         else:
             self.call(f"llvm.masked.store.{suffix(value)}.p0", None, value, pointer, align, self.mask(piece))

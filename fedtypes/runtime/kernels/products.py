@@ -158,8 +158,17 @@ class _ProductWriter(NestWriter):
     def zeros(self, lanes: int) -> Variable:
         return Variable(self, vector(self.element, [0] * lanes))
 
-    def finish(self, row: Position, piece: Piece, product: Value) -> None:
-        self.store_outputs(row, piece, self.evaluate(row, piece, product))
+    def finish(self, results: Sequence[tuple[Position, Piece, Value]]) -> None:
+        """Part of a vector is stored last, since a load of the next row would overlap it and wait for it."""
+        waiting = []
+        for row, piece, product in results:
+            values = self.evaluate(row, piece, product)
+            if piece.count is None:
+                self.store_outputs(row, piece, values)
+            else:
+                waiting.append((row, piece, values))
+        for row, piece, values in waiting:
+            self.store_outputs(row, piece, values)
 
     def outer_products(self, rows: list[Position], pieces: list[Piece]) -> None:
         """Each step of the sum multiplies a vector of B's columns by one element of each of A's rows."""
@@ -170,9 +179,7 @@ class _ProductWriter(NestWriter):
                 factor = self.splat(self.scalar(_A, {**row, **depth}), pieces[0].lanes)
                 for column, total in zip(columns, own):
                     self.multiply_add(total, factor, column)
-        for row, own in zip(rows, totals):
-            for piece, total in zip(pieces, own):
-                self.finish(row, piece, total.get())
+        self.finish([(row, piece, t.get()) for row, own in zip(rows, totals) for piece, t in zip(pieces, own)])
 
     def dots(self, rows: list[Position], pieces: list[Piece]) -> None:
         """Each pair of a row and a column has a vector of partial sums, whose lanes are added at the end."""
@@ -189,8 +196,7 @@ class _ProductWriter(NestWriter):
                         self.multiply_add(total, factor, column)
 
             self.sweep(self.summed[-1], self.lanes, 1, step)
-        for row, own in zip(rows, totals):
-            self.finish(row, piece, self.lane_sums([total.get() for total in own]))
+        self.finish([(row, piece, self.lane_sums([t.get() for t in own])) for row, own in zip(rows, totals)])
 
     def factor(self, array: int, position: Position, piece: Piece) -> Value:
         value = self.load(array, position, piece)
