@@ -86,8 +86,8 @@ async def materialize_value(value: Any) -> Any:
     """The same struct, with each reference in it replaced by its value."""
     leaves = tree_leaves(value)
     positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, MaterializableValueReference)]
-    for position, fetched in zip(
-        positions, await asyncio.gather(*(leaves[i].get_value() for i in positions))
-    ):
+    pending = [leaves[position].get_value() for position in positions]
+    values = [await pending[0]] if len(pending) == 1 else await asyncio.gather(*pending)
+    for position, fetched in zip(positions, values):
         leaves[position] = fetched
     return tree_like(value, leaves)

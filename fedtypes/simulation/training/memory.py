@@ -22,10 +22,10 @@ class MemoryMeter:
             self._is_tracer = True
 
     def measure(self) -> dict[str, int]:
+        if not tracemalloc.is_tracing():
+            return _resident()
         only_numpy = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
-        buffers = (
-            tracemalloc.take_snapshot().filter_traces([only_numpy]).traces if tracemalloc.is_tracing() else ()
-        )
+        buffers = tracemalloc.take_snapshot().filter_traces([only_numpy]).traces
         sizes = {"live_buffers": len(buffers), "live_buffer_bytes": sum(trace.size for trace in buffers)}
         return _resident() | sizes
 

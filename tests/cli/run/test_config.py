@@ -222,6 +222,22 @@ def test_local_weights_are_used_in_evaluation(shell, table):
     assert test_losses[3] < test_losses[1] < test_losses[0]
 
 
+def test_a_play_trains_a_recurrent_model(shell, table):
+    Path("play.txt").write_text("ANN:\nabababab abababab\n\nBEN:\nbabababa babababa\n\n" * 3)
+    embedding = "{kind='Embedding', input_dim=128, output_dim=2}"
+    network = f"model.layers=[{embedding}, {{kind='GRU', units=2, return_sequences=true}}, 'Dense']"
+    table("data={kind='play', path='play.txt', sequence_length=4}", network, "test.shuffle=false")
+    assert float(shell.rows("run")[3]["test/loss"]) < float(shell.rows("run")[0]["test/loss"])
+
+
+def test_data_without_clients_needs_a_partition(shell, table):
+    np.savez("rows.npz", x=np.eye(20, dtype=np.float32), y=np.arange(20) % 2)
+    source = "data={kind='npz', path='rows.npz'}"
+    assert "nothing divides the data" in table(source, run=shell.fails)
+    table(source, "partition={kind='shards', num_clients=2}", "test.fraction=0.5")
+    assert [shell.rows("run")[1][name] for name in ("uploads", "train/num_examples")] == ["2", "10"]
+
+
 def test_noise_is_calibrated_to_a_target_and_then_the_rounds_are_fixed(shell):
     pytest.importorskip("dp_accounting")
     command, settings = ("run", EXAMPLES / "private.toml", "--out", "run"), ["partition.num_clients=20"]

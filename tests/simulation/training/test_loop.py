@@ -290,14 +290,24 @@ def test_memory_is_flat_over_2000_rounds(tmp_path):
         return [ft.Dataset.from_tensor_slices(columns).batch(4) for columns in arrays]
 
     def census(state):
+        if state.round_num == 1500:
+            tracemalloc.start()
         gc.collect()
-        counts.append((len(gc.get_objects()), sys.getallocatedblocks()))
+        counts[state.round_num] = (
+            len(gc.get_objects()),
+            sys.getallocatedblocks(),
+            tracemalloc.get_traced_memory()[0],
+        )
         return {}
 
-    counts, states = [], FileProgramStateManager(tmp_path)
+    counts, states = {}, FileProgramStateManager(tmp_path)
     process = ft.algorithms.build_weighted_fed_avg(MODEL, SGD)
     managers = [CSVFileReleaseManager(tmp_path / "metrics.csv")]
-    with ft.LocalExecutor(devices=2):
-        run_training_process(process, fresh_cohort, 2000, census, None, 1000, states, 100, managers)
-    # Every array, dataset or other object takes a block, so one lost in every third round would show.
-    assert np.all(np.subtract(counts[2], counts[1]) < 300), counts
+    try:
+        with ft.LocalExecutor(devices=2):
+            run_training_process(process, fresh_cohort, 2000, census, None, 250, states, 100, managers)
+    finally:
+        tracemalloc.stop()
+    objects, blocks, _ = np.subtract(counts[2000], counts[500])
+    # One object lost in every fifth round would show, and so would 40 bytes a round in a growing buffer.
+    assert objects < 300 and blocks < 300 and counts[2000][2] - counts[1750][2] < 10_000, counts
