@@ -9,6 +9,7 @@ import numpy as np
 from fedtypes.core.containers import tree_leaves, tree_like, tree_map
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.graph.builder import emit, is_tracing, new_scope, share_captures
+from fedtypes.core.graph.dims import Dim, never_negative
 from fedtypes.core.graph.evaluator import evaluate
 from fedtypes.core.graph.nodes import Shaped, Var
 from fedtypes.core.language.binding import signature_error
@@ -125,6 +126,20 @@ def grad(
     return gradient
 
 
+def _count_steps(stacks: Sequence[TracedArray], length: Array) -> Dim:
+    if not all(x.dims for x in stacks) or (length is None and not stacks):
+        raise shape_error("a scan needs arrays with a first axis, or a length")
+    given = [] if length is None else [as_dim(length)]
+    steps = common_size(given + [x.dims[0] for x in stacks])
+    if isinstance(steps, int) and steps < 0:
+        raise shape_error(f"the length of a scan cannot be negative, found {steps}")
+    if given and given != [steps]:
+        check(length == steps, "the length of a scan must be that of its arrays", Code.SHAPE)
+    elif given and not never_negative(steps):
+        check(length >= 0, "the length of a scan cannot be negative", Code.SHAPE)
+    return steps
+
+
 @_staged
 def scan(
     function: Callable[[Any, Any], tuple[Any, Any]],
@@ -138,14 +153,8 @@ def scan(
     Gives the last state and the stacked `y`. All may be structs. Without `xs`, it takes `length` steps.
     """
     state, stacks = LoopState.of(init), [lift(strong(x)) for x in tree_leaves(xs)]
-    if not all(x.dims for x in stacks) or (length is None and not stacks):
-        raise shape_error("a scan needs arrays with a first axis, or a length")
-    steps = common_size(([] if length is None else [as_dim(length)]) + [x.dims[0] for x in stacks])
-    if isinstance(steps, int) and steps < 0:
-        raise shape_error(f"the length of a scan cannot be negative, found {steps}")
+    steps = _count_steps(stacks, length)
     stacks = [ensure_shape(x, (steps, *x.dims[1:])) for x in stacks]
-    if length is not None and as_dim(length) != steps:
-        check(length == steps, "the length of a scan must be that of its arrays", Code.SHAPE)
     with new_scope() as scope:
         params, before = state.declare(scope)
         rows = [TracedArray(scope.param(Shaped(x.dtype, x.dims[1:]))) for x in stacks]

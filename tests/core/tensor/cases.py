@@ -16,12 +16,12 @@ INTEGERS = ("int32", "int64", "int8", "uint8", "int16", "uint16", "uint32", "uin
 NUMBERS = FLOATS + INTEGERS
 EVERYTHING = (*NUMBERS, "bool", "float16")
 AWKWARD_SIZES = (3, 2, 5, 1, 0, 7)
+EFFORT = int(os.environ.get("FEDTYPES_TEST_EFFORT", "1"))  # Set it to 20 to search twenty times as far.
 SPECIAL_FLOATS = (np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0)
 
 
 def examples(count):
-    """Settings for `count` examples. Set FEDTYPES_TEST_EFFORT=20 to search twenty times as far."""
-    return settings(max_examples=count * int(os.environ.get("FEDTYPES_TEST_EFFORT", "1")))
+    return settings(max_examples=count * EFFORT)
 
 
 @attrs.frozen
@@ -161,5 +161,5 @@ def assert_gradient(function, types, arrays, step=1e-6):
 
 def weighed(results):
     """A scalar that depends on each float in `results` with a weight of its own."""
-    floats = [x for x in ft.tree_leaves(results) if np.result_type(x).kind == "f"]
-    return sum(np.sum(np.ravel(x) * np.cos(ft.ops.arange(np.size(x)) + i)) for i, x in enumerate(floats))
+    floats = [np.ravel(x) for x in ft.tree_leaves(results) if np.result_type(x).kind == "f"]
+    return sum(np.sum(x * np.cos(ft.ops.arange(x.size, dtype=x.dtype) + i)) for i, x in enumerate(floats))

@@ -61,6 +61,17 @@ def test_scanned_arrays_must_have_one_length():
         dot([1, 2], [3])
 
 
+def test_an_unknown_length_is_checked_when_the_data_arrives():
+    def count(xs, x):
+        return ops.scan(lambda s, _: (s + 1, None), 0, xs, length=x.size - 1)[0]
+
+    for xs, message in [(None, "cannot be negative"), (np.ones(2), "that of its arrays")]:
+        computation = ft.numpy_computation(lambda x, xs=xs: count(xs, x), "bool[?]")
+        assert computation(np.ones(3, bool)) == 2
+        with pytest.raises(ValueError, match=message):
+            computation(np.ones(0, bool))
+
+
 def test_only_the_chosen_branch_runs():
     @ft.numpy_computation("float32[?]")
     def largest(x):
