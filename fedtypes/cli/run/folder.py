@@ -18,7 +18,7 @@ from fedtypes.cli.run.population import Population
 from fedtypes.cli.run.toml import inline, to_toml
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.files import accessing, write_atomically
-from fedtypes.program.tables import write_rows
+from fedtypes.program.tables import read_rows, write_rows
 from fedtypes.simulation.training.census import count_labels, fingerprint, sizes_of
 from fedtypes.simulation.training.results import (
     CLIENTS,
@@ -43,7 +43,12 @@ def claim(folder: Path, config: Config) -> Iterator[None]:
     with lock:
         if not _try_lock(lock):
             raise FedtypesValueError(f"another process is running in {folder}", Code.STORAGE)
-        if (record := read_record(folder)) is not None:
+        record = read_record(folder)
+        if record is not None and _has_no_results(folder):  # So a config that failed at once can be mended.
+            with accessing(folder):
+                for name in (CONFIG, METRICS, CLIENTS, SCHEMA, RECORD):
+                    (folder / name).unlink(missing_ok=True)
+        elif record is not None:
             _check_continues(resolve_config(record["config"]), config, folder)
         elif taken := [
             x for x in (CONFIG, METRICS, CLIENTS, SCHEMA, CHECKPOINTS, WEIGHTS) if (folder / x).exists()
@@ -52,6 +57,11 @@ def claim(folder: Path, config: Config) -> Iterator[None]:
                 f"{folder} is no run's folder, and has {taken[0]}", Code.STORAGE, hint=_ELSEWHERE
             )
         yield
+
+
+def _has_no_results(folder: Path) -> bool:
+    has_rows = (folder / METRICS).exists() and bool(read_rows(folder / METRICS)[1])
+    return not (has_rows or (folder / CHECKPOINTS).exists() or (folder / WEIGHTS).exists())
 
 
 def _try_lock(file: IO[bytes]) -> bool:

@@ -75,6 +75,12 @@ def test_any_other_change_is_refused(shell, setting, message):
     assert contents("run") == before
 
 
+def test_a_config_that_failed_before_any_result_may_be_mended(shell):
+    assert "out of range" in shell.fails(*RUN, set=["model.layers.0.units=5", "partition.num_clients=2"])
+    shell.ok(*RUN)
+    assert len(Path("run/clients.csv").read_text().splitlines()) == 5
+
+
 def test_a_second_process_and_a_foreign_folder_are_refused(shell):
     with claim(Path("run"), resolve_config(read_toml(Path("small.toml")))):
         assert "another process" in shell.fails(*RUN)
