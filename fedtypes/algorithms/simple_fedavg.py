@@ -61,7 +61,7 @@ class ClientOutput:
     Attributes:
         weights_delta: The change in the trainable weights.
         client_weight: Its weight in the mean: the number of examples.
-        model_output: What the server adds up: the unfinalized metrics, `num_non_finite`, and
+        model_output: What the server adds up: the unfinalized metrics, `non_finite_clients`, and
             `non_trainable_delta`, the change in the other weights times `client_weight`.
     """
 
@@ -116,7 +116,7 @@ def client_update(
     weight = (end.metrics["num_examples"] * is_finite).astype(np.float32)
     model_output = {
         **end.metrics,
-        "num_non_finite": (~is_finite).astype(np.int32),
+        "non_finite_clients": (~is_finite).astype(np.int32),
         "non_trainable_delta": ft.tree_map(lambda d: weight * d, delta.non_trainable),
     }
     return ClientOutput(delta.trainable, weight, model_output)
@@ -190,7 +190,7 @@ def build_federated_averaging_process(
             lambda: server_update(model, server, state, weights_delta, others),
             lambda: ft.update_struct(state, round_num=state.round_num + 1),
         )
-        return state, {**model.finalize_metrics(totals), "num_non_finite": totals["num_non_finite"]}
+        return state, {**model.finalize_metrics(totals), "non_finite_clients": totals["non_finite_clients"]}
 
     @ft.federated_computation
     def initialize() -> Any:

@@ -82,7 +82,7 @@ def test_signature(use_sequence_reduce):
     assert str(process.initialize.type_signature) == f"( -> {state})"
     assert str(process.next.type_signature) == (
         f"(<server_state={state},federated_dataset={{<x=float32[?,1],y=float32[?,1]>*}}@CLIENTS> -> "
-        f"<{state},<loss=float32,num_examples=int64,num_non_finite=int32>@SERVER>)"
+        f"<{state},<loss=float32,num_examples=int64,non_finite_clients=int32>@SERVER>)"
     )
 
 
@@ -112,7 +112,7 @@ def test_a_round_with_the_default_optimizers(use_sequence_reduce, backend):
     process = build(line(), use_sequence_reduce=use_sequence_reduce)
     state, measured = process.next(process.initialize(), [[POINTS], [POINTS, POINTS], []])
     assert [weight.item() for weight in state.model.trainable] == pytest.approx([0.606667, 0.74], abs=1e-6)
-    assert measured == pytest.approx({"loss": 7.31, "num_examples": 6, "num_non_finite": 0})
+    assert measured == pytest.approx({"loss": 7.31, "num_examples": 6, "non_finite_clients": 0})
 
 
 @pytest.mark.parametrize("clients", [[], [[]]])
@@ -129,7 +129,7 @@ def test_an_update_that_is_not_finite_is_dropped_and_counted():
     broken = {**POINTS, "y": np.full((2, 1), np.nan)}
     state, measured = process.next(process.initialize(), [[POINTS], [broken]])
     assert_same(state, process.next(process.initialize(), [[POINTS]])[0])
-    assert measured["num_non_finite"] == 1
+    assert measured["non_finite_clients"] == 1
 
 
 def test_non_trainable_weights_are_averaged_outside_the_optimizer_and_keep_their_dtype():

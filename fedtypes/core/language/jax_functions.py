@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fedtypes.core.containers import tree_leaves, tree_like, tree_map
+from fedtypes.core.errors import user_frames
 from fedtypes.core.extras import require
-from fedtypes.core.language.binding import Parameters
-from fedtypes.core.language.computation import Computation, define, name_of
+from fedtypes.core.language.binding import Parameters, name_of
+from fedtypes.core.language.computation import Computation, define
 from fedtypes.core.language.opaque import opaque_computation
 from fedtypes.core.language.probing import probe_result
 from fedtypes.core.language.values import check_returned
@@ -28,7 +29,8 @@ def jax_computation(*args: Any, returns: Any = None) -> Any:
     The result's type is inferred without running the function. JAX's 64-bit mode is on for a function
     whose declared types have 64 bits, so that nothing is narrowed in silence.
     """
-    return define(_define, args, returns)
+    with user_frames:
+        return define(_define, args, returns)
 
 
 def _define(

@@ -105,7 +105,7 @@ def _functional(model: Any, name_of: Mapping[int, str]) -> _Step:
             program.append((tensor, step, arguments.args[0]))
 
     def run(state: _Pass, x: Any) -> _Masked:
-        values = dict(zip(map(id, model.inputs), x if isinstance(x, list) else [x]))
+        values: dict[int, _Masked] = dict(zip(map(id, model.inputs), x if isinstance(x, list) else [x]))
         for tensor, step, given in program:
             inputs = (
                 [values[id(part)] for part in given] if isinstance(given, list | tuple) else values[id(given)]

@@ -79,7 +79,8 @@ class KerasSource(Source):
             *weights.non_trainable,
             *(np.array([s, 0], v.dtype) for s, v in zip(drawn, self._seed_states)),
         ]
-        with FRAMEWORK_LOCK, keras.device(self._device) if self._device else contextlib.nullcontext():
+        on_device = keras.device(self._device) if self._device else contextlib.nullcontext()
+        with FRAMEWORK_LOCK, on_device, _seeded_backend(key):
             arguments = map(_to_keras, (weights.trainable, state, x))
             results, pull_back = self._backend(*arguments, training, cotangent is not None)
             (predictions, penalty), (mask, updated) = ft.tree_map(_to_numpy, results)
@@ -107,6 +108,15 @@ class KerasSource(Source):
         check_same_weights(named, variables)
         for name, value in named.items():
             variables[name].assign(np.array(value))
+
+
+def _seeded_backend(key: int) -> contextlib.AbstractContextManager[None]:
+    """On PyTorch, Keras's dropout bypasses its own seed generators."""
+    if keras.backend.backend() != "torch":
+        return contextlib.nullcontext()
+    from fedtypes.learning.frameworks.torch_source import seeded
+
+    return seeded(keras.ops.zeros(()).device, key)
 
 
 def _check_model(model: Any) -> None:
@@ -200,4 +210,4 @@ def _unsupported_backend(call: Callable[..., Any]) -> Any:
 
 
 # Each turns `KerasSource._call` into a function that also gives the backward pass.
-_BACKENDS = {"jax": _on_jax, "tensorflow": _on_tensorflow, "torch": _on_torch}
+_BACKENDS: dict[str, Callable[..., Any]] = {"jax": _on_jax, "tensorflow": _on_tensorflow, "torch": _on_torch}

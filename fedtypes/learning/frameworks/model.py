@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.graph.builder import note
 from fedtypes.core.graph.evaluator import evaluate
 from fedtypes.core.language.opaque import opaque_computation
 from fedtypes.core.tensor.array import Array
@@ -51,6 +52,7 @@ class _ConvertedModel(FrameworkModel):
         super().__init__(source, *args)
 
     def _on_batch(self, weights: ModelWeights, batch: Any, *, training: bool, key: Array) -> ForwardOutput:
+        note(self.description)
         return self._native(weights, self._layout.inputs(batch), training, key)
 
 

@@ -326,7 +326,7 @@ _RULES = {
 
 def rule(name: str, key: Array) -> Rule:
     """The native form of the function or method called `name`, or of its in-place variant."""
-    random = {
+    random: dict[str, Rule] = {
         "dropout": _elementwise(functools.partial(dropout, key)),
         "dropout2d": functools.partial(_dropout2d, key),
     }

@@ -49,7 +49,7 @@ class TorchSource(Source):
     def run(
         self, weights: ModelWeights, x: Any, training: bool, key: int, cotangent: Cotangent | None = None
     ) -> tuple[ForwardOutput, tuple[np.ndarray, ...]]:
-        with FRAMEWORK_LOCK, _seeded(self._device, key), torch.set_grad_enabled(cotangent is not None):
+        with FRAMEWORK_LOCK, seeded(self._device, key), torch.set_grad_enabled(cotangent is not None):
             _assign(by_name(self.names, weights), _tensors(self._module))
             self._module.train(training)
             result = call(self._module, ft.tree_map(self._to_torch, self._cast(x)))
@@ -131,11 +131,11 @@ def _to_numpy(tensor: Any) -> np.ndarray:
 def _assign(named: Mapping[str, np.ndarray], tensors: Mapping[str, Any]) -> None:
     with torch.no_grad():
         for name, value in named.items():
-            tensors[name].copy_(torch.from_numpy(np.require(value, requirements="CW")))
+            tensors[name].copy_(torch.from_numpy(np.require(value, requirements=["C", "W"])))
 
 
 @contextlib.contextmanager
-def _seeded(device: Any, key: int) -> Iterator[None]:
+def seeded(device: Any, key: int) -> Iterator[None]:
     """Draws PyTorch's random numbers from `key`, and afterwards restores the user's generators."""
     (seed,) = seeds(key, 1)
     if device.type == "cpu":

@@ -31,9 +31,9 @@ def _to_padding(padding: Any) -> str:
 class Conv2D(Layer):
     """Correlates images with a kernel of `[rows, columns, channels, filters]`, adds a bias and activates."""
 
-    filters: int = validation.count()
+    filters: int = attrs.field(validator=base.is_size)
     kernel_size: tuple[int, int] = attrs.field(converter=_to_pair)
-    strides: tuple[int, int] = attrs.field(default=1, converter=_to_pair)
+    strides: tuple[int, int] = attrs.field(default=(1, 1), converter=_to_pair)
     padding: str = attrs.field(default="valid", converter=_to_padding)
     activation: Any = attrs.field(default=None, validator=base.is_activation, kw_only=True)
     use_bias: bool = attrs.field(default=True, kw_only=True)
@@ -56,7 +56,7 @@ class Conv2D(Layer):
 
 @attrs.frozen
 class _Pooling(Layer):
-    pool_size: tuple[int, int] = attrs.field(default=2, converter=_to_pair)
+    pool_size: tuple[int, int] = attrs.field(default=(2, 2), converter=_to_pair)
     strides: tuple[int, int] | None = attrs.field(default=None, converter=attrs.converters.optional(_to_pair))
     padding: str = attrs.field(default="valid", converter=_to_padding)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.core.tensor.array import Array
-from fedtypes.learning import activations, validation
+from fedtypes.learning import activations
 from fedtypes.learning.layers import base
 from fedtypes.learning.layers.base import Layer, LayerOutput, Weights
 
@@ -21,7 +21,7 @@ class _Recurrent(Layer):
     gates: ClassVar[int]
     states: ClassVar[int]
 
-    units: int = validation.count()
+    units: int = attrs.field(validator=base.is_size)
     activation: Any = attrs.field(default="tanh", validator=base.is_activation)
     recurrent_activation: Any = attrs.field(default="sigmoid", validator=base.is_activation)
     use_bias: bool = True

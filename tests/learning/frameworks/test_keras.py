@@ -158,9 +158,16 @@ def test_the_losses_and_metrics_of_keras_have_counterparts():
             "ignore_class=0",
         ),
         (lambda: L.Dense(3), {"metrics": [keras.metrics.AUC()]}, "no counterpart of AUC"),
-        (lambda: L.Dense(3), {"device": "gpu:99", "convert": False}, "cannot use the device"),
     ],
 )
 def test_mistakes(make, options, message):
     with pytest.raises(ft.FedtypesError, match=message):
         adopt(make(), VECTORS, **options)
+
+
+@pytest.mark.skipif(
+    keras.backend.backend() == "tensorflow", reason="TensorFlow falls back to the CPU by itself"
+)
+def test_a_missing_device_is_an_error():
+    with pytest.raises(ft.FedtypesError, match="cannot use the device"):
+        adopt(L.Dense(3), VECTORS, device="gpu:99", convert=False)

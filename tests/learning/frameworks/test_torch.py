@@ -5,7 +5,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.algorithms.simple_fedavg import build_federated_averaging_process
-from fedtypes.learning import losses, metrics
+from fedtypes.learning import losses, metrics, optimizers
 
 torch = pytest.importorskip("torch", reason="needs the `torch` extra")
 nn, F = torch.nn, torch.nn.functional
@@ -229,6 +229,12 @@ def test_dropout_follows_the_key_and_leaves_the_global_generator(convert):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.parametrize(("make", "shape"), [(lambda: nn.Linear(5, 3), (5,)), (transformer, 5)])
+def test_explain_says_what_happened(make, shape):
+    model = adopt(make(), shape)
+    assert model.description in str(ft.explain(build_federated_averaging_process(model).next))
+
+
 def one_round(model, shape, devices=2):
     process = build_federated_averaging_process(model)
     clients = [[batch_of(shape, rows, seed) for rows in (4, 2)] for seed in range(6)]
@@ -239,6 +245,24 @@ def one_round(model, shape, devices=2):
 def test_an_opaque_model_with_dropout_gives_the_same_bits_on_any_number_of_devices():
     model = adopt(transformer(dropout=0.3), 5)
     ft.tree_map(np.testing.assert_array_equal, one_round(model, 5, devices=1), one_round(model, 5, devices=8))
+
+
+def test_a_transformer_trains_as_an_opaque_model_under_differential_privacy():
+    model = adopt(transformer(dropout=0.1), 5)
+    private = ft.algorithms.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(0.05, 4, clip=0.25)
+    process = ft.algorithms.build_unweighted_fed_avg(
+        model, optimizers.build_sgdm(0.3), model_aggregator=private
+    )
+    batch = batch_of(5, rows=8)
+    state, history = process.initialize(), [model.initial_weights]
+    for _ in range(8):
+        state, _ = process.next(state, [[batch] * 2] * 4)
+        history.append(process.get_model_weights(state))
+    assert not model.converted
+    assert model.evaluate(history[-1], batch).loss < 0.7 * model.evaluate(history[0], batch).loss
+    # The first update is clipped to 0.25, and the noise adds about 0.08 at right angles to it.
+    step = np.concatenate([np.ravel(b - a) for a, b in zip(history[0].trainable, history[1].trainable)])
+    assert 0.2 < np.linalg.norm(step) < 0.27
 
 
 def test_both_ways_train_alike_and_write_back_by_name():
