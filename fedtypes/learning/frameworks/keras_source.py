@@ -50,6 +50,7 @@ class KerasSource(Source):
         if constrained := [variable.path for variable in model.trainable_weights if variable.constraint]:
             raise FedtypesValueError(f"only Keras's own optimizers apply the constraints on {constrained}")
         self._model, self._mask_reader, self._device = model, _MaskReader(), None
+        self._x_type = x_type
         self._variables = ModelWeights(tuple(model.trainable_weights), tuple(model.non_trainable_weights))
         self._name_of = {id(variable): name for name, variable in _named_variables(model).items()}
         self._seed_states = [variable for variable in model.variables if id(variable) not in self._name_of]
@@ -57,6 +58,10 @@ class KerasSource(Source):
         self.names = ft.tree_map(lambda variable: self._name_of[id(variable)], self._variables)
         self.weights = ft.tree_map(_to_numpy, self._variables)
         self._backend = _BACKENDS.get(keras.backend.backend(), _unsupported_backend)(self._call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Keras pickles a model as a file, which would part it from the variables held here.
+        return KerasSource, (self._model, self._x_type), {"_device": self._device}
 
     def _call(self, trainable: Sequence[Any], state: Sequence[Any], x: Any, training: bool) -> Any:
         """What is differentiated, predictions and penalty, and then the mask and non-trainable weights."""

@@ -55,6 +55,8 @@ class TorchSource(Source):
             result = call(self._module, ft.tree_map(self._to_torch, self._cast(x)))
             if not isinstance(result, torch.Tensor):
                 raise FedtypesTypeError(f"{self.title} must return one tensor, found {describe(result)}")
+            if len(ft.tree_leaves(x)[0]) == 1 and result.shape[:1] != (1,):
+                result = result.unsqueeze(0)  # A bare `squeeze()` takes the batch axis of a single row too.
             tensors, predictions = _tensors(self._module), _to_numpy(result)
             parameters = [tensors[name] for name in self.names.trainable]
             gradients = (

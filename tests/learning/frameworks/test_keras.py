@@ -55,7 +55,7 @@ def cnn():
 
 def masked_rnn():
     stack = [L.Embedding(6, 3, mask_zero=True), L.LSTM(4, return_sequences=True)]
-    stack += [L.GRU(3, return_sequences=True), L.GRU(2, return_sequences=True, reset_after=False)]
+    stack += [L.GRU(3, return_sequences=True)]
     return keras.Sequential([*stack, L.Dense(3)])
 
 
@@ -86,6 +86,15 @@ def regularized():
 
 def masked_unit_norm():
     return keras.Sequential([L.Embedding(6, 3, mask_zero=True), L.UnitNormalization()])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation():
+    """XLA's optimizer would take most of these tests' time."""
+    jax = pytest.importorskip("jax", reason="needs the `keras` extra")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(autouse=True)

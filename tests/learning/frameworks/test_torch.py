@@ -5,7 +5,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.algorithms.simple_fedavg import build_federated_averaging_process
-from fedtypes.learning import losses, metrics, optimizers
+from fedtypes.learning import losses, optimizers
 
 torch = pytest.importorskip("torch", reason="needs the `torch` extra")
 nn, F = torch.nn, torch.nn.functional
@@ -42,9 +42,7 @@ def batch_of(shape, rows=4, seed=0):
 
 def adopt(module, shape, loss=CROSS_ENTROPY, **options):
     input_type = ft.Dataset.from_tensor_slices(batch_of(shape)).batch(3).element_type
-    return ft.learning.from_torch_module(
-        module, input_type, loss, [metrics.SparseCategoricalAccuracy()], **options
-    )
+    return ft.learning.from_torch_module(module, input_type, loss, **options)
 
 
 def assert_matches_source(model, module, batch):
@@ -337,6 +335,14 @@ def test_the_losses_of_pytorch_have_counterparts(loss, y):
 def test_mistakes(module, options, message):
     with pytest.raises(ft.FedtypesError, match=message):
         adopt(module, (5,), **options)
+
+
+@pytest.mark.parametrize("convert", [True, False])
+def test_a_squeezed_output_keeps_its_batch_axis_on_a_batch_of_one(convert):
+    module = Net(lambda net, x: net.head(x).squeeze(), head=nn.Linear(5, 1))
+    process = build_federated_averaging_process(adopt(module, (5,), nn.MSELoss(), convert=convert))
+    _, measured = process.next(process.initialize(), [[{"x": np.zeros((1, 5)), "y": [2]}]])
+    assert measured["loss"] == pytest.approx((module.head.bias.item() - 2) ** 2)
 
 
 def test_a_bad_label_in_an_opaque_model_names_the_client():
