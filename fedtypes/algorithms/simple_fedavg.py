@@ -111,7 +111,9 @@ def client_update(
         lambda progress, batch: batch_client_update(model, batch, progress, client_optimizer),
     )
     delta = ft.tree_map(lambda new, old: _to_float(new) - _to_float(old), end.weights, start)
-    is_finite = functools.reduce(np.logical_and, [np.all(np.isfinite(d)) for d in ft.tree_leaves(delta)])
+    is_finite = np.True_
+    for leaf in ft.tree_leaves(delta):
+        is_finite = is_finite & np.all(np.isfinite(leaf))
     delta = ft.tree_map(lambda d: np.where(is_finite, d, 0), delta)
     weight = (end.metrics["num_examples"] * is_finite).astype(np.float32)
     model_output = {
@@ -167,7 +169,6 @@ def build_federated_averaging_process(
         seed: Drives dropout and the like.
     """
     server, client = server_optimizer or build_sgdm(1.0), client_optimizer or build_sgdm(0.1)
-    dataset_type = ft.SequenceType(model.input_type)
 
     @ft.numpy_computation
     def initial_state() -> ServerState:
@@ -196,7 +197,6 @@ def build_federated_averaging_process(
     def initialize() -> Any:
         return ft.federated_eval(initial_state, ft.SERVER)
 
-    @ft.federated_computation(initialize.type_signature.result, ft.type_at_clients(dataset_type))
     def run_one_round(server_state: Any, federated_dataset: Any) -> Any:
         message = ft.federated_map(ft.numpy_computation(build_server_broadcast_message), server_state)
         keys = ft.federated_split_key(ft.federated_map(round_key, server_state))
@@ -208,4 +208,6 @@ def build_federated_averaging_process(
         state, metrics = ft.federated_map(finish_round, (server_state, weights_delta, total_weight, totals))
         return state, metrics
 
-    return ft.IterativeProcess(initialize, run_one_round)
+    state_type = initialize.type_signature.result
+    data_type = ft.type_at_clients(ft.SequenceType(model.input_type))
+    return ft.IterativeProcess(initialize, ft.federated_computation(run_one_round, state_type, data_type))

@@ -1,5 +1,6 @@
 """The weights of a model, and their names."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -15,6 +16,9 @@ class ModelWeights:
 
     trainable: Any
     non_trainable: Any = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.trainable, self.non_trainable))
 
 
 def names_from_paths(weights: ModelWeights) -> ModelWeights:

@@ -1,7 +1,6 @@
 import collections
 import functools
 
-import attrs
 import numpy as np
 import pytest
 
@@ -63,7 +62,7 @@ def test_weights_are_tuples_in_layer_order_with_stable_names():
     ]
     for _ in range(2):
         model = from_layers(stack, BATCH_TYPE, CROSS_ENTROPY)
-        assert [" ".join(names) for names in attrs.astuple(model.weight_names)] == [
+        assert [" ".join(names) for names in model.weight_names] == [
             "batch_normalization/gamma batch_normalization/beta "
             "dense_2/kernel dense_2/bias dense/kernel dense/bias",
             "dense_1/kernel dense_1/bias batch_normalization/moving_mean batch_normalization/moving_variance",

@@ -25,6 +25,7 @@ from fedtypes.learning.frameworks.source import (
 )
 from fedtypes.learning.frameworks.trials import made_up
 from fedtypes.learning.model import ForwardOutput
+from fedtypes.learning.validation import look_up
 from fedtypes.learning.weights import ModelWeights
 
 
@@ -57,7 +58,7 @@ class KerasSource(Source):
         self.title = f"the Keras model {model.name}"
         self.names = ft.tree_map(lambda variable: self._name_of[id(variable)], self._variables)
         self.weights = ft.tree_map(_to_numpy, self._variables)
-        self._backend = _BACKENDS.get(keras.backend.backend(), _unsupported_backend)(self._call)
+        self._backend = look_up(_BACKENDS, keras.backend.backend(), "trainable Keras backend")(self._call)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Keras pickles a model as a file, which would part it from the variables held here.
@@ -205,13 +206,6 @@ def _on_tensorflow(call: Callable[..., Any]) -> Callable[..., Any]:
         return results, pull_back
 
     return run
-
-
-def _unsupported_backend(call: Callable[..., Any]) -> Any:
-    raise FedtypesValueError(
-        f"Keras is on its {keras.backend.backend()} backend, which has no gradients",
-        hint="set the environment variable KERAS_BACKEND=jax before Keras is imported",
-    )
 
 
 # Each turns `KerasSource._call` into a function that also gives the backward pass.

@@ -1,5 +1,6 @@
 """Models of other frameworks: converted to native operations, or else run as opaque nodes."""
 
+import abc
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from fedtypes.learning.model import BatchOutput, ForwardOutput, Model, key_or_de
 from fedtypes.learning.weights import ModelWeights, conform
 
 
-class FrameworkModel(Model):
+class FrameworkModel(Model, abc.ABC):
     """A model from Keras or PyTorch. Its weights keep the names and layouts that they have there.
 
     Attributes:
@@ -36,8 +37,9 @@ class FrameworkModel(Model):
         loss, metrics = counterparts.of_loss(loss), counterparts.of_metrics(metrics)
         super().__init__(source.weights, input_type, self._on_batch, loss, metrics, weight_names=source.names)
 
+    @abc.abstractmethod
     def _on_batch(self, weights: ModelWeights, batch: Any, *, training: bool, key: Array) -> ForwardOutput:
-        raise NotImplementedError
+        """The forward pass."""
 
     def write_weights(self, weights: ModelWeights, target: Any = None) -> None:
         """Assigns `weights`, by name, to the model that this one came from, or to a `target` like it."""

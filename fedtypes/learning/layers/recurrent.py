@@ -1,5 +1,6 @@
 """Recurrent layers over inputs of `[batch, steps, features]`."""
 
+import abc
 from typing import Any, ClassVar
 
 import attrs
@@ -15,7 +16,7 @@ State = tuple[Array, ...]  # The first is the step's output.
 
 
 @attrs.frozen
-class _Recurrent(Layer):
+class _Recurrent(Layer, abc.ABC):
     """Scans a cell from a state of zeros. A masked step keeps the state, and repeats the last output."""
 
     gates: ClassVar[int]
@@ -36,8 +37,9 @@ class _Recurrent(Layer):
     def _input_bias(self, weights: Weights) -> Array:
         return weights["bias"]
 
+    @abc.abstractmethod
     def _cell(self, weights: Weights, state: State, projected: Array) -> State:
-        raise NotImplementedError
+        """The state after one step, whose input has met the kernel and the bias already."""
 
     def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
         width = self.gates * self.units
