@@ -111,7 +111,7 @@ def client_update(
         lambda progress, batch: batch_client_update(model, batch, progress, client_optimizer),
     )
     delta = ft.tree_map(lambda new, old: _to_float(new) - _to_float(old), end.weights, start)
-    is_finite = np.True_
+    is_finite: Any = np.True_
     for leaf in ft.tree_leaves(delta):
         is_finite = is_finite & np.all(np.isfinite(leaf))
     delta = ft.tree_map(lambda d: np.where(is_finite, d, 0), delta)

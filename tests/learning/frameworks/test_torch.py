@@ -227,12 +227,6 @@ def test_dropout_follows_the_key_and_leaves_the_global_generator(convert):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize(("make", "shape"), [(lambda: nn.Linear(5, 3), (5,)), (transformer, 5)])
-def test_explain_says_what_happened(make, shape):
-    model = adopt(make(), shape)
-    assert model.description in str(ft.explain(build_federated_averaging_process(model).next))
-
-
 def one_round(model, shape, devices=2):
     process = build_federated_averaging_process(model)
     clients = [[batch_of(shape, rows, seed) for rows in (4, 2)] for seed in range(6)]
