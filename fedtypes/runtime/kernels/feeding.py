@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedtypes.runtime.kernels import protocol as p
-from fedtypes.runtime.kernels.numba_support import Pointer, copy_bytes, exchange, fetch_add, pointer
+from fedtypes.runtime.kernels.numba_support import Pointer, copy_bytes, exchange, fetch_add, observe, pointer
 
 
 def next_element(r: Pointer, o: Pointer, part: int, parts: int) -> int:
@@ -41,13 +41,17 @@ def next_element(r: Pointer, o: Pointer, part: int, parts: int) -> int:
 def take_block(r: Pointer, o: Pointer, part: int, parts: int) -> int:
     """Claims the next block of clients and a free accumulator. Returns the number of its clients."""
     schedule, cursor = pointer(r[o[0]], np.int64), pointer(r[o[1]], np.int64)
-    block = fetch_add(schedule, p.NEXT_BLOCK, 1)
-    if block >= schedule[p.BLOCKS]:
-        return 0
+    while True:
+        turn = fetch_add(schedule, p.NEXT_TURN, 1)
+        if turn >= schedule[p.BLOCKS]:
+            return 0
+        block = schedule[p.ORDER + turn]
+        first = schedule[p.START] + block * schedule[p.BLOCK_SIZE]
+        if first <= observe(schedule, p.LAST_WANTED):
+            break
     own = 0
     while exchange(schedule, p.TAKEN + own, 1):
         own = (own + 1) % p.MAX_BLOCKS
-    first = schedule[p.START] + block * schedule[p.BLOCK_SIZE]
     cursor[p.FIRST], cursor[p.OWN], cursor[p.OTHER], cursor[p.NODE], cursor[p.LEVEL] = (
         first,
         own,

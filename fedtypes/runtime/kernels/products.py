@@ -17,6 +17,7 @@ from fedtypes.runtime.kernels.writer import Index, Value, Variable, element_of, 
 
 _A, _B = 0, 1
 _TALLEST = 12
+_LONG_ROW = 256
 
 
 @attrs.frozen
@@ -132,7 +133,7 @@ class _ProductWriter(NestWriter):
         if isinstance(size, int) and not shared:
             heights = sorted(set(_heights_used(size, tallest)), reverse=True)
         else:
-            heights = [h for h in range(tallest, 0, -1) if h == tallest or h % 2 == 0 or h in (1, 5)]
+            heights = [h for h in range(tallest, 0, -1) if h == tallest or h % 2 == 0 or h < 8]
         start, stop = self.share(size) if shared else (0, size)
         cursor = Variable(self, index(start))
         with self.until(cursor, stop) as first:
@@ -170,10 +171,25 @@ class _ProductWriter(NestWriter):
         for row, piece, values in waiting:
             self.store_outputs(row, piece, values)
 
+    def prefetch_next_rows(self, rows: list[Position], depth: Position, step: int) -> None:
+        """Asks for the next tile's rows of A, or the next batch's, as this tile reads its own.
+
+        A client's data comes from main memory, in streams too short for the processor to notice.
+        """
+        a, size = self.nest.arrays[_A], self.nest.sizes[self.summed[0]]
+        if self.row is None or len(self.summed) > 1 or estimate(size) < _LONG_ROW:
+            return
+        if a.strides[-1] == 1 and a.strides[self.row] == size:
+            after = {**rows[-1], self.row: self.add(rows[-1][self.row], 1)}
+            ahead = self.address(_A, {**after, self.summed[0]: self.mul(depth[self.summed[0]], len(rows))})
+            for byte in range(0, len(rows) * step * a.dtype.itemsize, 64):
+                self.prefetch(self.offset(ahead, "i8", byte))
+
     def outer_products(self, rows: list[Position], pieces: list[Piece]) -> None:
         """Each step of the sum multiplies a vector of B's columns by one element of each of A's rows."""
         totals = [[self.zeros(piece.lanes) for piece in pieces] for _ in rows]
         with self.loops(self.summed, {}) as depth:
+            self.prefetch_next_rows(rows, depth, 1)
             columns = [self.load(_B, {**rows[0], **depth}, piece) for piece in pieces]
             for row, own in zip(rows, totals):
                 factor = self.splat(self.scalar(_A, {**row, **depth}), pieces[0].lanes)
@@ -189,6 +205,7 @@ class _ProductWriter(NestWriter):
         with self.loops(self.summed[:-1], {}) as depth:
 
             def step(parts: list[Piece]) -> None:
+                self.prefetch_next_rows(rows, {**depth, self.summed[-1]: parts[0].start}, self.lanes)
                 loaded = [self.factor(_B, {**rows[0], **column, **depth}, parts[0]) for column in columns]
                 for row, own in zip(rows, totals):
                     factor = self.factor(_A, {**row, **depth}, parts[0])

@@ -21,10 +21,10 @@ TOKEN, HAS_MORE, LENGTH, SCRATCH, LISTED, WIDTH, ROWS, OFFSETS, BATCH, ROW_COUNT
 )
 ALIGNMENT = 64
 
-# The schedule that all devices of a stage share, followed by three arrays with a word for each block.
+# The schedule that all devices of a stage share, followed by four arrays with a word for each block.
 MAX_BLOCKS = 256
-NEXT_BLOCK, BLOCKS, BLOCK_SIZE, START, STOP, RESULT = range(6)
-PARKED, TAKEN, ADDRESSES = (8 + i * MAX_BLOCKS for i in range(3))
+NEXT_TURN, BLOCKS, BLOCK_SIZE, START, STOP, LAST_WANTED, RESULT = range(7)
+PARKED, TAKEN, ORDER, ADDRESSES = (8 + i * MAX_BLOCKS for i in range(4))
 SCHEDULE_WORDS = ADDRESSES + MAX_BLOCKS
 
 # A device's own place in that schedule, and in the rows of words that describe its clients.

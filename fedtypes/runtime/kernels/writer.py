@@ -162,6 +162,10 @@ class Writer:
         args = [x if isinstance(x, Value) else constant(first, x) for x in rest]
         return self.call(f"llvm.{name}.{suffix(first)}", first, first, *args)
 
+    def prefetch(self, pointer: Value) -> None:
+        """Any address will do: it is a hint, and never a fault."""
+        self.call("llvm.prefetch.p0", None, pointer, *(Value("i32", None, flag) for flag in "031"))
+
     def shuffle(self, a: Value, picks: Sequence[int], b: Value | None = None) -> Value:
         """The lanes at `picks`, counting on from those of `a` into those of `b`, or of zeros."""
         if list(picks) == list(range(a.lanes or 0)):

@@ -16,6 +16,9 @@ from fedtypes.runtime.machine.feed import Column, Feed, Window
 from fedtypes.runtime.machine.memory import Memory, address_of, copy_from
 from fedtypes.runtime.machine.program import ClientProgram
 
+_IN_ORDER = np.arange(p.MAX_BLOCKS)
+_SORTED_PER_DEVICE = 5
+
 
 def block_size(clients: int) -> int:
     """It depends on the cohort alone, and so does the tree in which the blocks' sums are merged."""
@@ -64,14 +67,16 @@ class Round:
             self.accumulators = Accumulators()
         self.blocks = -(-count // share.block_size)
         schedule = self.accumulators.schedule
-        schedule[: p.ADDRESSES] = 0
-        schedule[p.BLOCKS : p.STOP + 1] = self.blocks, share.block_size, share.start, share.stop
+        schedule[: p.ORDER], schedule[p.ORDER : p.ADDRESSES] = 0, _IN_ORDER
+        schedule[p.BLOCKS : p.RESULT] = self.blocks, share.block_size, share.start, share.stop, share.stop
         self.errors: list[tuple[float, BaseException]] = []
-        self.last_wanted: float = math.inf
+        self.last_wanted = share.stop
 
     def run(self, devices: int, team_size: int) -> tuple[list[np.ndarray], list[PerClient]]:
         """The merged accumulator, and the values that the clients keep."""
         team_size = team_size if self.compiled.program.can_share else 1
+        if devices > team_size:
+            self._start_long_clients_first(devices // team_size)
         frame.driver_function("drive")  # Compiles it before the devices start.
         try:
             others = [
@@ -100,10 +105,18 @@ class Round:
         kept: list[Any] = [next(lists) if x is None else next(stacks) for x in self.compiled.stacked]
         return state, list(map(PerClient, kept))
 
-    def _give_up_after(self, position: float) -> None:
+    def _start_long_clients_first(self, devices: int) -> None:
+        """Lets the devices finish together. Only the last blocks are sorted, to keep few sums waiting."""
+        if self.everyone is not None and self.everyone.records and self.share.block_size == 1:
+            last = range(max(0, self.blocks - _SORTED_PER_DEVICE * devices), self.blocks)
+            records = self.everyone.records[self.share.start :]
+            order = sorted(last, key=lambda block: -records[block].words.item(p.LENGTH))
+            self.accumulators.schedule[p.ORDER + last.start : p.ORDER + last.stop] = order
+
+    def _give_up_after(self, position: int) -> None:
         """Earlier clients go on, so that the error raised is the first in the cohort's order."""
         self.last_wanted = min(self.last_wanted, position)
-        self.accumulators.schedule[p.NEXT_BLOCK] = self.blocks
+        self.accumulators.schedule[p.LAST_WANTED] = self.last_wanted
 
     def _work(self, team_size: int) -> None:
         try:

@@ -12,7 +12,7 @@ from fedtypes.core.graph.nodes import Shaped
 from fedtypes.core.language.arguments import CohortLeaf, is_ready
 from fedtypes.core.types import SequenceType
 from fedtypes.runtime.machine.memory import address_of, as_native
-from fedtypes.runtime.machine.records import open_stream
+from fedtypes.runtime.machine.records import Record, open_stream
 
 Column = PerClient | CohortLeaf
 # A device fetches ahead up to one of these, to spread the cost of returning to Python.
@@ -27,6 +27,7 @@ class Window:
     table: np.ndarray
     leaves: Sequence[Sequence[Any]]
     pinned: Any
+    records: Sequence[Record] = ()  # Each client's first sequence, if that is known.
 
     @property
     def stop(self) -> int:
@@ -46,9 +47,8 @@ class Feed:
         parts = [part for part in map(_ready_words, self._columns, self._types) if part is not None]
         if not parts or len(parts) < len(self._columns):
             return None
-        return Window(
-            0, parts[0][0] if len(parts) == 1 else np.column_stack([x for x, _ in parts]), (), parts
-        )
+        table = parts[0][0] if len(parts) == 1 else np.column_stack([words for words, _ in parts])
+        return Window(0, table, (), parts, next((held for _, held in parts if isinstance(held, list)), ()))
 
     def fetch(self, start: int, stop: int) -> Window:
         rows: list[list[int]] = []
