@@ -64,7 +64,7 @@ from fedtypes.core.types import (
 
 if TYPE_CHECKING:
     from fedtypes import algorithms, learning, program, simulation, testing
-    from fedtypes.runtime import LocalExecutor, Mesh, profile
+    from fedtypes.runtime import DaskExecutor, LocalExecutor, Mesh, explain, profile
 
 __version__ = "0.1.0"
 
@@ -73,6 +73,7 @@ __all__ = [
     "SERVER",
     "AggregationProcess",
     "Computation",
+    "DaskExecutor",
     "Dataset",
     "EstimationProcess",
     "FederatedType",
@@ -92,6 +93,7 @@ __all__ = [
     "analyze_traffic",
     "chain_measured_processes",
     "concatenate_measured_processes",
+    "explain",
     "federated_aggregate",
     "federated_broadcast",
     "federated_collect",

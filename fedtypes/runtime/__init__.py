@@ -1,6 +1,7 @@
 """Runs a checked graph fast: planner, compiler, kernels and devices."""
 
-from fedtypes.runtime.executor import LocalExecutor, Mesh
+from fedtypes.runtime.executor import DaskExecutor, LocalExecutor, Mesh
+from fedtypes.runtime.explanation import explain
 from fedtypes.runtime.profiling import profile
 
-__all__ = ["LocalExecutor", "Mesh", "profile"]
+__all__ = ["DaskExecutor", "LocalExecutor", "Mesh", "explain", "profile"]

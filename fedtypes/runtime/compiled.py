@@ -16,7 +16,8 @@ _made: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDict
 _lock = threading.RLock()
 
 
-def _once(owner: Any, key: Hashable, make: Callable[[], T]) -> T:
+def once(owner: Any, key: Hashable, make: Callable[[], T]) -> T:
+    """What `make` gives the first time that this owner and key are asked for."""
     found: T | None = _made.get(owner, {}).get(key)
     if found is None:
         with _lock:
@@ -26,12 +27,12 @@ def _once(owner: Any, key: Hashable, make: Callable[[], T]) -> T:
 
 
 def plan_of(graph: Graph) -> Plan:
-    return _once(graph, "plan", lambda: plan(graph))
+    return once(graph, "plan", lambda: plan(graph))
 
 
 def local_program(graph: Graph, options: Options) -> LocalProgram:
-    return _once(graph, options, lambda: compile_local(graph, options))
+    return once(graph, options, lambda: compile_local(graph, options))
 
 
 def client_program(stage: ClientStage, options: Options) -> ClientProgram:
-    return _once(stage, options, lambda: compile_clients(stage, options))
+    return once(stage, options, lambda: compile_clients(stage, options))

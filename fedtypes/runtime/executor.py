@@ -1,12 +1,14 @@
-"""The executor that runs on this machine."""
+"""The executors: for this machine, and for a cluster."""
 
 import functools
+import numbers
 from typing import Any
 
 import attrs
 import numpy as np
 
 from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.extras import require
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.language.computation import Computation
 from fedtypes.core.language.executor import GraphExecutor
@@ -64,6 +66,32 @@ class LocalExecutor(GraphExecutor):
         if self.backend == "numpy":
             return super().run(computation, leaves, sizes)
         return self._runner.run(computation._graph, leaves, sizes)
+
+
+class DaskExecutor(GraphExecutor):
+    """Runs the clients on a Dask cluster, and the server here. On like CPUs the bits are a `LocalExecutor`'s.
+
+    Args:
+        client: A `distributed.Client`. Each thread of a worker is one device.
+        num_clients: The cohort's size, for calls that have no argument at CLIENTS.
+        timeout: How many seconds a call waits while the cluster has no worker, before it fails.
+    """
+
+    def __init__(self, client: Any, *, num_clients: int | None = None, timeout: float = 60) -> None:
+        if not isinstance(client, require("distributed", "dask").Client) or client.asynchronous:
+            raise FedtypesValueError(
+                f"expected a synchronous `distributed.Client`, found {client!r}", Code.EXECUTOR
+            )
+        if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
+            raise FedtypesValueError(f"timeout must be a number of seconds, found {timeout!r}", Code.EXECUTOR)
+        from fedtypes.runtime.cluster import dispatch, stage  # They import Dask.
+
+        self.num_clients = None if num_clients is None else checked_count(num_clients, "num_clients", 0)
+        self._runner, dispatcher = Runner(1), dispatch.Dispatcher(client, timeout)
+        self._on_workers = functools.partial(stage.run_on_workers, dispatcher, self._runner)
+
+    def run(self, computation: Computation, leaves: list[Any], sizes: dict[Symbol, int]) -> list[Any]:
+        return self._runner.run(computation._graph, leaves, sizes, self._on_workers)
 
 
 def _team_size(mesh: Mesh | None) -> int:

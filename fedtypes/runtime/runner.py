@@ -1,6 +1,6 @@
 """Runs a plan on this machine's devices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -17,6 +17,12 @@ from fedtypes.runtime.machine import frame, threads
 from fedtypes.runtime.machine.clients import Round, Share, block_size
 from fedtypes.runtime.machine.program import Options
 from fedtypes.runtime.planner.stages import ClientStage, ServerStage
+
+# From a stage, its shared and own inputs and the sizes, to its totals and its kept values.
+RunCohort = Callable[
+    [ClientStage, Sequence[Any], Sequence[PerClient | CohortLeaf], Sizes],
+    tuple[list[np.ndarray], list[PerClient]],
+]
 
 
 class _Call:
@@ -42,8 +48,10 @@ class Runner:
     server_team: int = 1
     client_team: int = 1
 
-    def run(self, graph: Graph, leaves: Sequence[Any], sizes: Sizes) -> list[Any]:
-        """The outputs of a federated graph, each in memory of its own."""
+    def run(
+        self, graph: Graph, leaves: Sequence[Any], sizes: Sizes, elsewhere: RunCohort | None = None
+    ) -> list[Any]:
+        """The outputs of a federated graph, each in memory of its own. The clients may run `elsewhere`."""
         plan = compiled.plan_of(graph)
         values = dict(zip(plan.params, leaves))
         bind_shapes(plan.params, leaves, sizes)
@@ -54,7 +62,7 @@ class Runner:
                 results = self.run_graph(stage.graph, inputs, sizes, self.server_team)
                 bind_shapes(stage.outputs, results, sizes)
             elif isinstance(stage, ClientStage):
-                results = self.run_clients(stage, inputs, sizes)
+                results = self._run_clients(stage, inputs, sizes, elsewhere)
             else:
                 results = run_node(stage.node, fetch_all(inputs), sizes, self.run_graph)
             if isinstance(stage, ServerStage | ClientStage):
@@ -77,7 +85,9 @@ class Runner:
         found = [*args, *call.results]
         return [found[i] for i in local.sources]
 
-    def run_clients(self, stage: ClientStage, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def _run_clients(
+        self, stage: ClientStage, inputs: Sequence[Any], sizes: Sizes, elsewhere: RunCohort | None
+    ) -> list[Any]:
         count, shared, sizes = size_of(COHORT, sizes), inputs[: len(stage.shared)], dict(sizes)
         bind_shapes(stage.start.params, shared, sizes)
         if count == 0:
@@ -85,9 +95,11 @@ class Runner:
                 *map(owned, self.run_graph(stage.start, shared, sizes)),
                 *(PerClient([]) for _ in stage.kept),
             ]
-        totals, kept = self.run_share(
-            stage, shared, inputs[len(shared) :], sizes, Share(0, count, block_size(count))
-        )
+        own = inputs[len(shared) :]
+        if elsewhere is None:
+            totals, kept = self.run_share(stage, shared, own, sizes, Share(0, count, block_size(count)))
+        else:
+            totals, kept = elsewhere(stage, shared, own, sizes)
         return [*totals, *kept]
 
     def run_share(

@@ -328,6 +328,11 @@ class Cohort(Sequence[Dataset]):
         # The inherited method would take an IndexError in a user's function for the end.
         return map(self._data._dataset, self._positions)
 
+    @property
+    def _travels_in_slices(self) -> bool:
+        """Whether each worker of a cluster should get its own clients alone."""
+        return isinstance(self._data._source, Rows)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # To another process go these clients alone: their rows, or the function that makes them there.
         if isinstance(self._data._source, Rows) or not self._positions:

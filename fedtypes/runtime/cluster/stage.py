@@ -1,0 +1,102 @@
+"""Runs a client stage as one task for each share of the cohort, and merges their partial sums."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError
+from fedtypes.core.federated.primitives import PerClient
+from fedtypes.core.graph.evaluator import COHORT_SIZE, Sizes
+from fedtypes.core.language.arguments import Cohort, CohortLeaf
+from fedtypes.runtime import compiled
+from fedtypes.runtime.cluster import shares
+from fedtypes.runtime.cluster.dispatch import Dispatcher, Job
+from fedtypes.runtime.cluster.parcels import Parcel
+from fedtypes.runtime.machine.clients import Share
+from fedtypes.runtime.planner.stages import ClientStage
+from fedtypes.runtime.runner import Runner
+
+T = TypeVar("T")
+
+
+def run_on_workers(
+    dispatcher: Dispatcher,
+    local: Runner,
+    stage: ClientStage,
+    shared: Sequence[Any],
+    own: Sequence[PerClient | CohortLeaf],
+    sizes: Sizes,
+) -> tuple[list[np.ndarray], list[PerClient]]:
+    threads = dispatcher.threads()
+    jobs = _jobs(stage, shared, own, sizes, shares.cut(sizes[COHORT_SIZE], len(threads)))
+    kept: list[list[PerClient]] = []
+
+    def accumulator(result: tuple[list[np.ndarray], list[PerClient]]) -> list[np.ndarray]:
+        kept.append(result[1])
+        return result[0]
+
+    def merge(left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
+        return local.run_graph(stage.merge, [*left, *right, *shared], sizes)
+
+    with contextlib.closing(dispatcher.results(jobs, threads)) as results:
+        totals = _merged_in_pairs(map(accumulator, results), merge)
+    return totals, [_joined([part.values for part in parts]) for parts in zip(*kept)]
+
+
+def _jobs(
+    stage: ClientStage,
+    shared: Sequence[Any],
+    own: Sequence[PerClient | CohortLeaf],
+    sizes: Sizes,
+    cuts: Sequence[Share],
+) -> list[Job]:
+    leaves = [(x.cohort, x.index) if isinstance(x, CohortLeaf) else (x, 0) for x in own]
+    sources: list[Cohort | PerClient] = list(dict.fromkeys(source for source, _ in leaves))
+    columns = tuple((sources.index(source), index) for source, index in leaves)
+    graphs = compiled.once(stage, Parcel, lambda: _packed(stage, "the computation"))
+    broadcast = _packed((shared, sizes), "a broadcast value")
+    jobs = []
+    for share, *parts in zip(cuts, *(_parts(source, cuts) for source in sources)):
+        passing = [part for part, source in zip(parts, sources) if isinstance(source, PerClient)]
+        task = shares.Task(graphs.digest, share, columns)
+        jobs.append(Job(task, (graphs, broadcast, *parts), (broadcast, *passing)))
+    return jobs
+
+
+def _parts(source: Cohort | PerClient, cuts: Sequence[Share]) -> list[Parcel]:
+    if shares.is_lazy(source):
+        return [_packed(shares.part_of(source, cuts[0]), "a lazy cohort")] * len(cuts)
+    return [_packed(shares.part_of(source, share), "the clients' values") for share in cuts]
+
+
+def _packed(value: Any, what: str) -> Parcel:
+    try:
+        return Parcel.of(value)
+    except FedtypesError:
+        raise
+    except Exception as error:  # Pickling runs the user's code.
+        raise FedtypesValueError(
+            f"{what} cannot be sent to the workers: {type(error).__name__}: {error}",
+            Code.EXECUTOR,
+            hint="open files, connections and locks inside the function that uses them",
+        ) from error
+
+
+def _merged_in_pairs(items: Iterable[T], merge: Callable[[T, T], T]) -> T:
+    """In the tree that the devices use for blocks. It holds one item for each of its levels."""
+    waiting: list[T] = []
+    for count, item in enumerate(items, 1):
+        waiting.append(item)
+        while len(waiting) > count.bit_count():
+            waiting[-2:] = [merge(*waiting[-2:])]
+    while len(waiting) > 1:
+        waiting[-2:] = [merge(*waiting[-2:])]
+    return waiting[0]
+
+
+def _joined(parts: Sequence[Any]) -> PerClient:
+    is_stacked = isinstance(parts[0], np.ndarray)
+    return PerClient(np.concatenate(parts) if is_stacked else list(itertools.chain(*parts)))  # type: ignore[arg-type]
