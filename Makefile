@@ -16,8 +16,8 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-base
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(VENV)/.has-test $(VENV)/.has-frameworks
+	$(BIN)/python benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -19,7 +19,12 @@ HIDDEN = {
     "odd": dense("tanh", 151, 67),
     "rgb": [*conv_block(20, 3, "same"), *conv_block(40, 3, "valid"), layers.Flatten()],
     "gru": [layers.Embedding(70, 24), layers.GRU(100, return_sequences=True)],
-    "lenet": [*conv_block(6, 5, "valid"), *conv_block(16, 5, "valid"), layers.Flatten(), *dense("relu", 120, 84)],
+    "lenet": [
+        *conv_block(6, 5, "valid"),
+        *conv_block(16, 5, "valid"),
+        layers.Flatten(),
+        *dense("relu", 120, 84),
+    ],
 }
 
 
@@ -30,11 +35,15 @@ def datasets(workload):
 
 def model(workload, batch_type):
     stack = [*HIDDEN.get(workload.name, []), layers.Dense(workload.classes)]
-    return ft.learning.from_layers(stack, batch_type, loss=losses.SparseCategoricalCrossentropy(from_logits=True))
+    return ft.learning.from_layers(
+        stack, batch_type, loss=losses.SparseCategoricalCrossentropy(from_logits=True)
+    )
 
 
 def client_optimizer(workload):
-    return optimizers.build_sgdm(workload.learning_rate, workload.momentum or None, weight_decay=workload.weight_decay or None)
+    return optimizers.build_sgdm(
+        workload.learning_rate, workload.momentum or None, weight_decay=workload.weight_decay or None
+    )
 
 
 def first_state(process, workload):
@@ -43,4 +52,6 @@ def first_state(process, workload):
 
 
 def fed_avg(workload, clients):
-    return ft.algorithms.build_weighted_fed_avg(model(workload, clients[0].element_type), client_optimizer(workload))
+    return ft.algorithms.build_weighted_fed_avg(
+        model(workload, clients[0].element_type), client_optimizer(workload)
+    )

@@ -130,7 +130,8 @@ def check_local(graph: Graph) -> None:
         raise FedtypesTypeError(
             f"a local function cannot use a placed value, here a {var.type}",
             Code.PLACEMENT,
-            hint="pass the value as an argument of `federated_map`; intrinsics belong in a `federated_computation`",
+            hint="pass the value as an argument of `federated_map`; "
+            "intrinsics belong in a `federated_computation`",
             span=next((node.span for node in graph.nodes if var in node.outputs), None),
         )
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping
 
 import attrs
@@ -120,7 +119,7 @@ def symbols(dim: Dim) -> set[Symbol]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var]
+    return math.prod(dims)
 
 
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
@@ -189,11 +188,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
             return values[atom] if atom in values else of(atom)
         return FUNCTIONS[atom.function](substitute(atom.left, values), substitute(atom.right, values))
 
-    products = (coefficient * product(map(value, monomial)) for monomial, coefficient in dim.terms)
-    total: Dim = 0
-    for term in products:
-        total = operator.add(total, term)
-    return total
+    return sum(coefficient * product(map(value, monomial)) for monomial, coefficient in dim.terms)
 
 
 def show(shape: Iterable[Dim]) -> str:

@@ -74,8 +74,9 @@ class Op:
         reference: Its meaning in NumPy. Sizes in params arrive as ints, and graphs as functions.
         gradient: From the result's cotangent, the result and the inputs, all traced, to the inputs'
             cotangents, with None for zero. The first two are lists if `multiple`.
-        linearize: Replaces `gradient` if the forward pass must save more than its results. From the inputs
-            and a flag for each that needs a cotangent, to the results and a function of their cotangents.
+        linearize: Replaces `gradient` if the forward pass must save more than its results. From the inputs,
+            a flag for each that needs a cotangent and one for each result that will get one, to the results
+            and a function of their cotangents.
         effect: It can raise, print or introduce a symbol, so it stays even if nothing reads its results.
     """
 

@@ -57,9 +57,9 @@ def _partners(done: Sequence[Statement], position: int, later: Loop) -> Iterator
     yield from ((i, loop) for i, loop in loops if loop.writes & later.reads)
     shared = {view for view in later.loads if view.buffer is not None and not view.is_uniform}
     for i, loop in loops:
-        if not loop.writes & later.reads and (later.count == 1 or not shared.isdisjoint(loop.loads)):
-            if not loop.factors and not later.factors:
-                yield i, loop
+        is_sibling = later.count == 1 or not shared.isdisjoint(loop.loads)
+        if is_sibling and not (loop.writes & later.reads or loop.factors or later.factors):
+            yield i, loop
 
 
 def _may_cross(loop: Loop, others: Sequence[Statement]) -> bool:

@@ -1,4 +1,4 @@
-"""Lowers a graph to statements, node by node. Loops and branches are here, and tensor ops in `tensor_rules`."""
+"""Lowers a graph to statements, node by node. Control flow is here, and the rest in `tensor_rules`."""
 
 import collections
 from collections.abc import Callable, Sequence

@@ -74,11 +74,13 @@ def hoist(block: Block, writers: collections.Counter[Buffer]) -> list[Statement]
         if isinstance(statement, Repeat | While):
             moved = _invariants(statement, writers)
             result += moved
-            statement = with_blocks(
-                statement, lambda inner, moved=moved: [s for s in inner if s not in moved]
-            )  # type: ignore[misc]
+            statement = _without(statement, set(moved))
         result.append(statement)
     return result
+
+
+def _without(loop: Statement, moved: set[Statement]) -> Statement:
+    return with_blocks(loop, lambda block: [statement for statement in block if statement not in moved])
 
 
 def _invariants(loop: Repeat | While, writers: collections.Counter[Buffer]) -> list[Statement]:

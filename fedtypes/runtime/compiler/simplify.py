@@ -1,4 +1,4 @@
-"""Rewrites of a graph before it is lowered. None looks at a constant's value, so no value changes a kernel."""
+"""Rewrites of a graph before it is lowered. None reads a constant, so no value changes a kernel."""
 
 import collections
 from collections.abc import Sequence

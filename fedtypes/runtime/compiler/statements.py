@@ -232,7 +232,7 @@ class Branch(Statement):
 
 @attrs.frozen(eq=False, slots=False)
 class Repeat(Statement):
-    """Runs its one block `count` times. If `index` counts clients, `position` is the client's in the cohort."""
+    """Runs its one block `count` times. In a loop over clients, `position` says which is at work."""
 
     index: Symbol
     count: Dim

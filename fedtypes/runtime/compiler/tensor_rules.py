@@ -17,6 +17,7 @@ from fedtypes.runtime.compiler.emitter import Emitter, allocate, buffer_of, in_b
 from fedtypes.runtime.compiler.statements import Fence, Tensor
 from fedtypes.runtime.compiler.views import Buffer, View, views_of
 from fedtypes.runtime.kernels.scalar import ScalarKernel
+from fedtypes.runtime.machine.memory import as_native
 
 Rule = Callable[..., Any]  # From the emitter, the node, the inputs and the params, to the results.
 RULES: dict[str, Rule] = {"contract": contract}
@@ -36,7 +37,7 @@ def _result(node: Node, *, in_parts: bool = False) -> Tensor:
 
 
 def _largest(values: Sequence[Dim]) -> Dim:
-    return functools.reduce(dims.maximum, values, 0)
+    return functools.reduce(dims.maximum, [0, *values])
 
 
 def _require(e: Emitter, node: Node, inputs: Sequence[Tensor], violations: Sequence[Dim]) -> None:
@@ -63,7 +64,7 @@ def _outside(whole: Shape, starts: Shape, counts: Shape, steps: Sequence[int]) -
 @_rule("constant")
 def _constant(e: Emitter, node: Node, *, value: np.ndarray) -> Tensor:
     dtype = node.outputs[0].type.dtype
-    return in_buffer(Buffer(dtype, constant=np.require(value, dtype, "CA")), value.shape)
+    return in_buffer(Buffer(dtype, constant=as_native(value, dtype)), value.shape)
 
 
 @_rule("size")

@@ -109,7 +109,7 @@ def replace_views(roots: Sequence[Expression], replace: Callable[[View], Express
 
 
 def common_loops(layouts: Sequence[Sequence[Mode]]) -> tuple[list[Dim], list[list[Dim]]] | None:
-    """Loops that walk all layouts together: their sizes, and each layout's strides. None if there are none."""
+    """Loops that walk all layouts together: their sizes, and each layout's strides, if there are any."""
     rests = [list(layout) for layout in layouts]
     sizes: list[Dim] = []
     strides: list[list[Dim]] = [[] for _ in layouts]

@@ -195,7 +195,9 @@ class _ProductWriter(NestWriter):
                 factor = self.splat(self.scalar(_A, {**row, **depth}), pieces[0].lanes)
                 for column, total in zip(columns, own):
                     self.multiply_add(total, factor, column)
-        self.finish([(row, piece, t.get()) for row, own in zip(rows, totals) for piece, t in zip(pieces, own)])
+        self.finish(
+            [(row, piece, t.get()) for row, own in zip(rows, totals) for piece, t in zip(pieces, own)]
+        )
 
     def dots(self, rows: list[Position], pieces: list[Piece]) -> None:
         """Each pair of a row and a column has a vector of partial sums, whose lanes are added at the end."""

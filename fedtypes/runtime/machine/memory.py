@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtypes.runtime.kernels.protocol import ALIGNMENT
 
-_Anywhere = ctypes.c_char * (sys.maxsize // 2)
+_Anywhere: Any = ctypes.c_char * (sys.maxsize // 2)
 _GUARD_SIZE, _GUARD_BYTE = 4 * ALIGNMENT, 0xFF  # As floats, guard bytes are NaN, so reading them shows too.
 _HUGE_PAGE = 2**21
 
