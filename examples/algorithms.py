@@ -36,6 +36,11 @@ scaffold = algorithms.build_scaffold(model, sgd, num_clients=100)
 fed_kmeans = algorithms.build_fed_kmeans(10, [64])
 simple_fedavg = algorithms.simple_fedavg.build_federated_averaging_process(model)
 
+fed_async = algorithms.build_fed_async(model, sgd)
+fed_buff = algorithms.build_fed_buff(model, sgd)
+semi_sync = algorithms.build_semi_sync(model, sgd)
+decentralized_sgd = algorithms.build_decentralized_sgd(model, sgd, algorithms.topologies.ring(10))
+
 fed_eval = algorithms.build_fed_eval(model)
 centralized_evaluation = algorithms.build_centralized_evaluation(model)
 

@@ -1,10 +1,14 @@
 """Federated algorithms and the parts that they are made of, all written in the public language."""
 
-from fedtypes.algorithms import aggregators, simple_fedavg
+from fedtypes.algorithms import aggregators, simple_fedavg, topologies
 from fedtypes.algorithms.adaptive_fed_avg import build_adaptive_fed_avg
 from fedtypes.algorithms.assembly import build_algorithm
+from fedtypes.algorithms.asynchronous.discounts import ConstantDiscount, HingeDiscount, PolynomialDiscount
+from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
+from fedtypes.algorithms.asynchronous.servers import build_fed_async, build_fed_buff, build_semi_sync
 from fedtypes.algorithms.client_work import ClientWeighting, build_client_work
 from fedtypes.algorithms.composition import LearningAlgorithmState, compose_learning_process
+from fedtypes.algorithms.decentralized import DecentralizedProcess, build_decentralized_sgd
 from fedtypes.algorithms.evaluation import build_centralized_evaluation, build_fed_eval
 from fedtypes.algorithms.fed_avg import (
     build_model_delta_client_work,
@@ -40,20 +44,25 @@ from fedtypes.algorithms.scaffold import build_scaffold
 from fedtypes.algorithms.schedules import build_weighted_fed_avg_with_optimizer_schedule
 
 __all__ = [
+    "AsynchronousProcess",
     "ClientResult",
     "ClientRule",
     "ClientTask",
     "ClientWeighting",
     "ClientWorkProcess",
+    "ConstantDiscount",
+    "DecentralizedProcess",
     "DisjointSampling",
     "DistributionProcess",
     "FinalizerProcess",
     "FixedSizeSampling",
+    "HingeDiscount",
     "LearningAlgorithmState",
     "LearningProcess",
     "LearningProcessOutput",
     "LocalResult",
     "PoissonSampling",
+    "PolynomialDiscount",
     "PrivacyMechanism",
     "PrivacyReport",
     "ReduceLROnPlateau",
@@ -65,12 +74,16 @@ __all__ = [
     "build_broadcast_process",
     "build_centralized_evaluation",
     "build_client_work",
+    "build_decentralized_sgd",
+    "build_fed_async",
+    "build_fed_buff",
     "build_fed_eval",
     "build_fed_kmeans",
     "build_fed_pa",
     "build_fed_sgd",
     "build_model_delta_client_work",
     "build_scaffold",
+    "build_semi_sync",
     "build_unweighted_fed_avg",
     "build_weighted_fed_avg",
     "build_weighted_fed_avg_with_optimizer_schedule",
@@ -81,4 +94,5 @@ __all__ = [
     "create_reduce_lr_on_plateau",
     "privacy_spent",
     "simple_fedavg",
+    "topologies",
 ]

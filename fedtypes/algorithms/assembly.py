@@ -90,12 +90,18 @@ def build_algorithm(
     return assemble(model, rule, optimizer_finalizer(server_optimizer), Options(**options))
 
 
+def server_optimizer_or_default(server_optimizer: Optimizer | None) -> Optimizer:
+    """The default is SGD at rate 1, which takes the mean update as it is."""
+    optimizer = build_sgdm(1.0) if server_optimizer is None else server_optimizer
+    check_optimizer("server_optimizer", optimizer)
+    return optimizer
+
+
 def optimizer_finalizer(
     server_optimizer: Optimizer | None, learning_rate_fn: Callable[[Any], Any] | None = None
 ) -> MakeFinalizer:
     """The usual finalizer."""
-    optimizer = build_sgdm(1.0) if server_optimizer is None else server_optimizer
-    check_optimizer("server_optimizer", optimizer)
+    optimizer = server_optimizer_or_default(server_optimizer)
     return lambda weights_type, update_type, _: build_apply_optimizer_finalizer(
         optimizer, weights_type, update_type, learning_rate_fn=learning_rate_fn
     )

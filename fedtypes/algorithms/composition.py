@@ -69,12 +69,6 @@ def compose_learning_process(
         weights = ft.federated_eval(initial_model_weights_fn, ft.SERVER)
         return LearningAlgorithmState(weights, **states, round_num=0)
 
-    def get_model_weights(state: Any) -> Any:
-        return state.global_model_weights
-
-    def set_model_weights(state: Any, model_weights: Any) -> Any:
-        return ft.update_struct(state, global_model_weights=model_weights)
-
     initialize = initializer(first_state)
     state_type, takes = initialize.type_signature.result, _parameters(client_work)
     parameters = list(zip(parameter_names, (state_type, takes[2]), strict=True))
@@ -83,11 +77,23 @@ def compose_learning_process(
     return LearningProcess(
         initialize,
         ft.federated_computation(parts.run_round, ft.StructType(parameters)),
-        ft.numpy_computation(get_model_weights, state_type.member),
-        ft.numpy_computation(set_model_weights, state_type.member, signature.result),
+        *weight_accessors(state_type.member, signature.result),
         initialize_client=client_work.initialize_client,
         mechanism=mechanism,
     )
+
+
+def weight_accessors(state_type: ft.Type, weights_type: ft.Type) -> tuple[Any, Any]:
+    """`get_model_weights` and `set_model_weights` for a state with the field `global_model_weights`."""
+
+    def get_model_weights(state: Any) -> Any:
+        return state.global_model_weights
+
+    def set_model_weights(state: Any, model_weights: Any) -> Any:
+        return ft.update_struct(state, global_model_weights=model_weights)
+
+    getter = ft.numpy_computation(get_model_weights, state_type)
+    return getter, ft.numpy_computation(set_model_weights, state_type, weights_type)
 
 
 @attrs.frozen

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 import fedtypes as ft
 from fedtypes.algorithms.arguments import check_instance
 from fedtypes.algorithms.mechanism import PrivacyMechanism
+from fedtypes.algorithms.placement import member_type
 from fedtypes.core.errors import Code, FedtypesTypeError
 
 
@@ -72,7 +73,7 @@ class LearningProcess(ft.IterativeProcess):
     ) -> None:
         super().__init__(initialize_fn, next_fn)
         _check_round(self.state_type, next_fn.type_signature, initialize_client)
-        _check_accessors(self.state_type, get_model_weights, set_model_weights)
+        check_accessors(member_type(self.state_type), get_model_weights, set_model_weights)
         self.get_model_weights, self.set_model_weights = get_model_weights, set_model_weights
         self.initialize_client, self.mechanism = initialize_client, mechanism
 
@@ -103,10 +104,11 @@ def _check_round(state_type: Any, signature: Any, initialize_client: ft.Computat
         parameter[2].check_assignable_from(result.client_states)
 
 
-def _check_accessors(state_type: Any, get_weights: Any, set_weights: Any) -> None:
+def check_accessors(state: Any, get_weights: Any, set_weights: Any) -> None:
+    """The two computations must read and replace the weights in the unplaced `state`."""
     check_instance("get_model_weights", get_weights, ft.Computation)
     check_instance("set_model_weights", set_weights, ft.Computation)
-    getter, setter, state = get_weights.type_signature, set_weights.type_signature, state_type.member
+    getter, setter = get_weights.type_signature, set_weights.type_signature
     fits = getter.parameter is not None and getter.parameter.is_assignable_from(state)
     require(fits, "`get_model_weights` must take the state, unplaced", getter)
     fits = setter.parameter is not None and setter.parameter.is_assignable_from((state, getter.result))

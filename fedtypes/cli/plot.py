@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, default=Path("plot.png"), metavar="FILE", help="default: plot.png"
     )
     parser.add_argument(
-        "--x", default="round", help="round (default), time, epochs, uploads or another column"
+        "--x", default="round", help="round (default), time, virtual_time, epochs, uploads or another column"
     )
     parser.add_argument(
         "--y", action="append", default=[], metavar="COLUMN", help="default: accuracy and losses"

@@ -1,6 +1,8 @@
 """Experiments: client data, partitioners, samplers and the training loop."""
 
 from fedtypes.simulation.client_states import ClientStateStore
+from fedtypes.simulation.clock.delays import GroupDelay, LogNormalDelay, ProportionalDelay, TraceDelay, Visit
+from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.composition import (
     compose_dataset_computation_with_computation,
     compose_dataset_computation_with_iterative_process,
@@ -31,10 +33,16 @@ __all__ = [
     "ClientStateStore",
     "EarlyStopping",
     "EpochSampler",
+    "GroupDelay",
+    "LogNormalDelay",
     "PoissonSampler",
+    "ProportionalDelay",
     "TableSchema",
+    "TraceDelay",
     "TrainingBoard",
     "UniformSampler",
+    "VirtualClock",
+    "Visit",
     "compose_dataset_computation_with_computation",
     "compose_dataset_computation_with_iterative_process",
     "compose_dataset_computation_with_learning_process",

@@ -15,10 +15,11 @@ import numpy as np
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.extras import require
 from fedtypes.learning.validation import look_up
+from fedtypes.simulation.clock.timeline import VIRTUAL_TIME
 from fedtypes.simulation.training.results import CLIENTS, METRICS, flatten, read_numbers, read_record
 from fedtypes.simulation.training.rounds import WALL_CLOCK
 
-_AXES = {"round": "round_number", "time": WALL_CLOCK}
+_AXES = {"round": "round_number", "time": WALL_CLOCK, "virtual_time": VIRTUAL_TIME}
 _USUAL_METRICS = ("test/accuracy", "evaluation/accuracy", "test/loss", "evaluation/loss", "train/loss")
 _COLUMNS = 3
 _MOST_CLIENTS = 100
@@ -52,7 +53,7 @@ def plot_runs(folders: Iterable[str | PathLike[str]], *, x: str = "round", y: Se
     Runs that differ only in seed share one curve: their mean, in a band of one standard deviation.
 
     Args:
-        x: "round", "time", "epochs", "uploads", or any other column of `metrics.csv`.
+        x: "round", "time", "virtual_time", "epochs", "uploads", or any other column of `metrics.csv`.
         y: The columns to draw. By default, accuracy and losses.
     """
     matplotlib, figures = require("matplotlib", "plot"), require("matplotlib.figure", "plot")

@@ -27,6 +27,7 @@ PLATEAU = (
     "<learning_rate=float32,monitor=str,decay_factor=float32,minimize=bool,min_delta=float32,min_lr=float32,"
     "patience=int32,cooldown=int32,metrics_window=float32[5],best=float32,wait=int32,cooldown_counter=int32>"
 )
+OBSERVER = f"<global_model_weights={WEIGHTS},key=uint64,round_num=int32>@SERVER"
 RESEARCH = ("server_state", "federated_dataset")
 
 
@@ -92,6 +93,11 @@ SIGNATURES = {
     "fed_eval": (
         f"(<state={WEIGHTS}@SERVER,client_data={{{BATCHES}}}@CLIENTS>"
         f" -> <state={WEIGHTS}@SERVER,metrics=<eval=<{SCORES}>>@SERVER>)"
+    ),
+    "decentralized_sgd": (
+        f"(<state={OBSERVER},client_data={{{BATCHES}}}@CLIENTS,client_states={{{WEIGHTS}}}@CLIENTS,"
+        "mixing={<neighbors=int32[?],weights=float32[?]>}@CLIENTS>"
+        f" -> <state={OBSERVER},metrics=<train=<{TRAIN}>>@SERVER,client_states={{{WEIGHTS}}}@CLIENTS>)"
     ),
     **dict.fromkeys(["plain_sum", "top_k", "median", "trimmed_mean", "krum"], aggregation()),
     "mean": aggregation(MEAN_STATE, MEAN_MEASURES, ",weight={float32}@CLIENTS"),

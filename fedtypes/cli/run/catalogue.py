@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from fedtypes import algorithms, learning, simulation
-from fedtypes.algorithms import aggregators
+from fedtypes.algorithms import aggregators, topologies
 from fedtypes.learning import layers, losses, metrics, optimizers
 from fedtypes.simulation import ClientData
 
@@ -52,6 +52,29 @@ ALGORITHMS: Kinds = {
     "adaptive_fed_avg": algorithms.build_adaptive_fed_avg,
     "fed_pa": algorithms.build_fed_pa,
     "scaffold": algorithms.build_scaffold,
+    "fed_async": algorithms.build_fed_async,
+    "fed_buff": algorithms.build_fed_buff,
+    "semi_sync": algorithms.build_semi_sync,
+    "decentralized_sgd": algorithms.build_decentralized_sgd,
+}
+_DISCOUNTS: Kinds = {
+    "constant": algorithms.ConstantDiscount,
+    "polynomial": algorithms.PolynomialDiscount,
+    "hinge": algorithms.HingeDiscount,
+}
+_TOPOLOGIES: Kinds = {
+    "ring": topologies.ring,
+    "torus": topologies.torus,
+    "complete": topologies.complete,
+    "random_regular": topologies.random_regular,
+    "small_world": topologies.small_world,
+    "edges": topologies.from_edges,
+}
+_DELAYS: Kinds = {
+    "log_normal": simulation.LogNormalDelay,
+    "proportional": simulation.ProportionalDelay,
+    "groups": simulation.GroupDelay,
+    "trace": simulation.TraceDelay.from_csv,
 }
 PRIVATE_AGGREGATORS: Kinds = {
     "gaussian_fixed": aggregators.DifferentiallyPrivateFactory.gaussian_fixed,
@@ -87,6 +110,11 @@ _KINDS_BY_KEY: Mapping[str, Kinds] = {
     "loss": _subclasses(losses, losses.Loss),
     "metrics": _subclasses(metrics, metrics.Metric),
     "algorithm": ALGORITHMS,
+    "discount": _DISCOUNTS,
+    "topology": _TOPOLOGIES,
+    "clock": {"virtual": simulation.VirtualClock},
+    "delay": _DELAYS,
+    "delays": _DELAYS,
     "*optimizer": OPTIMIZERS,
     "*aggregator": AGGREGATORS,
     "*_factory": AGGREGATORS,
@@ -96,7 +124,16 @@ _KINDS_BY_KEY: Mapping[str, Kinds] = {
     "*_lr_callback": {"reduce_lr_on_plateau": algorithms.create_reduce_lr_on_plateau},
 }
 # Under these keys, the text `module:name` stands for that function itself, and not for its result.
-_FUNCTION_KEYS = ("fn", "*_fn", "*activation", "*_initializer", "client_weighting", "loss")
+_FUNCTION_KEYS = (
+    "fn",
+    "*_fn",
+    "*activation",
+    "*_initializer",
+    "client_weighting",
+    "loss",
+    "discount",
+    "delay*",
+)
 
 
 def kinds_for(key: str) -> Kinds:

@@ -1,5 +1,6 @@
 """The keys of a config."""
 
+import fnmatch
 import os
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from fedtypes.cli.run.parts import blaming, keywords_of, maker, nested_parts, re
 from fedtypes.cli.run.toml import Table, config_error, inline
 from fedtypes.simulation import EarlyStopping
 from fedtypes.simulation.data.checks import check_count, check_positive
+from fedtypes.simulation.training.results import join
 
 VERSION = 1
-_PATHS = (("data", "path"), ("data", "folder"), ("data", "schema"), ("test", "path"))
+_PATHS = ("data.path", "data.folder", "data.schema", "test.path", "clock.*.path")
 # The keywords by which an algorithm may take each of these sections.
 ALGORITHM_KEYWORDS = {
     "client_optimizer": ("client_optimizer", "base_optimizer"),
@@ -84,6 +86,7 @@ class Config:
     client_optimizer: Table | None = None
     server_optimizer: Table | None = None
     aggregator: Table | None = None
+    clock: Table | None = None
     privacy: Table | None = None
     early_stopping: Table | None = None
 
@@ -156,12 +159,16 @@ def _check_algorithm_takes_sections(table: Table) -> None:
             )
 
 
-def anchor_paths(table: Table, folder: Path) -> Table:
+def anchor_paths(table: Table, folder: Path, at: str = "") -> Table:
     """A copy in which the paths of data files are absolute, having been relative to `folder`."""
-    anchored = dict(table)
-    for section, key in _PATHS:
-        if isinstance(keys := anchored.get(section), dict) and key in keys:
-            if not isinstance(keys[key], str):
-                raise config_error(f"`{section}.{key}` must be a path, found {inline(keys[key])}")
-            anchored[section] = keys | {key: os.path.abspath(folder / os.path.expanduser(keys[key]))}
-    return anchored
+
+    def anchor(value: Any, key: str) -> Any:
+        if any(fnmatch.fnmatchcase(key, pattern) for pattern in _PATHS):
+            if not isinstance(value, str):
+                raise config_error(f"`{key}` must be a path, found {inline(value)}")
+            return os.path.abspath(folder / os.path.expanduser(value))
+        if isinstance(value, list):
+            return [anchor(item, join(key, str(index))) for index, item in enumerate(value)]
+        return anchor_paths(value, folder, key) if isinstance(value, dict) else value
+
+    return {name: anchor(value, join(at, name)) for name, value in table.items()}

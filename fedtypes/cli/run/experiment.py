@@ -14,11 +14,13 @@ from fedtypes.cli.run.population import Population, load_population
 from fedtypes.cli.run.toml import Table, config_error
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesError
+from fedtypes.core.language.computation import Computation
 from fedtypes.core.types import Type
 from fedtypes.learning import Model
-from fedtypes.simulation import ClientSelection
+from fedtypes.simulation import ClientSelection, ClientStateStore, VirtualClock
 from fedtypes.simulation.training.budget import Budget, sampling_of
-from fedtypes.simulation.training.trainer import ProcessTrainer, Trainer
+from fedtypes.simulation.training.kinds import trainer_for
+from fedtypes.simulation.training.trainer import Trainer
 
 
 @attrs.frozen
@@ -29,6 +31,7 @@ class Setup:
     population: Population
     selection: ClientSelection
     model: Model
+    clock: VirtualClock | None
 
 
 @attrs.frozen
@@ -62,9 +65,10 @@ def assemble(config: Config) -> Experiment:
     if not isinstance(model, Model):
         raise config_error(f"`model` must give an `ft.learning.Model`, found {describe(model)}")
     process = _build_algorithm(config, supplied | {"model": model} | _from_sampler(config, selection.sampler))
+    setup = Setup(config, population, selection, model, build(config.clock, "clock", supplied))
     for kind, prepare in _KINDS_OF_RUN.items():
         if isinstance(process, kind):
-            return prepare(Setup(config, population, selection, model), process)
+            return prepare(setup, process)
     wanted = " or ".join(kind.__name__ for kind in _KINDS_OF_RUN)
     raise config_error(f"`algorithm` must give a {wanted}, found {describe(process)}")
 
@@ -115,14 +119,15 @@ def central_evaluation(setup: Setup, weights: Callable[[], Any]) -> Callable[[],
 
 def _synchronous(setup: Setup, process: algorithms.LearningProcess) -> Experiment:
     budget = _budget(setup, process)
-    trainer = ProcessTrainer(process, setup.selection, budget=budget)
+    store = None if process.initialize_client is None else ClientStateStore(process.initialize_client)
+    trainer = trainer_for(process, setup.selection, setup.clock, store, budget)
     _warm_up(process, trainer.state, setup.selection)
 
     def weights() -> Any:
         return process.get_model_weights(trainer.state)
 
     if local_weights := setup.config.algorithm.get("local_weights"):
-        evaluate = _personal_evaluation(setup, weights, local_weights, trainer.client_states)
+        evaluate = _personal_evaluation(setup, weights, local_weights, store)
     else:
         evaluate = central_evaluation(setup, weights)
     return Experiment(setup, trainer, process.next.type_signature, weights, evaluate, budget)
@@ -133,7 +138,39 @@ def _warm_up(process: algorithms.LearningProcess, state: Any, selection: ClientS
     client_states = [] if process.initialize_client is None else [[process.initialize_client()]]
     # Some aggregators refuse so small a cohort. Any real fault shows again in the first round.
     with contextlib.suppress(FedtypesError):
-        process.next(state, [selection.cohort([0], 0)[0].take(1)], *client_states)
+        process.next(state, [_first_batch(selection)], *client_states)
+
+
+def _asynchronous(setup: Setup, process: algorithms.AsynchronousProcess) -> Experiment:
+    if process.get_model_weights is None:
+        raise config_error("`algorithm` must give a process that has `get_model_weights`")
+    trainer = trainer_for(process, setup.selection, setup.clock)
+    start = trainer.snapshot()
+    trainer.step(1)  # It compiles, and is then undone.
+    trainer.restore(start)
+    return _without_privacy(setup, process, trainer, process.exchange)
+
+
+def _decentralized(setup: Setup, process: algorithms.DecentralizedProcess) -> Experiment:
+    trainer = trainer_for(process, setup.selection, setup.clock)
+    data, models = [_first_batch(setup.selection)], [process.initialize_client()]
+    process.next(trainer.state, data, models, algorithms.topologies.complete(1).mixing())  # These compile.
+    process.observe(trainer.state, models)
+    return _without_privacy(setup, process, trainer, process.next)
+
+
+def _without_privacy(setup: Setup, process: Any, trainer: Trainer, a_round: Computation) -> Experiment:
+    if setup.config.privacy is not None:
+        raise config_error(f"no epsilon holds for {setup.config.algorithm['kind']!r}", "remove [privacy]")
+
+    def weights() -> Any:
+        return process.get_model_weights(trainer.state)
+
+    return Experiment(setup, trainer, a_round.type_signature, weights, central_evaluation(setup, weights))
+
+
+def _first_batch(selection: ClientSelection) -> Any:
+    return selection.cohort([0], 0)[0].take(1)
 
 
 def _personal_evaluation(
@@ -159,8 +196,8 @@ def _budget(setup: Setup, process: algorithms.LearningProcess) -> Budget | None:
     privacy = Privacy(**config.privacy or {})
     try:
         with blaming("privacy"):
-            sampler = setup.selection.sampler
-            return Budget.of(process, sampler, config.rounds, privacy.delta, privacy.target_epsilon, "test")
+            sampler, targets = setup.selection.sampler, (privacy.delta, privacy.target_epsilon)
+            return Budget.of(process, sampler, config.rounds, *targets, "test", setup.clock)
     except FedtypesError as error:
         if config.privacy is not None:
             raise
@@ -171,4 +208,8 @@ def _budget(setup: Setup, process: algorithms.LearningProcess) -> Budget | None:
 
 
 # How to run what the algorithm's builder gives, by its class.
-_KINDS_OF_RUN: dict[type, Callable[[Setup, Any], Experiment]] = {algorithms.LearningProcess: _synchronous}
+_KINDS_OF_RUN: dict[type, Callable[[Setup, Any], Experiment]] = {
+    algorithms.LearningProcess: _synchronous,
+    algorithms.AsynchronousProcess: _asynchronous,
+    algorithms.DecentralizedProcess: _decentralized,
+}

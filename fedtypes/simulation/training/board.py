@@ -6,6 +6,7 @@ from typing import Any
 
 from fedtypes.program import TensorBoardReleaseManager
 from fedtypes.program.charts import Histogram, Point
+from fedtypes.simulation.clock.timeline import VIRTUAL_TIME
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.training.census import count_labels, sizes_of
 from fedtypes.simulation.training.rounds import WALL_CLOCK
@@ -13,6 +14,7 @@ from fedtypes.simulation.training.rounds import WALL_CLOCK
 # The other axes for accuracy: a released total, the end of the tag, and a factor, since steps are integers.
 _AXES = (
     (WALL_CLOCK, "by_wall_clock_time_ms", 1000),
+    (VIRTUAL_TIME, "by_virtual_time_ms", 1000),
     ("epochs", "by_epochs_x1000", 1000),
     ("uploads", "by_uploads", 1),
 )

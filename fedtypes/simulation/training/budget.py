@@ -6,6 +6,7 @@ import attrs
 
 from fedtypes import algorithms
 from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.data.checks import check_positive
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
 
@@ -51,8 +52,14 @@ class Budget:
         delta: float,
         target_epsilon: float | None,
         evaluation_name: str | None,
+        clock: VirtualClock | None,
     ) -> "Budget":
         """Raises at once if no epsilon would hold."""
+        if clock is not None and clock.loses_clients:
+            message = "epsilon holds for the sampler's cohorts, and this clock loses some of their clients"
+            raise FedtypesValueError(
+                message, Code.PRIVACY, hint="remove its dropouts, time-out and over-selection"
+            )
         restart_every = getattr(getattr(process, "mechanism", None), "restart_every", None)
         if target_epsilon is not None:
             check_positive("target_epsilon", target_epsilon)

@@ -3,21 +3,23 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from fedtypes.algorithms import AsynchronousProcess
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.language.executor import current_executor
 from fedtypes.core.templates import IterativeProcess
 from fedtypes.program import AsyncExecutionContext, FederatedContext, ProgramStateManager, ReleaseManager
 from fedtypes.simulation.client_states import ClientStateStore
+from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.training.budget import Budget
+from fedtypes.simulation.training.kinds import trainer_for
 from fedtypes.simulation.training.rounds import Plan, run_rounds
 from fedtypes.simulation.training.selection import ClientSelection
 from fedtypes.simulation.training.stopping import EarlyStopping
-from fedtypes.simulation.training.trainer import ProcessTrainer
 
 
 def run_training_process(
-    training_process: IterativeProcess,
+    training_process: IterativeProcess | AsynchronousProcess,
     training_selection_fn: Callable[[int], Any],
     total_rounds: int,
     evaluation_fn: Callable[..., Any] | None = None,
@@ -27,6 +29,7 @@ def run_training_process(
     rounds_per_saving_program_state: int = 1,
     metrics_managers: Iterable[ReleaseManager] | None = None,
     *,
+    clock: VirtualClock | None = None,
     client_states: ClientStateStore | None = None,
     delta: float | None = None,
     target_epsilon: float | None = None,
@@ -43,6 +46,8 @@ def run_training_process(
             gives for the round. It runs before the first round, and then every `rounds_per_evaluation`.
         program_state_manager: Saves before the first round, periodically, and after the last.
         metrics_managers: Each gets each round's metrics, with the round's number as the key.
+        clock: Runs in virtual time, with as many clients in flight as the sampler draws. An asynchronous
+            process always does, and by default each visit takes a second.
         client_states: The store for stateful clients, if you want to set its limits or read it.
         delta: Reports the epsilon of a private process at this delta, under `privacy`.
         target_epsilon: Stops before the round that would exceed it.
@@ -57,6 +62,8 @@ def run_training_process(
         raise FedtypesValueError("`evaluation_selection_fn` needs an `evaluation_fn`")
     if not isinstance(metrics_managers, Iterable | None):
         raise FedtypesTypeError(f"`metrics_managers` must be a list, found {describe(metrics_managers)}")
+    if not isinstance(clock, VirtualClock | None):
+        raise FedtypesTypeError(f"`clock` must be a VirtualClock, found {describe(clock)}")
     if delta is None and target_epsilon is not None:
         raise FedtypesValueError("`target_epsilon` needs a `delta`", Code.PRIVACY)
 
@@ -80,7 +87,7 @@ def run_training_process(
     if delta is not None:
         sampler = training_selection_fn.sampler if type(training_selection_fn) is ClientSelection else None
         evaluation = None if evaluation_fn is None else plan.evaluation_name
-        budget = Budget.of(training_process, sampler, total_rounds, delta, target_epsilon, evaluation)
-    trainer = ProcessTrainer(training_process, training_selection_fn, client_states, budget)
+        budget = Budget.of(training_process, sampler, total_rounds, delta, target_epsilon, evaluation, clock)
+    trainer = trainer_for(training_process, training_selection_fn, clock, client_states, budget)
     run_rounds(trainer, plan)
     return trainer.state

@@ -52,6 +52,32 @@ def as_dict(metrics: Any) -> dict[str, Any]:
     return {name or str(index): value for index, (name, value) in enumerate(fields)}
 
 
+class Tally:
+    """Counts the uploads and the examples that a run has trained on."""
+
+    def __init__(self, select: Callable[[int], Any]) -> None:
+        self._epoch = count_examples(select.client_data) if isinstance(select, ClientSelection) else None
+        self._uploads = self._examples = 0
+
+    def add(self, uploads: int, metrics: Any) -> None:
+        """Counts a round."""
+        named = dict(named_leaves(metrics))
+        self._examples += int(next((named[name] for name in _EXAMPLE_COUNTS if name in named), 0))
+        self._uploads += uploads
+
+    def totals(self) -> dict[str, Any]:
+        """`uploads`, and `epochs` if the size of the data is known."""
+        return {"uploads": self._uploads} | ({"epochs": self._examples / self._epoch} if self._epoch else {})
+
+    def snapshot(self) -> dict[str, Any]:
+        """What `restore` takes."""
+        return {"uploads": self._uploads, "examples": self._examples}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        """Returns to the moment of a snapshot."""
+        self._uploads, self._examples = snapshot["uploads"], snapshot["examples"]
+
+
 class ProcessTrainer(Trainer):
     """Calls a process's `next` on one cohort after another, and keeps its clients' states."""
 
@@ -75,31 +101,32 @@ class ProcessTrainer(Trainer):
             raise FedtypesTypeError("this process has no stateful clients, so it takes no `client_states`")
         if self._initialize_client is not None and client_states is None:
             client_states = ClientStateStore(self._initialize_client)
-        self._process, self._select, self.client_states, self.budget = process, select, client_states, budget
+        self.process, self._select, self.client_states, self.budget = process, select, client_states, budget
         self._gives_state_alone = process.state_type.is_assignable_from(process.next.type_signature.result)
-        self._epoch = count_examples(select.client_data) if isinstance(select, ClientSelection) else None
-        self.state = process.initialize()
-        self._uploads = self._examples = 0
+        self.state, self._tally = process.initialize(), Tally(select)
 
     def step(self, round_num: int) -> dict[str, Any]:
-        cohort = self._select(round_num)
+        return self.train(round_num, self._select(round_num))
+
+    def train(self, round_num: int, cohort: Any) -> dict[str, Any]:
+        """Runs one round on this cohort, whichever would be selected."""
         if self.client_states is not None:
             ids, cohort = _identified(cohort)
-            self.state, metrics, states = self._process.next(self.state, cohort, self.client_states.get(ids))
+            states = self.client_states.get(ids)
+            self.state, metrics, states = self._next_with_states(round_num, ids, cohort, states)
             self.client_states.update(ids, states)
         elif self._gives_state_alone:
-            self.state, metrics = self._process.next(self.state, _datasets(cohort)), {}
+            self.state, metrics = self.process.next(self.state, _datasets(cohort)), {}
         else:
-            self.state, metrics = _state_and_metrics(self._process.next(self.state, _datasets(cohort)))
-        named = dict(named_leaves(metrics))
-        self._examples += int(next((named[name] for name in _EXAMPLE_COUNTS if name in named), 0))
-        self._uploads += len(cohort) if isinstance(cohort, Sized) else 0
+            self.state, metrics = _state_and_metrics(self.process.next(self.state, _datasets(cohort)))
+        self._tally.add(len(cohort) if isinstance(cohort, Sized) else 0, metrics)
         return as_dict(metrics) | _learning_rates(self.state)
 
+    def _next_with_states(self, round_num: int, ids: list[Any], cohort: Any, states: Any) -> Any:
+        return self.process.next(self.state, cohort, states)
+
     def totals(self, round_num: int) -> dict[str, Any]:
-        totals: dict[str, Any] = {"uploads": self._uploads}
-        if self._epoch:
-            totals["epochs"] = self._examples / self._epoch
+        totals = self._tally.totals()
         if self.budget is not None:
             totals["privacy"] = self.budget.totals(round_num)
         return totals
@@ -110,7 +137,7 @@ class ProcessTrainer(Trainer):
         return f"one more round would exceed epsilon {self.budget.target_epsilon}"
 
     def snapshot(self) -> Any:
-        snapshot = {"state": self.state, "uploads": self._uploads, "examples": self._examples}
+        snapshot = {"state": self.state, **self._tally.snapshot()}
         if self._initialize_client is not None:
             entry = StructType([TensorType(str), self._initialize_client.type_signature.result], tuple)
             snapshot["client_states"] = LazySequence(entry, self._entries)
@@ -122,7 +149,8 @@ class ProcessTrainer(Trainer):
         return ((json.dumps(client_id), state) for client_id, state in self.client_states.items())
 
     def restore(self, snapshot: Any) -> None:
-        self.state, self._uploads, self._examples = (snapshot[k] for k in ("state", "uploads", "examples"))
+        self.state = snapshot["state"]
+        self._tally.restore(snapshot)
         if self.client_states is not None:
             self.client_states.clear()
             for client_id, state in snapshot["client_states"]:

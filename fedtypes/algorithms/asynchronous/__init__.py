@@ -1,0 +1,1 @@
+"""Algorithms whose server does not wait for a whole cohort."""

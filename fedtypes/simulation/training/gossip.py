@@ -1,0 +1,30 @@
+"""Runs a decentralized process."""
+
+from typing import Any
+
+from fedtypes.algorithms import DecentralizedProcess
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.simulation.training.trainer import ProcessTrainer, as_dict
+
+
+class GossipTrainer(ProcessTrainer):
+    """Gives each round its graph, and observes the clients' models after it."""
+
+    process: DecentralizedProcess
+    _members: list[Any] | None = None
+
+    def _next_with_states(self, round_num: int, ids: list[Any], cohort: Any, states: Any) -> Any:
+        self._check_members(ids)
+        mixing = self.process.topology.mixing(round_num - 1)
+        state, metrics, states = self.process.next(self.state, cohort, states, mixing)
+        state, observed = self.process.observe(state, states)
+        return state, as_dict(metrics) | as_dict(observed), states
+
+    def _check_members(self, ids: list[Any]) -> None:
+        hint = "every client gossips in every round, so use no sampler"
+        if len(ids) != (count := self.process.topology.num_clients):
+            message = f"the topology has {count} clients, and the round has {len(ids)}"
+            raise FedtypesValueError(message, Code.COHORT, hint=hint)
+        if self._members not in (None, ids):
+            raise FedtypesValueError("the round has other clients than the last", Code.COHORT, hint=hint)
+        self._members = ids
