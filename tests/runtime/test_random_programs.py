@@ -30,18 +30,26 @@ def test_exact_programs(width, seed):
     compare(program, program.function, width, slack=0)
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-@examples(3)
-@given(SEEDS)
-def test_smooth_programs_and_their_gradients(width, seed):
-    program = random_program(SMOOTH, seed + width, length=4)
-    function = program.function
+def trained(function):
+    """Two steps of gradient descent on the arguments of `function`, and its results at each."""
 
-    def loss(*arrays):
+    def loss(arrays):
         results = function(*arrays)
         return weighed(results), results
 
-    compare(program, ft.grad(loss, (0, 1, 2), has_aux=True), width, slack=50)
+    def step(arrays, _):
+        gradients, results = ft.grad(loss, has_aux=True)(arrays)
+        return ft.tree_map(lambda x, g: x - g / 256, arrays, gradients), results
+
+    return lambda *arrays: ops.scan(step, arrays, length=2)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@examples(3)
+@given(SEEDS)
+def test_smooth_programs_in_a_training_loop(width, seed):
+    program = random_program(SMOOTH, seed + width, length=4)
+    compare(program, trained(program.function), width, slack=50)
 
 
 @pytest.mark.parametrize("width", WIDTHS)

@@ -159,6 +159,9 @@ class TracedArray:
     def __repr__(self) -> str:
         return f"Traced({self.spec})"
 
+    def __deepcopy__(self, memo: object) -> TracedArray:
+        return self
+
     def __format__(self, spec: str) -> str:
         if spec:
             raise untraceable("a traced value cannot be formatted", "show it with `ft.ops.debug_print`")
@@ -241,7 +244,7 @@ class TracedArray:
     __array__ = refusal(
         "a traced array cannot become an ordinary one",
         "write `x.astype(np.float32)` for `np.float32(x)`, `ft.ops.asarray([x])` for `np.array([x])`, "
-        "and `ft.ops.asarray(table)[x]` for `table[x]`",
+        "`ft.ops.asarray(table)[x]` for `table[x]`, and `table @ x` for `table.dot(x)`",
     )
     __setitem__ = fill = put = refusal(
         "traced arrays are immutable", "write `x = ft.ops.index_update(x, index, value)`"

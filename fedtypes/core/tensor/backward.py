@@ -20,6 +20,7 @@ IDENTITY = Op("identity", lambda x: x, lambda x: x, lambda g, out, x: [g])
 
 
 def is_float(var: Var) -> bool:
+    """Whether `var` is an array of floats, which alone have cotangents."""
     return isinstance(var.type, Shaped) and var.type.dtype.kind == "f"
 
 

@@ -48,6 +48,7 @@ def operand(value: Array) -> Array:
 
 
 def dims_of(value: Array) -> Shape:
+    """The shape of any operand, as the graph has it."""
     return value.dims if isinstance(value, TracedArray) else to_numpy(value).shape
 
 
@@ -64,11 +65,13 @@ def apply(op: Op, /, *operands: Array, **params: Any) -> Any:
 
 
 def shape_error(message: str, *shapes: Shape, hint: str | None = None) -> FedtypesTypeError:
+    """The error for `shapes` that do not fit."""
     found = " and ".join(map(show, shapes))
     return FedtypesTypeError(f"{message}: found {found}" if shapes else message, Code.SHAPE, hint=hint)
 
 
 def dtype_error(message: str, *types: Any, hint: str | None = None) -> FedtypesTypeError:
+    """The error for `types` whose dtypes do not fit."""
     return FedtypesTypeError(f"{message}: found {' and '.join(map(str, types))}", Code.DTYPE, hint=hint)
 
 
@@ -80,6 +83,7 @@ def ranked(type_: Shaped) -> Shape:
 
 
 def same_dtype(name: str, types: Sequence[Shaped]) -> np.dtype[Any]:
+    """The one dtype that the operands of the primitive `name` must have."""
     if any(type_.dtype != types[0].dtype for type_ in types):
         raise dtype_error(f"the operands of {name} must have one dtype", *types)
     return types[0].dtype

@@ -236,7 +236,7 @@ OPS = [
     Case("ops.scatter_add(x, y, z)", "Nm k@N km", FLOAT32, oracles.added_at),
     Case("ops.scatter_add(x, y, 1)", "N jk@N", NUMBERS, lambda x, y: oracles.added_at(x, y, 1)),
     _update("z", "Nm km k@N"),
-    _update("-1", "nm m"),
+    _update("-1", "nm 1m"),
     _update("1::2, ::-1", "nm m"),
     _update(":, z", "nM k k@M"),
     _update("z", "nm - n?"),

@@ -5,6 +5,6 @@ import fedtypes as ft
 
 @pytest.fixture(autouse=True)
 def evaluator():
-    """These tests are of the language. Those of the runtime hold the compiler to the evaluator."""
+    """These tests are of the language, so they run on the evaluator unless they ask for each `backend`."""
     with ft.LocalExecutor(backend="numpy"):
         yield

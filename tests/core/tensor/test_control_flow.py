@@ -72,7 +72,7 @@ def test_an_unknown_length_is_checked_when_the_data_arrives():
             computation(np.ones(0, bool))
 
 
-def test_only_the_chosen_branch_runs():
+def test_only_the_chosen_branch_runs(backend):
     @ft.numpy_computation("float32[?]")
     def largest(x):
         return ops.cond(x.shape[0] > 0, np.max, lambda x: -1, x)

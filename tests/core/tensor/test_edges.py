@@ -1,5 +1,7 @@
 """Dtypes, assignment, unknown dimensions and indices, where tracing could differ from NumPy."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -71,7 +73,7 @@ def test_floats_become_the_nearest_integer_that_exists():
     assert unsigned.tolist() == [0, 2**64 - 1, 0, 300, 0]
 
 
-def test_strings_compare_choose_and_move():
+def test_strings_compare_choose_and_move(backend):
     @ft.numpy_computation("str[?]")
     def shuffle(words):
         return np.concatenate([np.sort(np.where(words == "b", "longer", words)), words[:1] + "!"])
@@ -81,7 +83,7 @@ def test_strings_compare_choose_and_move():
         ft.numpy_computation(lambda x: x + 1, "str")
 
 
-def test_augmented_assignment_rebinds_the_name():
+def test_augmented_assignment_rebinds_the_name(backend):
     @ft.numpy_computation("float32[2]", "float32[2]")
     def step(w, g):
         before = w
@@ -92,6 +94,17 @@ def test_augmented_assignment_rebinds_the_name():
     w = f32([1, 2])
     assert [x.tolist() for x in step(w, f32([1, 1]))] == [[1, 2], [0, 2]]
     assert w.tolist() == [1, 2]
+
+
+def test_a_struct_of_traced_arrays_can_be_deep_copied():
+    @ft.numpy_computation("float32")
+    def step(x):
+        old = {"w": x}
+        new = copy.deepcopy(old)
+        new["w"] += 1
+        return old, new
+
+    assert step(1) == ({"w": 1}, {"w": 2})
 
 
 def test_a_constant_is_copied_when_it_is_traced():
@@ -112,7 +125,7 @@ def test_a_constant_is_copied_when_it_is_traced():
     ],
 )
 @pytest.mark.parametrize("other", [1, 2])
-def test_unknown_sizes_must_agree_and_never_broadcast(function, other):
+def test_unknown_sizes_must_agree_and_never_broadcast(function, other, backend):
     computation = ft.numpy_computation(function, "float32[?]", "float32[?]")
     computation(np.ones(3), np.ones(3))
     with pytest.raises(ValueError, match=rf"3\] and \[.*{other}\]") as raised:
@@ -127,7 +140,7 @@ def test_an_unknown_size_takes_the_known_one_that_it_meets():
         add(np.ones(1), np.ones(3))
 
 
-def test_arithmetic_on_sizes_gives_sizes():
+def test_arithmetic_on_sizes_gives_sizes(backend):
     @ft.numpy_computation("float32[?,6]")
     def reshaped(x):
         n = x.shape[0]
@@ -140,7 +153,7 @@ def test_arithmetic_on_sizes_gives_sizes():
         reshaped(np.ones((0, 6)))
 
 
-def test_an_array_of_unknown_rank_maps_and_reduces():
+def test_an_array_of_unknown_rank_maps_and_reduces(backend):
     summarise = ft.numpy_computation(lambda x: (x * 2 + np.ones_like(x), np.mean(x), x.size), "float32[...]")
     assert str(summarise.type_signature.result) == "<float32[...],float32,int32>"
     mapped, mean, size = summarise([[1, 2, 6]])
@@ -162,7 +175,7 @@ def test_an_array_of_unknown_rank_maps_and_reduces():
         (lambda i: ops.scatter_add(np.ones(3), i, 1), (3, -1)),
     ],
 )
-def test_an_index_out_of_range_raises_and_names_the_client(function, outside):
+def test_an_index_out_of_range_raises_and_names_the_client(function, outside, backend):
     look_up = ft.numpy_computation(function, "int64[2]")
     everywhere = ft.federated_computation(lambda i: ft.federated_map(look_up, i), "{int64[2]}@CLIENTS")
     for index in (*outside, 2**32, -(2**63)):
@@ -228,7 +241,7 @@ def test_constructors_give_arrays_that_can_be_written():
     assert x.sum() == 1
 
 
-def test_a_check_raises_when_the_data_arrives():
+def test_a_check_raises_when_the_data_arrives(backend):
     def root(x):
         ops.check(x >= 0, "a variance cannot be negative")
         return np.sqrt(x)

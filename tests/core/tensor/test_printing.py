@@ -16,7 +16,7 @@ from fedtypes import ops
         (lambda x: ops.debug_print("only {text}"), "only {text}"),
     ],
 )
-def test_prints_when_the_computation_runs(show, expected, capsys):
+def test_prints_when_the_computation_runs(show, expected, capsys, backend):
     computation = ft.numpy_computation(lambda x: (show(x), x)[1], "float32[?]")
     assert capsys.readouterr().out == ""
     computation([1.5, 2])
@@ -24,7 +24,7 @@ def test_prints_when_the_computation_runs(show, expected, capsys):
     assert capsys.readouterr().out == f"{expected}\n" * 2
 
 
-def test_names_the_client(capsys):
+def test_names_the_client(capsys, backend):
     show = ft.numpy_computation(lambda x: (ops.debug_print("x = {}", x), x)[1], "int32")
     ft.federated_computation(lambda xs: ft.federated_map(show, xs), "{int32}@CLIENTS")([5, 6])
     assert sorted(capsys.readouterr().out.splitlines()) == ["[client 0] x = 5", "[client 1] x = 6"]

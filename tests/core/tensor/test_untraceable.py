@@ -40,6 +40,7 @@ TABLE = np.arange(3.0)
         (lambda x, i: TABLE[x.astype(np.int32)], r"ft.ops.asarray\(table\)\[x\]"),
         (lambda x, i: [1, 2][i], r"ft.ops.asarray\(table\)\[x\]"),
         (lambda x, i: np.take(TABLE, i), r"ft.ops.asarray\(table\)\[x\]"),
+        (lambda x, i: TABLE.dot(x), "table @ x"),
         (lambda x, i: np.zeros(x.shape), "zeros"),
         (lambda x, i: np.ones(x.shape[0]), "ones"),
         (lambda x, i: np.arange(x.shape[0]), "arange"),

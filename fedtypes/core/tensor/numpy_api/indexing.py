@@ -154,8 +154,10 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
 
 def scatter(x: Array, rows: Array, values: Array, *, add: bool) -> Array:
     """A copy of `x` after `x[rows] = values`, or `np.add.at(x, rows, values)`. The rows are in range."""
-    updates = broadcast(convert(as_operand(values), x.dtype), dims_of(rows) + dims_of(x)[1:])
-    return apply(SCATTER, x, rows, updates, add=add)
+    updates, shape = convert(as_operand(values), x.dtype), dims_of(rows) + dims_of(x)[1:]
+    while updates.ndim > len(shape) and dims_of(updates)[0] == 1:
+        updates = reshape(updates, dims_of(updates)[1:])
+    return apply(SCATTER, x, rows, broadcast(updates, shape), add=add)
 
 
 def setitem(x: Array, index: Any, values: Array) -> Array:

@@ -34,6 +34,7 @@ def types_of(variables: Sequence[Var]) -> list[Any]:
 
 
 def check_types(what: str, expected: Sequence[VarType], found: Sequence[VarType]) -> None:
+    """Refuses a graph whose params or outputs are not the `expected` types."""
     if list(expected) != list(found):
         shown = [", ".join(map(str, types)) for types in (expected, found)]
         raise FedtypesTypeError(f"{what}: expected ({shown[0]}), found ({shown[1]})")
@@ -202,7 +203,7 @@ def _cond_type(predicate: Shaped, *outer: VarType, if_true: Graph, if_false: Gra
     return results
 
 
-def emit_cond(predicate: Var, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> tuple[Var, ...]:
+def _emit_cond(predicate: Var, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> tuple[Var, ...]:
     graphs, captured = share_captures(build_graph([], if_true), build_graph([], if_false))
     return emit(COND, [predicate, *captured], if_true=graphs[0], if_false=graphs[1])
 
@@ -229,7 +230,7 @@ def _cond_linearize(
             found = or_zeros(pull_back_branch(cotangents), outer)
             return [var for var, flag in zip(found, active[1:]) if flag]
 
-        found = iter(emit_cond(predicate, lambda: branch(if_true), lambda: branch(if_false)))
+        found = iter(_emit_cond(predicate, lambda: branch(if_true), lambda: branch(if_false)))
         return [next(found) if flag else None for flag in active]
 
     return emit(COND, inputs, if_true=if_true, if_false=if_false), pull_back

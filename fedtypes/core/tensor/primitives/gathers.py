@@ -30,11 +30,11 @@ def _check_index(index: np.ndarray, *, size: int, wrap: bool) -> np.ndarray:
     return np.where(index < 0, index + size, index)
 
 
-# Gives int64 indices in `[0, size)`, or raises. With `wrap`, negative ones count from the end.
 CHECK_INDEX = Op("check_index", _check_index_type, _check_index, effect=True)
 
 
 def check_index(index: Array, size: Dim, *, wrap: bool = False) -> Array:
+    """`index` as int64 in `[0, size)`, or an error. With `wrap`, negative ones count from the end."""
     return apply(CHECK_INDEX, index, size=size, wrap=wrap)
 
 

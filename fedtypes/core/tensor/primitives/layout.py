@@ -32,6 +32,7 @@ def _valid_now(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def surely_differ(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are known to be unequal."""
     return isinstance(a, int) and isinstance(b, int) and a != b
 
 
@@ -43,6 +44,7 @@ IOTA = Op(
 
 
 def iota(size: Dim, dtype: Any = np.int64) -> Array:
+    """The numbers below `size`."""
     return apply(IOTA, size=size, dtype=np.dtype(dtype))
 
 
@@ -215,6 +217,7 @@ EMBED = Op("embed", _embed_type, _embed, _embed_gradient)
 
 
 def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
+    """`shape` with another size at `axis`."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 

@@ -52,6 +52,7 @@ CONTRACT = Op("contract", _contract_type, _contract, _contract_gradient)
 
 
 def window_count(length: Dim, size: int, step: int) -> Dim:
+    """How many whole windows fit."""
     return dims.maximum(0, (length - size + step) // step)
 
 
