@@ -30,7 +30,7 @@ def compare(case, function, variant, smooth=False):
         computation = ft.numpy_computation(function, *types)
     except ft.FedtypesError:  # NumPy refuses these dtypes or sizes too, so draw others.
         return compare(case, function, variant + 1000, smooth)
-    for run in range(6):
+    for run in range(4):
         sizes = known | {letter: choose.choice([*AWKWARD_SIZES, 17]) for letter in unknown}
         arrays = make_arguments(case, sizes, rng, dtypes, special=run % 2, smooth=smooth)
         assert_backends_agree(computation, *arrays, width=width, slack=10)

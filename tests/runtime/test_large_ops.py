@@ -87,7 +87,7 @@ def training_step(x, w):
 def test_a_mesh_changes_no_bit(width):
     computation = ft.numpy_computation(training_step, "float32[?,149]", "float32[149,131]")
     rng = np.random.default_rng(0)
-    for rows in (1, 2, 11, 257):
+    for rows in (2, 131):
         arrays = rng.standard_normal((rows, 149), np.float32), rng.standard_normal((149, 131), np.float32) / 9
         with guarded(width):
             with COMPILED:

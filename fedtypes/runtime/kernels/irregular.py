@@ -1,4 +1,4 @@
-"""Kernels whose accesses depend on the data. Each returns 1, having touched nothing out of range, on a bad index."""
+"""Kernels whose accesses depend on the data. On a bad index they return 1, and touch nothing out of range."""
 
 from collections.abc import Callable
 from typing import Any

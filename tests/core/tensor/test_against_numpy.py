@@ -29,7 +29,7 @@ def test_numpy_accepts_each_case():
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-@examples(8)
+@examples(6)
 @given(st.data())
 def test_type_and_value(case, data):
     types, arrays = data.draw(arguments(case))

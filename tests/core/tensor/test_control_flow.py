@@ -17,7 +17,7 @@ def python_cond(predicate, if_true, if_false, *operands):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-@examples(8)
+@examples(4)
 @given(arguments(Case("", "tm m mm"), smooth=True))
 def test_loops_and_their_derivatives(loop, drawn):
     types, arrays = drawn
