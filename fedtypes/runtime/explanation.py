@@ -11,7 +11,7 @@ from fedtypes.core.spans import Span
 from fedtypes.runtime import compiled
 from fedtypes.runtime.machine.program import Options, Program, Site
 from fedtypes.runtime.planner.schedule import Plan
-from fedtypes.runtime.planner.stages import ClientStage, Exchange, ServerStage, Stage, is_per_client
+from fedtypes.runtime.planner.stages import Exchange, ServerStage, Stage, is_per_client
 
 
 class Explanation(str):
@@ -74,11 +74,13 @@ def _title(stage: Stage, graph: Graph) -> str:
 def _sites(stage: Stage) -> list[Site]:
     if isinstance(stage, ServerStage):
         return _local_sites([stage.graph])
-    if isinstance(stage, ClientStage):
-        return _with_inner(compiled.client_program(stage, Options.current(False)).program, stage.work)
-    node = stage.node
-    reason = "its state has no fixed size in memory" if "merge" in node.params else "it has no kernel"
-    return [Site(node.op.name, node.span, reason=reason), *_local_sites(node.subgraphs)]
+    if isinstance(stage, Exchange):
+        node = stage.node
+        return [Site(node.op.name, node.span, reason="it has no kernel"), *_local_sites(node.subgraphs)]
+    if not stage.has_fixed_state:
+        reason = "an aggregation's state has a string, a float16 or an unknown size"
+        return [Site("the loop over clients", None, reason=reason), *_local_sites([stage.work, stage.merge])]
+    return _with_inner(compiled.client_program(stage, Options.current(False)).program, stage.work)
 
 
 def _local_sites(graphs: Iterable[Graph]) -> list[Site]:

@@ -1,5 +1,6 @@
 """Runs a plan on this machine's devices."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,33 +12,34 @@ from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.evaluator import Runner as RunGraph
 from fedtypes.core.graph.evaluator import Sizes, bind_shapes, run_node, size_of
 from fedtypes.core.graph.nodes import Graph
-from fedtypes.core.language.arguments import CohortLeaf, fetch_all, owned
+from fedtypes.core.language.arguments import fetch_all, owned
 from fedtypes.runtime import compiled
 from fedtypes.runtime.machine import frame, threads
 from fedtypes.runtime.machine.clients import Round, Share, block_size
+from fedtypes.runtime.machine.feed import Column
 from fedtypes.runtime.machine.program import Options
+from fedtypes.runtime.partials import Outcome
 from fedtypes.runtime.planner.stages import ClientStage, ServerStage
+from fedtypes.runtime.stepwise import run_stepwise
 
-# From a stage, its shared and own inputs and the sizes, to its totals and its kept values.
-RunCohort = Callable[
-    [ClientStage, Sequence[Any], Sequence[PerClient | CohortLeaf], Sizes],
-    tuple[list[np.ndarray], list[PerClient]],
-]
+# From a stage, its shared and own inputs and the sizes, to the outcome of all its clients.
+RunCohort = Callable[[ClientStage, Sequence[Any], Sequence[Column], Sizes], Outcome]
 
 
 class _Call:
     """The job of a `LocalProgram`."""
 
-    def __init__(self, inputs: Sequence[Any], run_graph: RunGraph) -> None:
-        self.inputs, self.run_graph = inputs, run_graph
+    def __init__(self, inputs: Sequence[Any], run_graph: RunGraph, check_wanted: Callable[[], None]) -> None:
+        self.inputs, self.run_graph, self.check_wanted = inputs, run_graph, check_wanted
         self.results: Sequence[Any] = ()
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
         self.results = results
         return []
 
-    def check_wanted(self) -> None:
-        """Only a signal ends it early, and that raises by itself."""
+
+def _always_wanted() -> None:
+    """Only a signal ends the work early, and that raises by itself."""
 
 
 @attrs.frozen
@@ -73,10 +75,15 @@ class Runner:
         return [_released(leaf, fresh) for leaf in fetch_all([values[var] for var in plan.outputs])]
 
     def run_graph(
-        self, graph: Graph, args: Sequence[Any], sizes: Mapping[Symbol, int], team: int = 1
+        self,
+        graph: Graph,
+        args: Sequence[Any],
+        sizes: Mapping[Symbol, int],
+        team: int = 1,
+        check_wanted: Callable[[], None] = _always_wanted,
     ) -> list[Any]:
         local = compiled.local_program(graph, Options.current(team > 1))
-        call = _Call([*(sizes[symbol] for symbol in local.symbols), *args], self.run_graph)
+        call = _Call([*(sizes[symbol] for symbol in local.symbols), *args], self.run_graph, check_wanted)
         if local.program.can_share:
             with threads.team(team) as mailbox:
                 frame.run(local.program, call, mailbox)
@@ -106,10 +113,14 @@ class Runner:
         self,
         stage: ClientStage,
         shared: Sequence[Any],
-        own: Sequence[PerClient | CohortLeaf],
+        own: Sequence[Column],
         sizes: Sizes,
         share: Share,
-    ) -> tuple[list[np.ndarray], list[PerClient]]:
+    ) -> Outcome:
+        """The outcome of some of a stage's clients, on all devices."""
+        if not stage.has_fixed_state:
+            run_graph = functools.partial(self.run_graph, team=self.client_team)
+            return run_stepwise(stage, shared, own, sizes, share, run_graph, self.devices // self.client_team)
         program = compiled.client_program(stage, Options.current(self.client_team > 1))
         inputs = [*(sizes[symbol] for symbol in program.symbols), *shared]
         return Round(program, inputs, own, share, self.run_graph).run(self.devices, self.client_team)

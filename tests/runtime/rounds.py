@@ -80,5 +80,3 @@ def peak_bytes(function, *args):
 
 def spread(x):
     return x * ft.ops.arange(WIDE).astype(np.float32)
-
-

@@ -89,6 +89,16 @@ def test_client_values_are_kept_across_a_broadcast_and_returned(client):
     check_same_bits(client, centered, [ROWS[: i % 5, 0] for i in range(37)])
 
 
+def test_an_aggregation_of_strings_keeps_the_clients_order(client):
+    join = ft.python_computation(lambda a, b: f"{a}{b}", "str", "str", returns="str")
+    text = ft.federated_computation(
+        lambda words: ft.federated_aggregate(words, "", join, join, lambda all_: all_), "{str}@CLIENTS"
+    )
+    words = list(map(str, range(300)))
+    with ft.DaskExecutor(client):
+        assert text(words) == "".join(words)
+
+
 def test_only_the_broadcast_value_travels_again(client, sent):
     cohort = datasets(40)
     with ft.DaskExecutor(client):

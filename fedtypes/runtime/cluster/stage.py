@@ -1,11 +1,8 @@
 """Runs a client stage as one task for each share of the cohort, and merges their partial sums."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
-
-import numpy as np
+from collections.abc import Sequence
+from typing import Any
 
 from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError
 from fedtypes.core.federated.primitives import PerClient
@@ -16,10 +13,10 @@ from fedtypes.runtime.cluster import shares
 from fedtypes.runtime.cluster.dispatch import Dispatcher, Job
 from fedtypes.runtime.cluster.parcels import Parcel
 from fedtypes.runtime.machine.clients import Share
+from fedtypes.runtime.machine.feed import Column
+from fedtypes.runtime.partials import Outcome, combined
 from fedtypes.runtime.planner.stages import ClientStage
 from fedtypes.runtime.runner import Runner
-
-T = TypeVar("T")
 
 
 def run_on_workers(
@@ -27,29 +24,19 @@ def run_on_workers(
     local: Runner,
     stage: ClientStage,
     shared: Sequence[Any],
-    own: Sequence[PerClient | CohortLeaf],
+    own: Sequence[Column],
     sizes: Sizes,
-) -> tuple[list[np.ndarray], list[PerClient]]:
+) -> Outcome:
     threads = dispatcher.threads()
     jobs = _jobs(stage, shared, own, sizes, shares.cut(sizes[COHORT_SIZE], len(threads)))
-    kept: list[list[PerClient]] = []
-
-    def accumulator(result: tuple[list[np.ndarray], list[PerClient]]) -> list[np.ndarray]:
-        kept.append(result[1])
-        return result[0]
-
-    def merge(left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
-        return local.run_graph(stage.merge, [*left, *right, *shared], sizes)
-
-    with contextlib.closing(dispatcher.results(jobs, threads)) as results:
-        totals = _merged_in_pairs(map(accumulator, results), merge)
-    return totals, [_joined([part.values for part in parts]) for parts in zip(*kept)]
+    with contextlib.closing(dispatcher.results(jobs, threads)) as outcomes:
+        return combined(outcomes, stage, shared, sizes, local.run_graph)
 
 
 def _jobs(
     stage: ClientStage,
     shared: Sequence[Any],
-    own: Sequence[PerClient | CohortLeaf],
+    own: Sequence[Column],
     sizes: Sizes,
     cuts: Sequence[Share],
 ) -> list[Job]:
@@ -83,20 +70,3 @@ def _packed(value: Any, what: str) -> Parcel:
             Code.EXECUTOR,
             hint="open files, connections and locks inside the function that uses them",
         ) from error
-
-
-def _merged_in_pairs(items: Iterable[T], merge: Callable[[T, T], T]) -> T:
-    """In the tree that the devices use for blocks. It holds one item for each of its levels."""
-    waiting: list[T] = []
-    for count, item in enumerate(items, 1):
-        waiting.append(item)
-        while len(waiting) > count.bit_count():
-            waiting[-2:] = [merge(*waiting[-2:])]
-    while len(waiting) > 1:
-        waiting[-2:] = [merge(*waiting[-2:])]
-    return waiting[0]
-
-
-def _joined(parts: Sequence[Any]) -> PerClient:
-    is_stacked = isinstance(parts[0], np.ndarray)
-    return PerClient(np.concatenate(parts) if is_stacked else list(itertools.chain(*parts)))  # type: ignore[arg-type]

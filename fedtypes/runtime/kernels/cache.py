@@ -41,7 +41,7 @@ def read(name: str) -> bytes | None:
     if stored[:_DIGEST_SIZE] != _digest(name, stored[_DIGEST_SIZE:]):
         return None
     with contextlib.suppress(OSError):
-        path.touch()
+        os.utime(path)
     return stored[_DIGEST_SIZE:]
 
 
@@ -49,20 +49,32 @@ def write(name: str, code: bytes) -> None:
     """Stores an entry by renaming a file, so that writers need no lock."""
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
-            file.write(_digest(name, code) + code)
-        os.replace(file.name, folder() / name)
+        descriptor, draft = tempfile.mkstemp(dir=folder())
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_digest(name, code) + code)
+            os.replace(draft, folder() / name)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def _limit() -> float:
+    setting = os.environ.get("FEDTYPES_CACHE_LIMIT_MB") or DEFAULT_LIMIT_MB
+    with contextlib.suppress(ValueError):
+        if float(setting) >= 0:
+            return float(setting) * 2**20
+    raise FedtypesValueError(f"FEDTYPES_CACHE_LIMIT_MB must be a number of at least 0, found {setting!r}")
 
 
 def trim() -> None:
     """Deletes the entries that were used longest ago, until the rest are within the size limit."""
-    setting = os.environ.get("FEDTYPES_CACHE_LIMIT_MB") or DEFAULT_LIMIT_MB
-    try:
-        room = float(setting) * 2**20
-    except ValueError:
-        raise FedtypesValueError(f"FEDTYPES_CACHE_LIMIT_MB must be a number, found {setting!r}") from None
+    room = _limit()
+    found: list[tuple[os.stat_result, str]] = []
     with contextlib.suppress(OSError), os.scandir(folder()) as entries:
-        for entry in sorted(entries, key=lambda entry: -entry.stat().st_mtime):
-            room -= entry.stat().st_size
-            if room < 0:
-                os.unlink(entry)
+        for entry in entries:
+            with contextlib.suppress(OSError):  # Another process may have renamed or deleted it.
+                found.append((entry.stat(), entry.path))
+    for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
+        if (room := room - status.st_size) < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

@@ -4,12 +4,11 @@ import collections
 from collections.abc import Sequence
 
 import attrs
-import numpy as np
 
 from fedtypes.core.federated import primitives as federated
 from fedtypes.core.graph.builder import needed_nodes
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var, symbols_of_param
-from fedtypes.core.types import CLIENTS, FederatedType, TensorType
+from fedtypes.core.types import CLIENTS, FederatedType
 from fedtypes.runtime.planner.stages import Exchange, Stage, client_stage, is_per_client, server_stage
 
 # Made of constants alone, these are made again in each stage that reads them, instead of being passed on.
@@ -27,17 +26,6 @@ class Plan:
     outputs: tuple[Var, ...]
 
 
-def _can_stream(node: Node) -> bool:
-    """Whether it is an aggregation whose state fits into a buffer of a fixed size."""
-
-    def is_fixed(leaf: object) -> bool:
-        if not isinstance(leaf, TensorType) or leaf.shape is None or None in leaf.shape:
-            return False
-        return leaf.dtype.kind in "biuf" and leaf.dtype != np.float16
-
-    return node.op is federated.AGGREGATE and all(is_fixed(var.type.member) for var in node.outputs)
-
-
 def _is_client_map(node: Node) -> bool:
     return node.op is federated.POSITIONS or (
         node.op is federated.MAP and node.params["placement"] is CLIENTS
@@ -45,7 +33,7 @@ def _is_client_map(node: Node) -> bool:
 
 
 def _phase(node: Node) -> int:
-    if _is_client_map(node) or _can_stream(node):
+    if _is_client_map(node) or node.op is federated.AGGREGATE:
         return _CLIENTS
     is_placed = any(isinstance(var.type, FederatedType) for var in (*node.inputs, *node.outputs))
     return _EXCHANGE if is_placed and node.op is not federated.MAP else _SERVER

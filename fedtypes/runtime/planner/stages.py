@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fedtypes.core.federated import primitives as federated
 from fedtypes.core.graph import dims
@@ -12,7 +13,7 @@ from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.nodes import Graph, Node, Var, VarType, var_type
 from fedtypes.core.graph.replay import inline
 from fedtypes.core.tensor.array import SIZE
-from fedtypes.core.types import FederatedType
+from fedtypes.core.types import FederatedType, TensorType
 
 POSITION = Symbol("position")  # The client's place in the cohort.
 
@@ -36,6 +37,7 @@ class ClientStage:
         start: From `shared` to the accumulator's zero.
         work: From an accumulator, `shared` and `own`, to the accumulator and `kept`.
         merge: From two accumulators and `shared` to one.
+        has_fixed_state: Whether an accumulator fits into a buffer of a known size, as kernels need.
     """
 
     shared: tuple[Var, ...]
@@ -45,6 +47,7 @@ class ClientStage:
     start: Graph
     work: Graph
     merge: Graph
+    has_fixed_state: bool
 
     @property
     def inputs(self) -> tuple[Var, ...]:
@@ -75,6 +78,12 @@ Stage = ServerStage | ClientStage | Exchange
 
 def is_per_client(var: Var) -> bool:
     return isinstance(var.type, FederatedType) and not var.type.all_equal
+
+
+def _is_fixed(leaf: object) -> bool:
+    if not isinstance(leaf, TensorType) or leaf.shape is None or None in leaf.shape:
+        return False
+    return leaf.dtype.kind in "biuf" and leaf.dtype != np.float16
 
 
 def _local_type(var: Var) -> VarType:
@@ -114,7 +123,7 @@ def client_stage(constants: Sequence[Node], nodes: Sequence[Node], kept: Sequenc
     sums = [node for node in nodes if node.op is federated.AGGREGATE]
     maps = [node for node in nodes if node.op is not federated.AGGREGATE]
     totals = tuple(var for node in sums for var in node.outputs)
-    shared_types, state_types = list(map(_local_type, shared)), list(map(_local_type, totals))
+    shared_types = list(map(_local_type, shared))
 
     def unplaced(wanted: Sequence[Var], args: Sequence[Var]) -> list[Var]:
         return inline(Graph(shared, tuple(constants), tuple(wanted)), args)
@@ -134,7 +143,7 @@ def client_stage(constants: Sequence[Node], nodes: Sequence[Node], kept: Sequenc
         return merged
 
     with new_scope() as scope:
-        state = [scope.param(type_) for type_ in state_types]
+        state = [_param(scope, var) for var in totals]
         args = [*map(scope.param, shared_types), *(_param(scope, var) for var in own)]
         wanted = (*(var for node in sums for var in node.inputs[len(node.outputs) :]), *kept)
         found = dict(zip(wanted, inline(Graph(shared + own, (*constants, *maps), wanted), args, _locally)))
@@ -142,5 +151,9 @@ def client_stage(constants: Sequence[Node], nodes: Sequence[Node], kept: Sequenc
         for node, part in zip(sums, parts(state)):
             added += inline(node.params["accumulate"], [*part, *(found[v] for v in node.inputs[len(part) :])])
         work = scope.finish([*added, *(found[var] for var in kept)]).graph
-    first, both = build_graph(shared_types, start), build_graph([*state_types * 2, *shared_types], merge)
-    return ClientStage(shared, own, totals, tuple(kept), first.graph, work, both.graph)
+    with new_scope() as scope:
+        both = scope.finish(
+            merge(*(_param(scope, var) for var in totals * 2), *map(scope.param, shared_types))
+        )
+    first, is_fixed = build_graph(shared_types, start), all(_is_fixed(var.type.member) for var in totals)
+    return ClientStage(shared, own, totals, tuple(kept), first.graph, work, both.graph, is_fixed)
