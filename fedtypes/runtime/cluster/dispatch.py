@@ -2,9 +2,9 @@
 
 import collections
 import concurrent.futures
-import itertools
 import threading
 import time
+import uuid
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
@@ -22,11 +22,16 @@ _SEND_SECONDS = 2  # Sending waits this long for a worker that has just left.
 
 @attrs.frozen(eq=False)
 class Job:
-    """`function` takes the parcels in order. Those that are `passing` serve this stage alone."""
+    """`function` takes the parcels in order. Those that are `passing` serve this stage alone.
+
+    Attributes:
+        load: A guess at its work, in any unit.
+    """
 
     function: Callable[..., Parcel]
     parcels: tuple[Parcel, ...]
     passing: tuple[Parcel, ...]
+    load: int
 
 
 class Dispatcher:
@@ -77,11 +82,11 @@ class Dispatcher:
         """Starts as many as it can. A job goes to the worker that its new parcels go to."""
         started = {}
         with self._lock:
-            for job, worker in zip(jobs, itertools.cycle(threads)):
+            for job, worker in _assigned(jobs, threads).items():
                 try:
-                    inputs = self._send(job.parcels, worker)
+                    inputs, key = self._send(job.parcels, worker), f"clients-{uuid.uuid4().hex}"
                     started[job] = self._client.submit(
-                        job.function, *inputs, workers=[worker], allow_other_workers=True, pure=False
+                        job.function, *inputs, key=key, workers=[worker], allow_other_workers=True
                     )
                 except (OSError, concurrent.futures.CancelledError):  # A worker has left.
                     break
@@ -98,6 +103,16 @@ class Dispatcher:
             self._recent.append({x.digest for job in jobs for x in job.parcels if x not in job.passing})
             wanted = set().union(*self._recent)
             self._sent = {digest: future for digest, future in self._sent.items() if digest in wanted}
+
+
+def _assigned(jobs: Sequence[Job], threads: Sequence[str]) -> dict[Job, str]:
+    """A worker for each job, in their order. Dask moves jobs to idle workers where this guess is wrong."""
+    loads, workers = [0] * len(threads), dict.fromkeys(jobs, "")
+    for job in sorted(jobs, key=lambda job: -job.load):
+        least = loads.index(min(loads))
+        loads[least] += job.load
+        workers[job] = threads[least]
+    return workers
 
 
 def _is_lost(future: Any) -> bool:

@@ -1,6 +1,7 @@
 """Runs a client stage as one task for each share of the cohort, and merges their partial sums."""
 
 import contextlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,7 +50,9 @@ def _jobs(
     for share, *parts in zip(cuts, *(_parts(source, cuts) for source in sources)):
         passing = [part for part, source in zip(parts, sources) if isinstance(source, PerClient)]
         task = shares.Task(graphs.digest, share, columns)
-        jobs.append(Job(task, (graphs, broadcast, *parts), (broadcast, *passing)))
+        data = [part for part, source in zip(parts, sources) if not shares.is_lazy(source)]
+        load = share.stop - share.start + sum(map(sys.getsizeof, data))
+        jobs.append(Job(task, (graphs, broadcast, *parts), (broadcast, *passing), load))
     return jobs
 
 
