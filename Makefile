@@ -1,31 +1,55 @@
+# Each target installs what it needs into a virtual environment, once.
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+# The release that the tests and the benchmarks are run with. The extra alone would take the newest.
+TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint bench
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint check docs dist bench extras
+.NOTPARALLEL:
 
 demo: $(VENV)/.has-base
 	$(BIN)/fedtypes run
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n auto $(ARGS)
 
-lint: $(VENV)/.has-test $(VENV)/.has-lint
+lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-test $(VENV)/.has-frameworks
+# Examples import JAX and PyTorch. ARGS=--update accepts changed signatures.
+check: extras
+	$(BIN)/fedtypes check examples --lock examples/fedtypes.lock $(ARGS)
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
+
+dist: $(VENV)/.has-build
+	rm -rf dist
+	$(BIN)/python -m build
+
+bench: extras
 	$(BIN)/python benchmarks $(ARGS)
+
+# With these, `make test` also runs the tests of Dask, JAX, Keras and PyTorch.
+extras: $(VENV)/.has-extras
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
-	touch $@
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.has-extras: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[test,dask,jax,keras,torch]" "$(TORCH)"
+	@touch $@ $(VENV)/.has-test
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	touch $@
+	$(INSTALL) --editable ".[$*]"
+	@touch $@

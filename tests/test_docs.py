@@ -1,4 +1,4 @@
-"""Runs the examples in the README and the docs: those of one page in order, in an empty folder.
+"""Runs the examples in the Markdown pages: those of one page in order, in an empty folder.
 
 A `python` block must pass, unless it starts with `# error[FT001]`: then it must raise that code. A block with
 a `title="file"` is saved under that name. On a page with such files, each `$ fedtypes check` in a `console`
@@ -19,7 +19,7 @@ from fedtypes.cli import main
 from fedtypes.core.errors import Code, MissingExtraError
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r'^( *)```(?P<language>\w*)(?: title="(?P<file>.*)")?.*\n(?P<body>(?s:.*?))^\1```$', re.M)
 CHECK = re.compile(r"^\$ fedtypes (check .*)\n((?:(?!\$ ).*\n)*)", re.M)
 EXTRAS = {"distributed", "dp_accounting", "jax", "keras", "matplotlib", "pyarrow", "torch"}
