@@ -27,7 +27,7 @@ check: extras
 	$(BIN)/fedtypes check examples --lock examples/fedtypes.lock $(ARGS)
 
 docs: $(VENV)/.has-docs
-	$(BIN)/mkdocs build --strict
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
 dist: $(VENV)/.has-build
 	rm -rf dist

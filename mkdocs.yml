@@ -65,6 +65,9 @@ plugins:
         python:
           paths: [.]
           options:
+            docstring_options:  # Builders describe the keywords that `**options` stands for.
+              warn_missing_types: false
+              warn_unknown_params: false
             filters: ["!^_"]
             group_by_category: false
             merge_init_into_class: true
