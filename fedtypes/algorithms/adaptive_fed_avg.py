@@ -8,7 +8,6 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.arguments import check_instance
 from fedtypes.algorithms.assembly import RESEARCH_NAMES, Options, assemble, takes_options
 from fedtypes.algorithms.fed_avg import FedAvgRule
 from fedtypes.algorithms.finalizers import apply_optimizer
@@ -18,6 +17,7 @@ from fedtypes.algorithms.plateau import ReduceLROnPlateau
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientTask, LocalResult
 from fedtypes.algorithms.schedules import Schedulable, to_schedulable
+from fedtypes.core.checks import check_instance
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
 from fedtypes.learning.optimizers import Optimizer

@@ -1,6 +1,5 @@
 """From a client rule to a learning process, with the options that all gradient algorithms share."""
 
-import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -13,7 +12,6 @@ import fedtypes as ft
 from fedtypes.algorithms.aggregators import MeanFactory
 from fedtypes.algorithms.aggregators.factory import check_factory, is_weighted
 from fedtypes.algorithms.aggregators.private import weighted_privacy_error
-from fedtypes.algorithms.arguments import check_optimizer
 from fedtypes.algorithms.client_work import ClientWeighting, Weighting, build_client_work
 from fedtypes.algorithms.composition import compose_learning_process
 from fedtypes.algorithms.finalizers import build_apply_optimizer_finalizer
@@ -21,9 +19,10 @@ from fedtypes.algorithms.mechanism import mechanism_of
 from fedtypes.algorithms.parts import DistributionProcess, FinalizerProcess, build_broadcast_process
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientRule
+from fedtypes.core.checks import choices
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.learning import Model, weights_type_from_model
-from fedtypes.learning.optimizers import Optimizer, build_sgdm
+from fedtypes.learning.optimizers import Optimizer, build_sgdm, check_optimizer
 
 P = ParamSpec("P")
 MakeFinalizer = Callable[[ft.Type, ft.Type, ft.Type], FinalizerProcess]
@@ -56,10 +55,8 @@ def takes_options(builder: Callable[P, LearningProcess]) -> Callable[P, Learning
     @functools.wraps(builder)
     def checked(*args: P.args, **kwargs: P.kwargs) -> LearningProcess:
         for name in sorted(kwargs.keys() - known.keys()):
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it takes {list(known)}"
             raise FedtypesTypeError(
-                f"`{builder.__name__}` has no argument `{name}`", Code.SIGNATURE, hint=hint
+                f"`{builder.__name__}` has no argument `{name}`", Code.SIGNATURE, hint=choices(name, known)
             )
         return builder(*args, **kwargs)
 

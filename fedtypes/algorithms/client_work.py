@@ -11,11 +11,11 @@ import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators import SumFactory
 from fedtypes.algorithms.aggregators.factory import check_unweighted
-from fedtypes.algorithms.arguments import check_instance, check_integer
 from fedtypes.algorithms.local_weights import LocalWeights
 from fedtypes.algorithms.parts import ClientResult, ClientWorkProcess
 from fedtypes.algorithms.placement import first_key, initializer, measured, next_key
 from fedtypes.algorithms.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.core.checks import check_instance, check_integer
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 

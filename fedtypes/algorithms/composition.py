@@ -8,7 +8,6 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.arguments import check_instance
 from fedtypes.algorithms.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.algorithms.parts import ClientWorkProcess, DistributionProcess, FinalizerProcess
 from fedtypes.algorithms.placement import at_server, initializer, member_type, named_fields
@@ -19,6 +18,7 @@ from fedtypes.algorithms.process import (
     field_names,
     require,
 )
+from fedtypes.core.checks import check_instance
 from fedtypes.core.errors import Code, FedtypesTypeError
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import attrs
 
-from fedtypes.algorithms.arguments import check_optimizer
 from fedtypes.algorithms.assembly import (
     build_algorithm,
     takes_options,
@@ -15,7 +14,7 @@ from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientRule, ClientTask, LocalResult
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model
-from fedtypes.learning.optimizers import Optimizer
+from fedtypes.learning.optimizers import Optimizer, check_optimizer
 
 
 @attrs.frozen

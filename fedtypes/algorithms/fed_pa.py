@@ -8,11 +8,11 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators.means import MaskedMeanFactory
-from fedtypes.algorithms.arguments import check_integer, integer_in, number_in
 from fedtypes.algorithms.assembly import RESEARCH_NAMES, Options, assemble, optimizer_finalizer, takes_options
 from fedtypes.algorithms.fed_avg import FedAvgRule
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientTask, LocalResult
+from fedtypes.core.checks import check_integer, integer_in, number_in
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
 from fedtypes.learning.optimizers import Optimizer

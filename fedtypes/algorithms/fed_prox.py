@@ -5,11 +5,11 @@ from typing import Any
 import attrs
 
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.arguments import number_in
 from fedtypes.algorithms.assembly import build_algorithm, takes_options
 from fedtypes.algorithms.fed_avg import FedAvgRule
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientTask, LocalResult
+from fedtypes.core.checks import number_in
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import Optimizer
 

@@ -7,11 +7,10 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.arguments import check_optimizer
 from fedtypes.algorithms.parts import FinalizerProcess
 from fedtypes.algorithms.placement import initializer, measured
 from fedtypes.learning import ModelWeights
-from fedtypes.learning.optimizers import Optimizer
+from fedtypes.learning.optimizers import Optimizer, check_optimizer
 
 
 def apply_optimizer(optimizer: Optimizer, state: Any, weights: Any, update: Any) -> tuple[Any, ModelWeights]:

@@ -9,7 +9,6 @@ import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators import SumFactory
 from fedtypes.algorithms.aggregators.factory import check_unweighted, to_value_type
-from fedtypes.algorithms.arguments import check_integer
 from fedtypes.algorithms.composition import compose_learning_process
 from fedtypes.algorithms.parts import (
     ClientResult,
@@ -20,6 +19,7 @@ from fedtypes.algorithms.parts import (
 )
 from fedtypes.algorithms.placement import first_key, initializer, measured
 from fedtypes.algorithms.process import LearningProcess
+from fedtypes.core.checks import check_integer
 
 
 def build_fed_kmeans(

@@ -5,12 +5,11 @@ from typing import Any
 import attrs
 
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.arguments import check_optimizer
 from fedtypes.algorithms.assembly import build_algorithm, takes_options
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientRule, ClientTask, LocalResult
 from fedtypes.learning import Model, weights_type_from_model
-from fedtypes.learning.optimizers import Optimizer
+from fedtypes.learning.optimizers import Optimizer, check_optimizer
 
 
 @attrs.frozen

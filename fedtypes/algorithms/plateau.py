@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms.arguments import check_instance, check_integer, check_number
+from fedtypes.core.checks import check_instance, check_integer, check_number
 
 
 @attrs.frozen(eq=False)

@@ -9,8 +9,8 @@ from typing import Any
 
 import attrs
 
-from fedtypes.algorithms.arguments import check_integer, check_number, integer_in, number_in
 from fedtypes.algorithms.mechanism import PrivacyMechanism, mechanism_of
+from fedtypes.core.checks import check_integer, check_number, integer_in, number_in
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.extras import require
 

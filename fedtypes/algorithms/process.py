@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple, Self
 
 import fedtypes as ft
-from fedtypes.algorithms.arguments import check_instance
 from fedtypes.algorithms.mechanism import PrivacyMechanism
 from fedtypes.algorithms.placement import member_type
+from fedtypes.core.checks import check_instance
 from fedtypes.core.errors import Code, FedtypesTypeError
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.arguments import integer_in
 from fedtypes.algorithms.assembly import build_algorithm, takes_options
 from fedtypes.algorithms.client_work import ClientWeighting, Weighting
 from fedtypes.algorithms.fed_avg import FedAvgRule
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientTask, LocalResult
+from fedtypes.core.checks import integer_in
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer

@@ -7,11 +7,11 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms.arguments import check_number
 from fedtypes.algorithms.assembly import RESEARCH_NAMES, Options, assemble, optimizer_finalizer, takes_options
 from fedtypes.algorithms.fed_avg import FedAvgRule
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientTask, LocalResult
+from fedtypes.core.checks import check_number
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm

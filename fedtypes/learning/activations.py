@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.checks import look_up
 from fedtypes.core.tensor.array import Array
-from fedtypes.learning import validation
 
 ActivationFunction = Callable[[Array], Array]
 
@@ -78,4 +78,4 @@ def get(activation: Any) -> ActivationFunction:
     if callable(activation):
         function: ActivationFunction = activation
         return function
-    return validation.look_up(BY_NAME, "linear" if activation is None else activation, "activation")
+    return look_up(BY_NAME, "linear" if activation is None else activation, "activation")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.checks import look_up
 from fedtypes.core.tensor.array import Array
-from fedtypes.learning import validation
 
 Initializer = Callable[[Array, tuple[int, ...], Any], Array]
 
@@ -81,4 +81,4 @@ def get(initializer: Any) -> Initializer:
     if callable(initializer):
         function: Initializer = initializer
         return function
-    return validation.look_up(BY_NAME, initializer, "initializer")
+    return look_up(BY_NAME, initializer, "initializer")

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.checks import check_number
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.operands import dims_of
@@ -46,6 +47,13 @@ class Optimizer(abc.ABC):
         )
 
 
+def check_optimizer(name: str, value: Any) -> None:
+    """Raises unless `value` has an optimizer's two methods."""
+    if isinstance(value, type) or not all(hasattr(value, method) for method in ("initialize", "next")):
+        hint = "pass the optimizer itself, as in `optimizers.build_sgdm(0.1)`"
+        raise FedtypesTypeError(f"`{name}` must be an optimizer, found {value!r}", hint=hint)
+
+
 def _filled(weights_type: Any, value: float) -> Any:
     def fill(leaf: Any) -> Array:
         if not isinstance(leaf, ft.TensorType) or leaf.shape is None or None in leaf.shape:
@@ -64,9 +72,7 @@ def _like(weight: Array, gradient: Array) -> Array:
 
 def _check_rate(_: Any, field: Any, rate: Any) -> None:
     if not (isinstance(rate, TracedArray) and rate.ndim == 0):
-        validation.check_number(
-            field.name, rate, "a finite number that is not negative", lambda x: 0 <= x < math.inf
-        )
+        check_number(field.name, rate, "[0, inf)")
 
 
 @attrs.frozen(eq=False)

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import build, container_of, describe, fields_of
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.program.checks import check_integer
 from fedtypes.program.references import materialize_value
 
 Path = tuple[str | int, ...]

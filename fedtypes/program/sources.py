@@ -8,11 +8,11 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
+from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import describe
 from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.types import FederatedType, type_at_clients
-from fedtypes.program.checks import check_integer
 
 
 class FederatedDataSourceIterator(abc.ABC):

@@ -9,10 +9,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fedtypes.core.checks import check_integer, check_path
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.files import accessing
 from fedtypes.program.checkpoints import check_checkpoint, read_checkpoint, write_checkpoint
-from fedtypes.program.checks import check_integer, check_path
 from fedtypes.program.references import materialize_value
 from fedtypes.program.tensor_files import DamagedFileError
 

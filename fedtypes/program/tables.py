@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from fedtypes.core.checks import check_integer, check_path
 from fedtypes.core.containers import tree_map
 from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.files import accessing, sync, write_atomically
-from fedtypes.program.checks import check_integer, check_path
 from fedtypes.program.references import materialize_value
 from fedtypes.program.release import ReleaseManager, named_leaves
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fedtypes.core.checks import check_integer, check_path
 from fedtypes.core.containers import tree_leaves
 from fedtypes.core.data.dataset import Dataset
 from fedtypes.program.charts import Histogram, Point
-from fedtypes.program.checks import check_integer, check_path
 from fedtypes.program.references import materialize_value
 from fedtypes.program.release import ReleaseManager, named_leaves
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms.arguments import check_integer
+from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import tree_like
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 

@@ -12,9 +12,9 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedtypes.core.checks import look_up
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.extras import require
-from fedtypes.learning.validation import look_up
 from fedtypes.simulation.clock.timeline import VIRTUAL_TIME
 from fedtypes.simulation.training.results import CLIENTS, METRICS, flatten, read_numbers, read_record
 from fedtypes.simulation.training.rounds import WALL_CLOCK

@@ -263,8 +263,8 @@ def test_an_lstm_starts_orthogonal_and_remembering():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: layers.Dense(0), "units must be a positive integer"),
-        (lambda: layers.Dense(2.5), "units must be a positive integer"),
+        (lambda: layers.Dense(0), "`units` must be at least 1"),
+        (lambda: layers.Dense(2.5), "`units` must be an integer"),
         (lambda: layers.Dense(2, "rleu"), "did you mean 'relu'"),
         (lambda: layers.Dense(2, kernel_initializer="he"), "no initializer 'he'"),
         (lambda: layers.Dense(2).initialize(KEY, "float32[?]"), "a batch axis and at least one other"),

@@ -10,9 +10,9 @@ import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators.factory import Aggregator, check_factory, is_weighted, to_value_type
 from fedtypes.algorithms.aggregators.quantile import to_bound_process
-from fedtypes.algorithms.arguments import check_number
 from fedtypes.algorithms.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.algorithms.placement import measured
+from fedtypes.core.checks import check_number
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 
 

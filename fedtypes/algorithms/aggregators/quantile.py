@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms.arguments import check_integer, check_number
 from fedtypes.algorithms.placement import at_server, first_key, initializer, next_key
+from fedtypes.core.checks import check_integer, check_number
 
 
 class PrivateQuantileEstimationProcess(ft.EstimationProcess):

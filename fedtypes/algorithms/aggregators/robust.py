@@ -9,8 +9,8 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators.factory import Aggregator, WeightedAggregationFactory, to_value_type
-from fedtypes.algorithms.arguments import integer_in, number_in
 from fedtypes.algorithms.placement import measured
+from fedtypes.core.checks import integer_in, number_in
 
 _ALL_CLIENTS = 2**31 - 1
 _FAR = 1e200  # The distance to a value that is not finite. Many of them still have a finite sum.

@@ -14,8 +14,8 @@ from fedtypes.algorithms.aggregators.factory import (
     to_value_type,
 )
 from fedtypes.algorithms.aggregators.means import SumFactory
-from fedtypes.algorithms.arguments import check_number, integer_in
 from fedtypes.algorithms.placement import measured
+from fedtypes.core.checks import check_number, integer_in
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 
 _LEVELS = 2**32 - 1

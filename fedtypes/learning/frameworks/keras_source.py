@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.checks import look_up
 from fedtypes.core.containers import describe, fields_of
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.extras import require
@@ -25,7 +26,6 @@ from fedtypes.learning.frameworks.source import (
 )
 from fedtypes.learning.frameworks.trials import made_up
 from fedtypes.learning.model import ForwardOutput
-from fedtypes.learning.validation import look_up
 from fedtypes.learning.weights import ModelWeights
 
 

@@ -1,6 +1,5 @@
 """What a layer is, and the helpers that the built-in ones share."""
 
-import numbers
 import types
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -13,7 +12,7 @@ from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of
 from fedtypes.core.tensor.primitives.layout import surely_differ
-from fedtypes.learning import activations, initializers, validation
+from fedtypes.learning import activations, initializers
 
 Weights = Mapping[str, Array]
 
@@ -67,11 +66,6 @@ class Layer:
 
 def _covers(mask: Array, output: Array) -> bool:
     return mask.ndim < output.ndim and not any(map(surely_differ, dims_of(mask), dims_of(output)))
-
-
-def is_size(_: Any, field: Any, value: Any) -> None:
-    """Validates a field that holds the size of an axis."""
-    validation.check_number(field.name, value, "a positive integer", lambda n: n > 0, numbers.Integral)
 
 
 def is_activation(_: Any, __: Any, value: Any) -> None:

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.checks import integer_in
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of, shape_error
@@ -19,7 +20,7 @@ from fedtypes.learning.layers.base import Layer, LayerOutput, Weights
 class Dense(Layer):
     """`activation(x @ kernel + bias)` on the last axis. The kernel is `[inputs, units]`."""
 
-    units: int = attrs.field(validator=base.is_size)
+    units: int = attrs.field(validator=integer_in(1))
     activation: Any = attrs.field(default=None, validator=base.is_activation)
     use_bias: bool = True
     kernel_initializer: Any = attrs.field(default="glorot_uniform", validator=base.is_initializer)
@@ -38,8 +39,8 @@ class Dense(Layer):
 class Embedding(Layer):
     """The row of `embeddings` for each token. With `mask_zero`, token 0 masks its step in later layers."""
 
-    input_dim: int = attrs.field(validator=base.is_size)
-    output_dim: int = attrs.field(validator=base.is_size)
+    input_dim: int = attrs.field(validator=integer_in(1))
+    output_dim: int = attrs.field(validator=integer_in(1))
     embeddings_initializer: Any = attrs.field(default="uniform", validator=base.is_initializer)
     mask_zero: bool = attrs.field(default=False, kw_only=True)
     dtype: Any = attrs.field(default=np.float32, kw_only=True)

@@ -6,10 +6,10 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.checks import integer_in, look_up
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of, shape_error
-from fedtypes.learning import validation
 from fedtypes.learning.layers import base
 from fedtypes.learning.layers.base import Layer, Weights
 
@@ -24,14 +24,14 @@ def _to_pair(value: Any) -> tuple[int, int]:
 
 
 def _to_padding(padding: Any) -> str:
-    return validation.look_up({"valid": "valid", "same": "same"}, str(padding).lower(), "padding")
+    return look_up({"valid": "valid", "same": "same"}, str(padding).lower(), "padding")
 
 
 @attrs.frozen
 class Conv2D(Layer):
     """Correlates images with a kernel of `[rows, columns, channels, filters]`, adds a bias and activates."""
 
-    filters: int = attrs.field(validator=base.is_size)
+    filters: int = attrs.field(validator=integer_in(1))
     kernel_size: tuple[int, int] = attrs.field(converter=_to_pair)
     strides: tuple[int, int] = attrs.field(default=(1, 1), converter=_to_pair)
     padding: str = attrs.field(default="valid", converter=_to_padding)

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedtypes.core.checks import check_integer
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import to_axes, to_axis
@@ -113,7 +114,8 @@ class LayerNormalization(_Normalization):
 
 
 def _check_groups(_: Any, field: Any, groups: Any) -> None:
-    validation.check_number("groups", groups, "a positive integer or -1", lambda n: n > 0 or n == -1, int)
+    if groups != -1:
+        check_integer(field.name, groups, 1)
 
 
 @attrs.frozen

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.checks import integer_in
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning import activations
 from fedtypes.learning.layers import base
@@ -22,7 +23,7 @@ class _Recurrent(Layer, abc.ABC):
     gates: ClassVar[int]
     states: ClassVar[int]
 
-    units: int = attrs.field(validator=base.is_size)
+    units: int = attrs.field(validator=integer_in(1))
     activation: Any = attrs.field(default="tanh", validator=base.is_activation)
     recurrent_activation: Any = attrs.field(default="sigmoid", validator=base.is_activation)
     use_bias: bool = True

@@ -9,12 +9,13 @@ from typing import Any, Unpack, overload
 
 import numpy as np
 
+from fedtypes.core.checks import check_integer, check_number, choices
 from fedtypes.core.data import streams
 from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.types.leaves import unflatten
 from fedtypes.core.types.relations import check_assignable
-from fedtypes.simulation.data.checks import check_count, check_positive, data_error, generator, suggestion
+from fedtypes.simulation.data.checks import data_error, generator
 from fedtypes.simulation.data.ids import as_id, as_ids, distinct_ids, group_by_id, number_values
 from fedtypes.simulation.data.readers.files import PathLike
 from fedtypes.simulation.data.readers.leaf import read_leaf
@@ -53,7 +54,7 @@ class ClientData:
                     "`client_column` needs a dict of arrays, and no `client_ids`", hint=hint
                 )
             if client_column not in arrays:
-                raise data_error(f"there is no array {client_column!r}", suggestion(client_column, arrays))
+                raise data_error(f"there is no array {client_column!r}", choices(client_column, arrays))
             arrays = dict(arrays)
             client_ids = arrays.pop(client_column)
         element_type, columns = columns_of(arrays)
@@ -234,7 +235,7 @@ class ClientData:
         rows = self._rows("`train_test_split`")
         sizes = rows.sizes()
         # Rounding the running total keeps the overall fraction right even if all clients are tiny.
-        held = np.diff(np.round(rows.offsets * check_positive("test_fraction", test_fraction, 1)))
+        held = np.diff(np.round(rows.offsets * check_number("test_fraction", test_fraction, "(0, 1)")))
         held = np.minimum(held, np.maximum(sizes - 1, 0)).astype(np.int64)
         if not held.any():
             raise data_error(
@@ -250,7 +251,7 @@ class ClientData:
     def train_test_client_split(self, num_test_clients: int, seed: int = 0) -> tuple[ClientData, ClientData]:
         """Holds out whole clients, chosen at random."""
         count = len(self._ids)
-        if check_count("num_test_clients", num_test_clients) >= count:
+        if check_integer("num_test_clients", num_test_clients, 1) >= count:
             raise data_error(f"holding out {num_test_clients} of {count} clients leaves none for training")
         is_test = generator(seed, "client split").permutation(count) < num_test_clients
         source = self._source
@@ -290,7 +291,7 @@ class ClientData:
     def _position(self, client_id: str) -> int:
         position = self._positions.get(client_id)
         if position is None:
-            raise data_error(f"there is no client {client_id!r}", suggestion(client_id, self._ids[:1000]))
+            raise data_error(f"there is no client {client_id!r}", choices(client_id, self._ids[:1000]))
         return position
 
     def _dataset(self, position: int) -> Dataset:

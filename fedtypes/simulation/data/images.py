@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedtypes.simulation.data.checks import check_positive, data_error, generator
+from fedtypes.core.checks import check_number
+from fedtypes.simulation.data.checks import data_error, generator
 from fedtypes.simulation.data.downloads import cached_download
 from fedtypes.simulation.data.readers.files import PathLike, read_bytes, reading
 from fedtypes.simulation.data.readers.idx import read_idx
@@ -47,7 +48,7 @@ def load_digits(
     """
     lines = read_bytes(Path(__file__).parent / "digits" / "digits.csv.gz").decode().splitlines()
     rows = generator(seed, "digits").permutation(np.loadtxt(lines, np.uint8, delimiter=","))
-    held = round(len(rows) * check_positive("test_fraction", test_fraction, 1))
+    held = round(len(rows) * check_number("test_fraction", test_fraction, "(0, 1)"))
     train, test = (
         _examples(part[:, :64].reshape(-1, 8, 8), part[:, 64], 16, flatten)
         for part in (rows[held:], rows[:held])

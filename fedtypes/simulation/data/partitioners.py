@@ -7,7 +7,8 @@ together hold every example. No partitioner draws again until it is lucky, so ea
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedtypes.simulation.data.checks import check_count, check_positive, data_error, generator
+from fedtypes.core.checks import check_integer, check_number
+from fedtypes.simulation.data.checks import data_error, generator
 
 Partition = list[np.ndarray]
 
@@ -36,8 +37,8 @@ def partition_dirichlet(
     """
     by_label = _examples_by_label(labels)
     total = sum(map(len, by_label))
-    _check_enough(total, num_clients, check_count("min_size", min_size, 0))
-    alpha = check_positive("alpha", alpha)
+    _check_enough(total, num_clients, check_integer("min_size", min_size, 0))
+    alpha = check_number("alpha", alpha, "(0, inf)")
     random = generator(seed, "dirichlet")
     owners, sizes = np.empty(total, np.int64), np.zeros(num_clients, np.int64)
     for examples in by_label:
@@ -57,7 +58,9 @@ def partition_by_labels(
     random = generator(seed, "labels")
     counts = np.array([len(examples) for examples in by_label])
     wanted = _count_holders(
-        counts, check_count("num_clients", num_clients), check_count("labels_per_client", labels_per_client)
+        counts,
+        check_integer("num_clients", num_clients, 1),
+        check_integer("labels_per_client", labels_per_client, 1),
     )
     held = _deal_labels(wanted, num_clients, labels_per_client, random)
     owners = np.empty(counts.sum(), np.int64)
@@ -74,7 +77,7 @@ def partition_shards(
     random = generator(seed, "shards")
     in_order = np.concatenate([random.permutation(examples) for examples in _examples_by_label(labels)])
     total = len(in_order)
-    _check_enough(total, num_clients, check_count("shards_per_client", shards_per_client))
+    _check_enough(total, num_clients, check_integer("shards_per_client", shards_per_client, 1))
     shard_owners = random.permutation(np.repeat(np.arange(num_clients), shards_per_client))
     owners = np.empty(total, np.int64)
     owners[in_order] = shard_owners[np.arange(total) * len(shard_owners) // total]
@@ -89,20 +92,20 @@ def partition_power_law(
     Ranks are random too. `labels` may also be just the number of examples.
     """
     total = _count_examples(labels)
-    _check_enough(total, num_clients, check_count("min_size", min_size, 0))
+    _check_enough(total, num_clients, check_integer("min_size", min_size, 0))
     random = generator(seed, "power law")
-    shares = np.arange(1.0, num_clients + 1) ** -check_positive("exponent", exponent)
+    shares = np.arange(1.0, num_clients + 1) ** -check_number("exponent", exponent, "(0, inf)")
     sizes = min_size + _apportion(total - min_size * num_clients, shares, random)
     return np.split(random.permutation(total), np.cumsum(random.permutation(sizes))[:-1])
 
 
 def _count_examples(labels: ArrayLike) -> int:
     array = np.asarray(labels)
-    return len(array) if array.ndim else check_count("labels", labels)
+    return len(array) if array.ndim else check_integer("labels", labels, 1)
 
 
 def _check_enough(total: int, num_clients: int, each: int) -> None:
-    if total < check_count("num_clients", num_clients) * each:
+    if total < check_integer("num_clients", num_clients, 1) * each:
         raise data_error(
             f"{total} examples are too few for {num_clients} clients with at least {each} each",
             f"use at most {total // each} clients",

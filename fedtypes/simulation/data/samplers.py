@@ -8,12 +8,9 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
+from fedtypes.core.checks import check_integer, integer_in, number_in
 from fedtypes.core.errors import FedtypesValueError
-from fedtypes.simulation.data.checks import check_count, check_positive, generator
-
-
-def _count(_: object, field: Any, value: int) -> None:
-    check_count(field.name, value, 0 if field.name == "seed" else 1)
+from fedtypes.simulation.data.checks import generator
 
 
 def _within_population(sampler: Any, _: object, size: int) -> None:
@@ -30,13 +27,13 @@ class UniformSampler:
     """Draws `size` different clients out of `population`, afresh in each round."""
 
     kind: ClassVar[str] = "uniform"
-    population: int = attrs.field(validator=_count)
-    size: int = attrs.field(validator=[_count, _within_population])
-    seed: int = attrs.field(default=0, kw_only=True, validator=_count)
+    population: int = attrs.field(validator=integer_in(1))
+    size: int = attrs.field(validator=[integer_in(1), _within_population])
+    seed: int = attrs.field(default=0, kw_only=True, validator=integer_in(0))
 
     def sample(self, round_num: int) -> np.ndarray:
         """The positions of the round's clients, in rising order."""
-        random = generator(self.seed, self.kind, check_count("round_num", round_num, 0))
+        random = generator(self.seed, self.kind, check_integer("round_num", round_num, 0))
         return _draw(random, self.population, self.size)
 
 
@@ -45,13 +42,13 @@ class PoissonSampler:
     """Takes each of `population` clients with probability `rate`, so a cohort may be empty."""
 
     kind: ClassVar[str] = "poisson"
-    population: int = attrs.field(validator=_count)
-    rate: float = attrs.field(validator=lambda _, __, rate: check_positive("rate", rate, 1, inclusive=True))
-    seed: int = attrs.field(default=0, kw_only=True, validator=_count)
+    population: int = attrs.field(validator=integer_in(1))
+    rate: float = attrs.field(validator=number_in("(0, 1]"))
+    seed: int = attrs.field(default=0, kw_only=True, validator=integer_in(0))
 
     def sample(self, round_num: int) -> np.ndarray:
         """The positions of the round's clients, in rising order."""
-        random = generator(self.seed, self.kind, check_count("round_num", round_num, 0))
+        random = generator(self.seed, self.kind, check_integer("round_num", round_num, 0))
         # The same distribution as a coin for each client, at a cost that follows the cohort.
         return _draw(random, self.population, int(random.binomial(self.population, self.rate)))
 
@@ -64,12 +61,12 @@ class EpochSampler:
     """
 
     kind: ClassVar[str] = "epoch"
-    population: int = attrs.field(validator=_count)
-    size: int = attrs.field(validator=[_count, _within_population])
-    seed: int = attrs.field(default=0, kw_only=True, validator=_count)
+    population: int = attrs.field(validator=integer_in(1))
+    size: int = attrs.field(validator=[integer_in(1), _within_population])
+    seed: int = attrs.field(default=0, kw_only=True, validator=integer_in(0))
 
     def sample(self, round_num: int) -> np.ndarray:
         """The positions of the round's clients, in rising order."""
-        epoch, turn = divmod(check_count("round_num", round_num) - 1, self.population // self.size)
+        epoch, turn = divmod(check_integer("round_num", round_num, 1) - 1, self.population // self.size)
         order = generator(self.seed, self.kind, epoch).permutation(self.population)
         return np.sort(order[turn * self.size : (turn + 1) * self.size])

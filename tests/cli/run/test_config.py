@@ -101,7 +101,7 @@ def test_each_kind_of_part_is_reached(shell, settings):
         ("model.layers.0.unit=3", "`model.layers.0.unit`\nhint: did you mean 'units'"),
         ("model.layers.0=dense", "did you mean 'Dense'"),
         ("model.layers.1.units=3", "no position in a list of 1"),
-        ("model.layers.0.units=0", "model.layers.0: units must be a positive integer"),
+        ("model.layers.0.units=0", "model.layers.0: `units` must be at least 1"),
         ("algorithm.kind=weighted_fedavg", "did you mean 'weighted_fed_avg'"),
         ("algorithm=fed_sgd", r"takes no \[client_optimizer\]"),
         ("algorithm=weighted_fed_prox", "needs `proximal_strength`"),

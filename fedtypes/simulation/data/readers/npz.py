@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedtypes.simulation.data.checks import data_error, suggestion
+from fedtypes.core.checks import choices
+from fedtypes.simulation.data.checks import data_error
 from fedtypes.simulation.data.readers.files import PathLike, reading
 
 
@@ -20,7 +21,7 @@ def read_npz(
         arrays = {}
         for name, key in keys.items():
             if key not in archive.files:
-                raise data_error(f"{path} has no array {key!r}", suggestion(key, archive.files))
+                raise data_error(f"{path} has no array {key!r}", choices(key, archive.files))
             try:
                 array = np.asarray(archive[key])
             except ValueError as error:

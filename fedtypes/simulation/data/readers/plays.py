@@ -5,7 +5,8 @@ import unicodedata
 
 import numpy as np
 
-from fedtypes.simulation.data.checks import check_count, data_error, warn
+from fedtypes.core.checks import check_integer
+from fedtypes.simulation.data.checks import data_error, warn
 from fedtypes.simulation.data.readers.charsets import read_utf8
 from fedtypes.simulation.data.readers.files import PathLike
 from fedtypes.simulation.data.readers.tokens import tokenize
@@ -17,7 +18,7 @@ def read_play(
     path: PathLike, sequence_length: int, vocabulary: str | None, encoding: str | None
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """Examples for predicting the next character, and the speaker of each."""
-    length = check_count("sequence_length", sequence_length)
+    length = check_integer("sequence_length", sequence_length, 1)
     windows, speakers = [], []
     for speaker, lines in _lines_by_speaker(path, encoding).items():
         text = "\n".join(lines) + "\n"

@@ -4,8 +4,9 @@ from typing import Any
 
 import attrs
 
+from fedtypes.core.checks import choices
 from fedtypes.core.extras import require
-from fedtypes.simulation.data.checks import data_error, suggestion
+from fedtypes.simulation.data.checks import data_error
 from fedtypes.simulation.data.tables.names import plain
 from fedtypes.simulation.data.tables.values import Places
 
@@ -33,7 +34,7 @@ class Cells:
         found = [i for i, other in enumerate(self.names) if other == name]
         found = found or [i for i, other in enumerate(self.names) if plain(other) == plain(name)]
         if not found:
-            hint = suggestion(name, filter(None, self.names))
+            hint = choices(name, filter(None, self.names))
             raise data_error(f"{self.places.source} has no column {name!r}", hint)
         if len(found) > 1:
             numbers = " and ".join(str(i + 1) for i in found)

@@ -11,8 +11,8 @@ import attrs
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fedtypes.core.checks import check_number, choices
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.simulation.data.checks import check_positive, suggestion
 from fedtypes.simulation.data.tables.schema import TableSchema
 
 Scaling = str | tuple[float, float]
@@ -51,7 +51,7 @@ class Options:
     def of(given: TableOptions) -> Options:
         for name in given.keys() - TableOptions.__annotations__.keys():
             raise FedtypesTypeError(
-                f"there is no option `{name}`", hint=suggestion(name, TableOptions.__annotations__)
+                f"there is no option `{name}`", hint=choices(name, TableOptions.__annotations__)
             )
         if (schema := given.get("schema")) is not None:
             given = _following(schema, given)
@@ -140,7 +140,7 @@ def _by_name(option: str, value: Any) -> Mapping[str, Any]:
 
 def _choice(option: str, value: str, known: Sequence[str]) -> str:
     if value not in known:
-        raise FedtypesValueError(f"`{option}` cannot be {value!r}", hint=suggestion(value, known))
+        raise FedtypesValueError(f"`{option}` cannot be {value!r}", hint=choices(value, known))
     return value
 
 
@@ -184,4 +184,4 @@ def _scaling(how: Any) -> Scaling:
         return _choice("scaling", how, _SCALINGS)
     if not isinstance(how, Sequence) or len(how) != 2 or not _is_finite(how[0]):
         raise FedtypesTypeError(f"a column's scaling is (center, scale) or one of {_SCALINGS}, found {how!r}")
-    return float(how[0]), check_positive("scale", how[1])
+    return float(how[0]), check_number("scale", how[1], "(0, inf)")
