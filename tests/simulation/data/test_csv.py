@@ -191,3 +191,15 @@ def test_names_that_the_user_gives_keep_their_spelling(read):
 def test_a_missing_file_is_named(tmp_path, reader):
     with pytest.raises(ft.FedtypesError, match=r"cannot read .*nowhere: No such file"):
         getattr(ClientData, reader)(tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize("last_row", ["c,plain\n", 'c, "plain"\n', "c,plain\n  \n"])
+def test_line_breaks_in_cells_are_kept_and_rows_count_as_in_a_spreadsheet(tmp_path, last_row):
+    path = tmp_path / "notes.csv"
+    text = f'user,note\na,"one\n,\n""two"""\n\nb,"x,\ny"\n{last_row}'
+    path.write_text(text)
+    notes = ClientData.from_csv(path, "user").to_arrays()["note"]
+    assert notes.tolist() == ['one\n,\n"two"', "x,\ny", "plain"]
+    path.write_text(text.replace("c,", ","))
+    with pytest.raises(ValueError, match="row 5, column 'user'"):
+        ClientData.from_csv(path, "user")

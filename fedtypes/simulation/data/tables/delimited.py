@@ -52,6 +52,7 @@ def _split(
     columns = (
         _split_quickly(content, offset, header)
         or _split_quickly(blank_row.sub(b"\n", body), 0, header)
+        or (_has_clean_quotes(body, header.delimiter) and _parse(body, header, has_line_breaks=True))
         or _split_carefully(body, header, source)
     )
     blanks = {b" ", b"\t"} - {header.delimiter.encode()}
@@ -65,20 +66,37 @@ def _split_quickly(content: bytes, offset: int, header: Header) -> list[Arrow] |
     """The columns from `offset` on, if each line is one full row or empty. Otherwise None."""
     if b'"' in content and (f'{header.delimiter} "'.encode() in content or content.count(b'"') % 2):
         return None
+    columns = _parse(memoryview(content)[offset:], header, has_line_breaks=False)
+    # PyArrow lets a stray quote swallow the lines after it.
+    lines = content.count(b"\n", offset) + (not content.endswith(b"\n"))
+    return columns if columns and len(columns[0]) == lines else None
+
+
+def _has_clean_quotes(body: memoryview, delimiter: str) -> bool:
+    """Whether there are quotes, and each one opens a cell, closes it, or is doubled inside it."""
+    text = np.pad(np.frombuffer(body, np.uint8), 1, constant_values=ord("\n"))
+    quotes = np.flatnonzero(text == ord('"'))
+    outside = np.concatenate([text[quotes[::2] - 1], text[quotes[1::2] + 1]])
+    is_clean = np.isin(outside, list(f'{delimiter}\n"'.encode())).all()
+    return bool(is_clean and len(quotes) and len(quotes) % 2 == 0)
+
+
+def _parse(body: memoryview, header: Header, *, has_line_breaks: bool) -> list[Arrow] | None:
+    """The columns as PyArrow reads them, or None if it cannot."""
     arrow_csv = require("pyarrow.csv", "data")
     names = [str(i) for i in range(len(header.names))]
     try:
         table = arrow_csv.read_csv(
-            pa.BufferReader(pa.py_buffer(memoryview(content)[offset:])),
+            pa.BufferReader(pa.py_buffer(body)),
             arrow_csv.ReadOptions(column_names=names, block_size=2**22),
-            arrow_csv.ParseOptions(delimiter=header.delimiter, ignore_empty_lines=False),
+            arrow_csv.ParseOptions(
+                delimiter=header.delimiter, ignore_empty_lines=False, newlines_in_values=has_line_breaks
+            ),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
     except pa.ArrowInvalid:
         return None
-    # PyArrow lets a stray quote swallow the lines after it.
-    lines = content.count(b"\n", offset) + (not content.endswith(b"\n"))
-    return list(table.columns) if table.num_rows == lines else None
+    return list(table.columns)
 
 
 def _split_carefully(body: memoryview, header: Header, source: str) -> list[Arrow]:
