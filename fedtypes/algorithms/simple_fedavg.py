@@ -87,11 +87,9 @@ def batch_client_update(
 
 
 def _dataset_reduce(dataset: Any, zero: Any, step: Callable[[Any, Any], Any]) -> Any:
-    return (
-        dataset.reduce(zero, step)
-        if isinstance(dataset, ft.Dataset)
-        else functools.reduce(step, dataset, zero)
-    )
+    if isinstance(dataset, ft.Dataset):
+        return dataset.reduce(zero, step)
+    return functools.reduce(step, dataset, zero)
 
 
 def client_update(
@@ -102,7 +100,7 @@ def client_update(
     key: Any = 0,
     reduce: Callable[..., Any] = _dataset_reduce,
 ) -> ClientOutput:
-    """One pass over a dataset or a list of batches. An update that is not finite is zeros of weight 0."""
+    """One pass over a dataset or a list of batches. A pass that is not finite gives zeros of weight 0."""
     start = server_message.model_weights
     optimizer_state = client_optimizer.initialize(weights_type_from_model(model).trainable)
     end = reduce(
@@ -110,22 +108,22 @@ def client_update(
         ClientProgress(start, optimizer_state, model.zero_metrics(), ft.ops.random.key(key)),
         lambda progress, batch: batch_client_update(model, batch, progress, client_optimizer),
     )
-    delta = ft.tree_map(lambda new, old: _to_float(new) - _to_float(old), end.weights, start)
-    is_finite: Any = np.True_
-    for leaf in ft.tree_leaves(delta):
-        is_finite = is_finite & np.all(np.isfinite(leaf))
-    delta = ft.tree_map(lambda d: np.where(is_finite, d, 0), delta)
-    weight = (end.metrics["num_examples"] * is_finite).astype(np.float32)
+    delta = ft.tree_map(_change, start, end.weights)
+    is_finite = functools.reduce(np.logical_and, (np.all(np.isfinite(d)) for d in ft.tree_leaves(delta)))
+    delta, metrics = ft.tree_map(lambda x: np.where(is_finite, x, 0), (delta, end.metrics))
+    weight = metrics["num_examples"].astype(np.float32)
     model_output = {
-        **end.metrics,
+        **metrics,
         "non_finite_clients": (~is_finite).astype(np.int32),
         "non_trainable_delta": ft.tree_map(lambda d: weight * d, delta.non_trainable),
     }
     return ClientOutput(delta.trainable, weight, model_output)
 
 
-def _to_float(x: Any) -> Any:
-    return x if x.dtype.kind == "f" else x.astype(np.float64)
+def _change(old: Any, new: Any) -> Any:
+    # A weight that does not change may be infinite, as in an attention mask.
+    dtype = old.dtype if old.dtype.kind == "f" else np.float64
+    return np.where(new == old, 0, new.astype(dtype) - old.astype(dtype))
 
 
 def server_update(

@@ -129,7 +129,17 @@ def test_an_update_that_is_not_finite_is_dropped_and_counted():
     broken = {**POINTS, "y": np.full((2, 1), np.nan)}
     state, measured = process.next(process.initialize(), [[POINTS], [broken]])
     assert_same(state, process.next(process.initialize(), [[POINTS]])[0])
-    assert measured["non_finite_clients"] == 1
+    assert measured == {"loss": 8.5, "num_examples": 2, "non_finite_clients": 1}
+
+
+def test_a_constant_weight_may_be_infinite():
+    def forward(weights, batch, *, training, key):
+        return np.maximum(batch["x"] * weights.trainable, weights.non_trainable)
+
+    model = ft.learning.Model(ModelWeights(0.0, -np.inf), LINE_BATCH, forward, losses.MeanSquaredError())
+    process = build(model)
+    state, _ = process.next(process.initialize(), [[POINTS]])
+    assert (state.model.trainable, state.model.non_trainable) == (pytest.approx(0.4), -np.inf)
 
 
 def test_non_trainable_weights_are_averaged_outside_the_optimizer_and_keep_their_dtype():
