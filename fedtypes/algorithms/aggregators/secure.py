@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators.factory import (
     Aggregator,
     UnweightedAggregationFactory,
@@ -127,8 +128,15 @@ class ModularClippingSumFactory(UnweightedAggregationFactory):
                 lambda x: ((x.astype(np.int64) - lower) % width + lower).astype(np.int32), value
             )
 
+        def add(a: Any, b: Any) -> Any:
+            return wrap(ft.tree_map(lambda x, y: x.astype(np.int64) + y, a, b))
+
         def next_fn(state: Any, value: Any) -> Any:
-            state, total, measurements = inner.next(state, ft.federated_map(wrap, value))
+            wrapped, measurements = ft.federated_map(wrap, value), ()
+            if self.inner == SumFactory():  # It would overflow int32, unless each partial sum wraps.
+                total = ft.federated_aggregate(wrapped, trees.zeros(value_type), add, add, lambda x: x)
+            else:
+                state, total, measurements = inner.next(state, wrapped)
             return measured(state, ft.federated_map(wrap, total), {"agg_process": measurements})
 
         return Aggregator(inner.initialize, next_fn, value_type)

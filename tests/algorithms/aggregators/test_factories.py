@@ -100,6 +100,17 @@ def test_modular_clipping_sum():
     )
 
 
+def test_a_modular_sum_wraps_where_int32_would_overflow():
+    factory = aggregators.ModularClippingSumFactory(0, 2**30 + 1)
+    assert once(factory, [2**30 - 1] * 40).result == 40 * (2**30 - 1) % (2**30 + 1)
+
+
+def test_a_modular_sum_goes_through_its_inner_factory():
+    output = once(aggregators.ModularClippingSumFactory(-5, 10, SecureSumFactory(7)), [24, 9, 3])
+    assert output.result == 7 + 7 + 3 - 15
+    assert output.measurements["agg_process"]["secure_upper_clipped_count"] == 2
+
+
 def test_masked_mean():
     mean = aggregators.build_federated_mean_masked("float32[4]", np.float32)
     values = [[0, 1, 1, 0], [1, 3, 0, 0], [NAN] * 4]
