@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators import MeanFactory
 from fedtypes.algorithms.aggregators.factory import check_factory, is_weighted
 from fedtypes.algorithms.aggregators.private import weighted_privacy_error
@@ -16,10 +17,15 @@ from fedtypes.algorithms.client_work import ClientWeighting, Weighting, build_cl
 from fedtypes.algorithms.composition import compose_learning_process
 from fedtypes.algorithms.finalizers import build_apply_optimizer_finalizer
 from fedtypes.algorithms.mechanism import mechanism_of
-from fedtypes.algorithms.parts import DistributionProcess, FinalizerProcess, build_broadcast_process
+from fedtypes.algorithms.parts import (
+    ClientWorkProcess,
+    DistributionProcess,
+    FinalizerProcess,
+    build_broadcast_process,
+)
 from fedtypes.algorithms.process import LearningProcess
 from fedtypes.algorithms.rules import ClientRule
-from fedtypes.core.checks import choices
+from fedtypes.core.checks import choices, warn
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm, check_optimizer
@@ -125,11 +131,13 @@ def assemble(
     )
     output: Any = client_work.next.type_signature.result
     update_type = output.result.member.update
+    aggregator = _create_aggregator(options, update_type)
+    _warn_of_bypasses(options, client_work, aggregator)
     return compose_learning_process(
         ft.numpy_computation(lambda: model.initial_weights),
         options.model_distributor or build_broadcast_process(weights_type),
         client_work,
-        _create_aggregator(options, update_type),
+        aggregator,
         make_finalizer(weights_type, update_type, output.measurements.member),
         parameter_names=parameter_names,
     )
@@ -148,3 +156,21 @@ def _create_aggregator(options: Options, update_type: ft.Type) -> Any:
     return (
         given if is_process else given.create(update_type, *[ft.TensorType(np.float32)] * is_weighted(given))
     )
+
+
+def _warn_of_bypasses(options: Options, client_work: ClientWorkProcess, aggregator: Any) -> None:
+    """A secure or robust aggregator guards the updates alone, so a default must not quietly go around it."""
+    intrinsics = {transfer.intrinsic for transfer in ft.analyze_traffic(aggregator.next).transfers}
+    if not any(name == "federated_collect" or name.startswith("federated_secure") for name in intrinsics):
+        return
+    output: Any = client_work.next.type_signature.result
+    if options.non_trainable is None and not trees.is_empty(output.result.member.non_trainable_update):
+        warn(
+            "the non-trainable weights bypass `model_aggregator`, and are averaged plainly: "
+            'pass `non_trainable="frozen"`, or `"average"` if that is meant'
+        )
+    if options.metrics_aggregator is None and client_work.learns_from_clients:
+        warn(
+            "what clients report beside their update bypasses `model_aggregator`, and steers later rounds: "
+            "choose its sum with `metrics_aggregator=`"
+        )

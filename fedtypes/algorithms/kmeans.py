@@ -25,7 +25,7 @@ from fedtypes.core.checks import check_integer
 def build_fed_kmeans(
     num_clusters: int,
     data_shape: Sequence[int],
-    random_seed: int = 0,
+    random_seed: int | tuple[int, int] = 0,
     distributor: DistributionProcess | None = None,
     sum_aggregator: Any = None,
 ) -> LearningProcess:
@@ -37,7 +37,10 @@ def build_fed_kmeans(
     to the nearest centroids) and `non_finite_clients`.
     """
     check_integer("num_clusters", num_clusters, 1)
-    check_integer("random_seed", random_seed)
+    first, *others = random_seed if isinstance(random_seed, tuple) and random_seed else [random_seed]
+    key = first_key(check_integer("random_seed", first), "kmeans")
+    for other in others:
+        key = ft.ops.random.fold_in(key, check_integer("random_seed", other))
     sum_aggregator = SumFactory() if sum_aggregator is None else sum_aggregator
     check_unweighted("sum_aggregator", sum_aggregator)
     point_type: Any = to_value_type(ft.TensorType(np.float32, data_shape))
@@ -45,7 +48,7 @@ def build_fed_kmeans(
     centroids_type = ft.TensorType(np.float32, shape)
     update_type = ft.to_type((centroids_type, ft.TensorType(np.float32, [num_clusters])))
     return compose_learning_process(
-        ft.numpy_computation(lambda: ft.ops.random.normal(first_key(random_seed, "kmeans"), shape)),
+        ft.numpy_computation(lambda: ft.ops.random.normal(key, shape)),
         distributor or build_broadcast_process(centroids_type),
         _build_client_work(centroids_type, point_type),
         sum_aggregator.create(update_type),

@@ -192,3 +192,9 @@ def test_kmeans(shape, backend):
         np.testing.assert_allclose(process.get_model_weights(state).reshape(3, -1), totals / sizes, atol=1e-5)
         expected = {"inertia": distances.min(1).sum(), "num_examples": 20, "non_finite_clients": 1}
         assert metrics["train"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_seed_of_kmeans_may_be_a_pair():
+    seeds = [(1, 2), (1, 2), (1, 3), (2, 2)]
+    first = [algorithms.build_fed_kmeans(1, (), seed).initialize().global_model_weights[0] for seed in seeds]
+    assert first[0] == first[1] and len(set(first)) == 3

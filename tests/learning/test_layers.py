@@ -208,6 +208,7 @@ def test_dropout_keeps_the_mean_and_does_nothing_in_inference():
     dropped = layer({}, x, training=True, key=KEY)
     assert set(dropped.flat) == {0, 1.25} and dropped.dtype == np.float32
     assert dropped.mean() == pytest.approx(1, abs=0.02)
+    assert (layers.Dropout(0.2, seed=1)({}, x, training=True, key=KEY) != dropped).any()
     assert (layer({}, x) == 1).all()
     assert (layers.Dropout(0)({}, x, training=True, key=KEY) == 1).all()
 

@@ -98,9 +98,15 @@ class Reshape(Layer):
 
 @attrs.frozen
 class Dropout(Layer):
-    """In training, zeroes each element with probability `rate`, and scales the others to keep the mean."""
+    """In training, zeroes each element with probability `rate`, and scales the others to keep the mean.
+
+    A `seed` is mixed into the key that the layer is given.
+    """
 
     rate: float = validation.fraction()
+    seed: int | None = attrs.field(
+        default=None, kw_only=True, validator=attrs.validators.optional(integer_in())
+    )
 
     def apply(
         self, weights: Weights, x: Array, *, training: bool = False, key: Array = None, mask: Array = None
@@ -109,5 +115,6 @@ class Dropout(Layer):
             return LayerOutput(x, mask)
         if key is None:
             raise FedtypesTypeError("Dropout needs a key in training", hint="pass `key=`")
+        key = key if self.seed is None else ft.ops.random.fold_in(key, self.seed)
         is_kept = ft.ops.random.bernoulli(key, 1 - self.rate, x.shape)
         return LayerOutput(np.where(is_kept, x * (1 / (1 - self.rate)), 0), mask)

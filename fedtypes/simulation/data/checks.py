@@ -1,24 +1,16 @@
 """Checks of arguments, and the seeded generators, that this package shares."""
 
 import math
-import warnings
 
 import numpy as np
 
 from fedtypes.core.checks import check_integer, check_number
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.core.spans import user_span
 
 
 def data_error(message: str, hint: str | None = None) -> FedtypesValueError:
     """The error for data that cannot be read or divided as asked."""
     return FedtypesValueError(message, Code.DATA, hint=hint)
-
-
-def warn(message: str) -> None:
-    """Tells of data that was left out or replaced, at the user's line."""
-    span = user_span()
-    warnings.warn_explicit(message, UserWarning, *((span.file, span.line) if span else (__file__, 0)))
 
 
 def check_count(name: str, value: object, least: int = 1) -> int:

@@ -206,7 +206,7 @@ def test_typed_tables_have_vectors_categories_and_an_index():
         ({"missing": "skip"}, "cannot be 'skip'"),
         ({"missing": np.inf}, "finite number"),
         ({"scaling": "standrd"}, "did you mean 'standard'"),
-        ({"scaling": {"age": (0, 0)}}, "above 0"),
+        ({"scaling": {"age": (0, 0)}}, r"`scale` must be a number in \(0, inf\)"),
         ({"scaling": {"age": "minmax"}, "dtypes": {"age": int}}, "cannot be scaled"),
         ({"scaling": {"age": "minmax"}, "categorical": ["age"]}, "cannot be scaled"),
         ({"dtypes": {"age": "number"}}, "kind of number"),
