@@ -51,8 +51,9 @@ class Struct:
 
     def __eq__(self, other: object) -> bool:
         """It equals any struct with the same fields, since it has no class of its own to insist on."""
-        fields = fields_of(other)
-        return fields is not None and other is not None and fields == list(zip(self._names, self._values))
+        if isinstance(other, Mapping):
+            return match_fields(other, self._names) == list(self._values)
+        return other is not None and fields_of(other) == fields_of(self)
 
     def __repr__(self) -> str:
         fields = (f"{n}={v!r}" if n else repr(v) for n, v in zip(self._names, self._values))
@@ -173,7 +174,8 @@ def describe(value: Any) -> str:
     kind, fields = type(value).__name__, fields_of(value)
     noun = "an array" if kind == "ndarray" else f"{'an' if kind[0] in 'aeioAEIO' else 'a'} {kind}"
     if fields is None:
-        return noun
+        signature = getattr(value, "type_signature", None)
+        return noun if signature is None else f"a value of type {signature}"
     return f"{noun} of {[name for name, _ in fields if name] or f'{len(fields)} items'}"
 
 
@@ -222,13 +224,15 @@ def tree_like(tree: Any, leaves: Iterable[Any]) -> Any:
     return tree_map(lambda _: next(remaining), tree)
 
 
-def update_struct(struct: T, /, **changes: Any) -> T:
-    """A copy of `struct`, of the same class, in which the named fields are replaced."""
-    fields = fields_of(struct)
+def update_struct(structure: T, /, **changes: Any) -> T:
+    """A copy of `structure`, of the same class, in which the named fields are replaced."""
+    fields = fields_of(structure)
     if fields is None:
-        raise FedtypesTypeError(f"update_struct needs a struct, found {describe(struct)}")
+        is_placed = hasattr(getattr(structure, "type_signature", None), "placement")
+        hint = "update it in a function that `federated_map` applies" if is_placed else None
+        raise FedtypesTypeError(f"`update_struct` needs a struct, found {describe(structure)}", hint=hint)
     names, values = [name for name, _ in fields], [value for _, value in fields]
     for name, value in changes.items():
         values[field_position(names, name)] = value
-    updated: T = build(container_of(struct), names, values)
+    updated: T = build(container_of(structure), names, values)
     return updated

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from fedtypes.core.errors import Code, FedtypesValueError
 
+_WRITE_HINT = "check the free disk space and the permissions; what was saved before is intact"
+
 
 @contextlib.contextmanager
 def accessing(path: Path, verb: str = "write") -> Iterator[None]:
@@ -14,11 +16,9 @@ def accessing(path: Path, verb: str = "write") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FedtypesValueError(
-            f"cannot {verb} {path}: {error.strerror or error}",
-            Code.STORAGE,
-            hint="check the free disk space and the permissions; what was saved before is intact",
-        ) from error
+        message = f"cannot {verb} {path}: {error.strerror or error}"
+        hint = "check the path and the permissions" if verb == "read" else _WRITE_HINT
+        raise FedtypesValueError(message, Code.STORAGE, hint=hint) from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:

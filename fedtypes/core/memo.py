@@ -18,10 +18,8 @@ def memoize_by_identity(function: Callable[..., T]) -> Callable[..., T]:
         if (entry := known.get(key)) is None:
             if len(known) >= _CAPACITY:
                 known.clear()
-            entry = known[key] = (
-                function(*args),
-                args,
-            )  # Holding them keeps their ids from being used again.
+            # Holding the arguments keeps their ids from being used again.
+            entry = known[key] = (function(*args), args)
         return entry[0]
 
     return lookup

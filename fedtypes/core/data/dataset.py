@@ -16,8 +16,8 @@ from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.graph.builder import check_visible, emit, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import resolve
 from fedtypes.core.graph.nodes import Op, Var, var_type
-from fedtypes.core.language.binding import call_with, signature_error
-from fedtypes.core.language.tensors import cast_array, to_tensor
+from fedtypes.core.language.binding import call_with, signature_error, takes
+from fedtypes.core.language.tensors import cast_array
 from fedtypes.core.memo import memoize_by_identity
 from fedtypes.core.tensor import random
 from fedtypes.core.tensor.array import Array, TracedArray
@@ -102,27 +102,31 @@ class Dataset:
         buffer = [_as_count(size, 1) for size in given[:-1]]
         return _apply(primitives.SHUFFLE, self._element_type, self, random.key(given[-1]), *buffer)
 
-    def map(self, function: Callable[..., Any]) -> Dataset:
-        """`function` of each element. It is traced, and a list of numbers in its result is a tensor."""
-        return self._with_function(primitives.MAP, function)
+    def map(self, map_func: Callable[..., Any]) -> Dataset:
+        """`map_func` of each element. It is traced, and a list of numbers in its result is a tensor."""
+        return self._with_function(primitives.MAP, map_func)
 
     def filter(self, predicate: Callable[..., Any]) -> Dataset:
         """The elements for which `predicate` is true. It is traced."""
         return self._with_function(primitives.FILTER, predicate)
 
-    def reduce(self, initial_state: Any, function: Callable[[Any, Any], Any]) -> Any:
-        """Folds `function(state, element)` over the elements. The state keeps its type and shape."""
-        if not callable(function):
-            raise signature_error(f"expected a function, found {function!r}", "the initial state comes first")
+    def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
+        """Folds `reduce_func(state, element)` over the elements. The state keeps its type and shape."""
+        if not callable(reduce_func):
+            raise signature_error(
+                f"expected a function, found {reduce_func!r}", "the initial state comes first"
+            )
+        if not takes(reduce_func, 2):
+            raise signature_error("the step of `reduce` must take two arguments: the state and an element")
         if self._endless:
             raise FedtypesValueError("an endless dataset cannot be reduced", Code.ENDLESS, hint=ENDLESS_HINT)
         if not is_tracing():
             self._stream.check_ends()
-            return functools.reduce(function, self, tree_map(strong, initial_state))
-        state = values.LoopState.of(initial_state, function)
+            return functools.reduce(reduce_func, self, tree_map(strong, initial_state))
+        state = values.LoopState.of(initial_state, reduce_func)
         with new_scope() as scope:
             params, before = state.declare(scope)
-            after = function(before, values.declare(scope, self._element_type))
+            after = reduce_func(before, values.declare(scope, self._element_type))
             body = scope.finish(state.next(after, params))
         inputs = [self._variable, *state.initial, *body.captured]
         return values.from_vars(state.type, emit(primitives.REDUCE, inputs, body=body.graph))
@@ -131,7 +135,7 @@ class Dataset:
         with new_scope() as scope:
             result = call_with(function, values.declare(scope, self._element_type))
             if not hasattr(function, "type_signature"):
-                result = lists_as_tensors(result)
+                result = _lists_as_tensors(result)
             result_type, outputs = values.flatten_result(result, function)
             body = scope.finish(outputs)
         if op is primitives.FILTER:
@@ -182,18 +186,17 @@ class Dataset:
 
 def _apply(op: Op, element_type: Type, *operands: Any, endless: bool = False, **params: Any) -> Dataset:
     if is_tracing():
-        inputs = [
-            x if isinstance(x, Var) else x._variable if isinstance(x, Dataset) else lift(x).variable
-            for x in operands
-        ]
-        return Dataset(element_type, emit(op, inputs, **params)[0], endless)
+        return Dataset(element_type, emit(op, list(map(_variable_of, operands)), **params)[0], endless)
     if "body" in params:
         params["body"] = resolve(params["body"], {})
-    return Dataset(
-        element_type,
-        op.reference(*[x._stream if type(x) is Dataset else x for x in operands], **params),
-        endless,
-    )
+    inputs = [x._stream if type(x) is Dataset else x for x in operands]
+    return Dataset(element_type, op.reference(*inputs, **params), endless)
+
+
+def _variable_of(value: Any) -> Var:
+    if isinstance(value, Dataset):
+        return value._variable
+    return value if isinstance(value, Var) else lift(value).variable
 
 
 def _as_count(value: Array, least: int | None = None) -> Array:
@@ -204,9 +207,9 @@ def _as_count(value: Array, least: int | None = None) -> Array:
             return convert(value, np.int64)
     if least is not None and value < least:
         raise FedtypesValueError(f"the count must be at least {least}, found {value}")
-    return (
-        np.int64(value) if -(2**63) <= value < 2**63 else to_tensor(value, TensorType(np.int64), "the count")
-    )
+    if -(2**63) <= value < 2**63:
+        return np.int64(value)
+    raise FedtypesValueError("the count does not fit in int64", Code.OVERFLOW)
 
 
 def _is_list_of_numbers(value: Any) -> bool:
@@ -218,7 +221,7 @@ def _is_list_of_numbers(value: Any) -> bool:
     return isinstance(value, list) and is_number(value)
 
 
-def lists_as_tensors(element: Any) -> Any:
+def _lists_as_tensors(element: Any) -> Any:
     """In a dataset's elements, a list of numbers is a tensor and not a struct."""
     if _is_list_of_numbers(element):
         return asarray(element)
@@ -226,7 +229,7 @@ def lists_as_tensors(element: Any) -> Any:
     if fields is None:
         return element
     return build(
-        container_of(element), [name for name, _ in fields], [lists_as_tensors(x) for _, x in fields]
+        container_of(element), [name for name, _ in fields], [_lists_as_tensors(x) for _, x in fields]
     )
 
 

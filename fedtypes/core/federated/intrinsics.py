@@ -8,10 +8,19 @@ from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.federated import primitives
 from fedtypes.core.federated.placed import Placed
 from fedtypes.core.graph.builder import emit, is_tracing, new_scope
-from fedtypes.core.language.binding import Parameters, call_with, signature_error
+from fedtypes.core.language.binding import call_with, name_of, signature_error, takes
 from fedtypes.core.language.values import declare, flatten, flatten_result, type_of
 from fedtypes.core.tensor import random
-from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, StructType, TensorType, Type
+from fedtypes.core.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    Placement,
+    StructType,
+    TensorType,
+    Type,
+)
 from fedtypes.core.types.classes import contains
 from fedtypes.core.types.leaves import leaf_paths, leaf_types
 from fedtypes.core.types.relations import Difference, mismatch
@@ -43,18 +52,16 @@ def _member_type(value: Any) -> Any:
 
 
 def _misplaced(value: Any, name: str, wanted: Placement, is_required: bool) -> FedtypesTypeError:
-    message = (
-        f"`{name}` needs a value at {wanted}" if is_required else f"`{name}` needs values at one placement"
-    )
+    message = f"`{name}` needs " + (f"a value at {wanted}" if is_required else "values at one placement")
     type_, _ = flatten(value)
     found = [
         Difference(path, FederatedType(getattr(leaf, "member", leaf), wanted), leaf)
         for path, leaf in zip(leaf_paths(type_), leaf_types(type_))
         if getattr(leaf, "placement", None) is not wanted
     ]
-    return (
-        mismatch(message, found) if found else FedtypesTypeError(f"{message}, found {type_}", Code.PLACEMENT)
-    )
+    if not found:
+        return FedtypesTypeError(f"{message}, found {type_}", Code.PLACEMENT)
+    return mismatch(message, found)
 
 
 def require_member(value: Placed, fits: Callable[[TensorType], bool], wanted: str) -> None:
@@ -126,18 +133,21 @@ def declared_result(function: Any, name: str) -> Type | None:
         raise signature_error(
             f"`{name}` needs a function, found {type_of(function)}", "the function comes first"
         )
-    return getattr(getattr(function, "type_signature", None), "result", None)
+    if not isinstance(signature := getattr(function, "type_signature", None), FunctionType):
+        return None
+    if contains(signature, FederatedType):
+        raise FedtypesTypeError(
+            f"`{name}` needs a function of unplaced values, and `{name_of(function)}` is {signature}",
+            Code.PLACEMENT,
+            hint="call it directly, or declare the types of the members",
+        )
+    return signature.result
 
 
 def require_binary(function: Any, name: str, role: str, operands: str) -> None:
     """Checks that the argument `role` of the intrinsic `name` is a function of two `operands`."""
     declared_result(function, name)
-    if hasattr(function, "type_signature"):
-        parameter = function.type_signature.parameter
-        is_binary = isinstance(parameter, StructType) and len(parameter) == 2
-    else:
-        is_binary = Parameters.of(function).accepts(2)
-    if not is_binary:
+    if not takes(function, 2):
         raise signature_error(f"the `{role}` of `{name}` must take two arguments: {operands}")
 
 
@@ -151,7 +161,10 @@ def federated_eval(fn: Callable[[], Any], placement: Placement) -> Any:
     """`( -> T) -> {T}@CLIENTS` or `T@SERVER`: runs a function without parameters there."""
     require_tracing("federated_eval")
     _check_placement(placement)
-    return run_at(placement, fn, result=declared_result(fn, "federated_eval"))
+    result = declared_result(fn, "federated_eval")
+    if not takes(fn, 0):
+        raise signature_error("the `fn` of `federated_eval` must take no arguments", "use `federated_map`")
+    return run_at(placement, fn, result=result)
 
 
 def federated_split_key(key: Any) -> Any:

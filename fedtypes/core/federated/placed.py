@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
+
+import attrs
 
 from fedtypes.core.containers import build, field_position
 from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
 from fedtypes.core.graph.nodes import Var
-from fedtypes.core.types import FederatedType, StructType
+from fedtypes.core.memo import memoize_by_identity
+from fedtypes.core.types import FederatedType, StructType, Type
 from fedtypes.core.types.leaves import count_leaves
 
 _HINT = "put the operation in a `numpy_computation`, and apply that with `federated_map`"
 
 
 class Placed:
-    """Stands for a placed value. A struct's fields are read by attribute, name, index or unpacking."""
+    """Stands for a placed value. A struct's fields are read by attribute, name, index, slice or unpacking."""
 
     __slots__ = ("_variables", "type_signature")
 
     def __init__(self, type_signature: FederatedType, variables: Sequence[Var]) -> None:
         self.type_signature, self._variables = type_signature, tuple(variables)
 
-    def __getitem__(self, key: str | int) -> Placed:
-        return _fields(self)[field_position(_struct(self)._names, key)]
+    def __getitem__(self, key: str | int | slice) -> Placed:
+        struct = _struct(self)
+        if isinstance(key, slice):
+            return _part(self, struct[key], range(len(struct))[key])
+        position = field_position(struct._names, key)
+        return _part(self, struct[position], [position])
 
     def __getattr__(self, name: str) -> Placed:
         if name.startswith("_") or name == "type_signature":
@@ -31,10 +39,13 @@ class Placed:
         return self[name]
 
     def __iter__(self) -> Iterator[Placed]:
-        return iter(_fields(self))
+        return (self[position] for position in range(len(self)))
 
     def __len__(self) -> int:
         return len(_struct(self))
+
+    def __contains__(self, name: str) -> bool:
+        return name in _struct(self)
 
     def __repr__(self) -> str:
         return f"Placed({self.type_signature})"
@@ -44,11 +55,11 @@ class Placed:
         raise FedtypesTypeError(message, Code.PLACEMENT, hint=_HINT)
 
     __array__ = __array_ufunc__ = __array_function__ = __bool__ = __float__ = __int__ = __index__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = (
-        _refuse
-    )
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __neg__ = __abs__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+    __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
+    __neg__ = __abs__ = __invert__ = __setitem__ = _refuse
 
 
 def _struct(value: Placed) -> StructType:
@@ -58,19 +69,21 @@ def _struct(value: Placed) -> StructType:
     return member
 
 
-def _fields(value: Placed) -> list[Placed]:
-    whole, fields, start = value.type_signature, [], 0
-    for member in _struct(value):
-        stop = start + count_leaves(member)
-        fields.append(
-            Placed(FederatedType(member, whole.placement, whole.all_equal), value._variables[start:stop])
-        )
-        start = stop
-    return fields
+@memoize_by_identity
+def _offsets(struct: StructType) -> list[int]:
+    """Where the leaves of each field start, and where those of the last one end."""
+    return list(itertools.accumulate(map(count_leaves, struct), initial=0))
+
+
+def _part(value: Placed, member: Type, positions: Iterable[int]) -> Placed:
+    """The fields at these positions, as one value with this member."""
+    offsets = _offsets(_struct(value))
+    variables = [var for i in positions for var in value._variables[offsets[i] : offsets[i + 1]]]
+    return Placed(attrs.evolve(value.type_signature, member=member), variables)
 
 
 def unzip(value: Any) -> Any:
     """A placed struct as a struct of placed values. Anything else stays as it is."""
     if not isinstance(value, Placed) or not isinstance(member := value.type_signature.member, StructType):
         return value
-    return build(member._container, member._names, _fields(value))
+    return build(member._container, member._names, list(value))

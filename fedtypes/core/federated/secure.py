@@ -17,7 +17,7 @@ from fedtypes.core.tensor.creation import zeros
 from fedtypes.core.tensor.operands import lift
 from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.types import CLIENTS, FederatedType, TensorType, Type
-from fedtypes.core.types.leaves import leaf_paths, map_type
+from fedtypes.core.types.leaves import as_struct, leaf_paths, map_type
 
 _QUANTIZE_HINT = "quantize it first, as `ft.algorithms.aggregators.SecureSumFactory` does"
 
@@ -65,7 +65,7 @@ class _SecureSum:
 
     def bounds_for(self, member: Type, bound: Any) -> Any:
         """A bound for each leaf of `member`, from one number for all or a struct of them."""
-        outline = map_type(lambda leaf: leaf, member)
+        outline = as_struct(member)
         if fields_of(bound) is None:
             bound = self.checked(bound)
             return tree_map(lambda _: bound, outline)

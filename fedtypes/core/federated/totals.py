@@ -10,7 +10,7 @@ from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.creation import zeros
 from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.types import SequenceType, TensorType, Type
-from fedtypes.core.types.leaves import leaf_paths, leaf_types, map_type
+from fedtypes.core.types.leaves import as_struct, leaf_paths, leaf_types, map_type
 
 CAST_HINT = "cast it with `x.astype(np.float32)` in a `federated_map`"
 
@@ -46,7 +46,7 @@ def add(totals: Any, values: Any) -> Any:
 
 def narrow(totals: Any, member: Type) -> Any:
     """The totals in the dtypes of `member`."""
-    return tree_map(_narrow_checked, totals, map_type(lambda leaf: leaf, member))
+    return tree_map(_narrow_checked, totals, as_struct(member))
 
 
 def _add_checked(total: Array, x: Array) -> Array:

@@ -1,7 +1,7 @@
 """A computation has one parameter or none. This is how Python's several map to it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -53,6 +53,11 @@ class Parameters:
     def accepts(self, count: int) -> bool:
         return self.required <= count and (self.variadic or count <= len(self.names))
 
+    def up_to(self, positional: int, keywords: Collection[str]) -> tuple[str, ...]:
+        """The names up to the last that a call with these arguments gives or must give."""
+        named = [position + 1 for position, name in enumerate(self.names) if name in keywords]
+        return self.names[: max(positional, self.required, *named)]
+
     def parameter_type(self, name: str, types: Sequence[Type]) -> tuple[Type, bool]:
         """The one type for these, and whether its fields are passed as separate arguments."""
         if len(types) == 1 and self.accepts(1):
@@ -77,6 +82,16 @@ class Parameters:
                 message = f"the field `{name}` would go to the parameter `{parameter}`"
                 raise signature_error(message, "name the parameters as the fields, or put them in that order")
         return [item for _, item in fields]
+
+
+def takes(function: Callable[..., Any], count: int) -> bool:
+    """Whether a function or a computation can be called with `count` arguments, which is not 1."""
+    if not hasattr(function, "type_signature"):
+        return Parameters.of(function).accepts(count)
+    parameter = function.type_signature.parameter
+    if parameter is None or count == 0:
+        return parameter is None and count == 0
+    return isinstance(parameter, StructType) and len(parameter) == count
 
 
 def call_with(function: Callable[..., Any], value: Any) -> Any:
@@ -109,9 +124,8 @@ def pack(name: str, names: Sequence[Name], args: Sequence[Any], kwargs: Mapping[
         problem = f"gets `{unknown[0]}` twice" if unknown[0] in names else f"has none named `{unknown[0]}`"
     else:
         problem = f"lacks {[field for field in shown[len(args) :] if field not in kwargs]}"
-    raise signature_error(
-        f"`{name}` takes {f'the arguments {shown}' if names else 'no arguments'}, and {problem}"
-    )
+    wanted = f"the arguments {shown}" if names else "no arguments"
+    raise signature_error(f"`{name}` takes {wanted}, and {problem}")
 
 
 def pack_argument(

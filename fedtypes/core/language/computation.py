@@ -170,7 +170,7 @@ class Polymorphic:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with user_frames:
             if kwargs:
-                names = self._parameters.names[: len(args) + len(kwargs)]
+                names = self._parameters.up_to(len(args), kwargs)
                 args = tuple(pack(self.__name__, names, args, kwargs))
             elif len(args) == 1 and not self._parameters.accepts(1) and fields_of(unzip(args[0])):
                 args = tuple(self._parameters.spread(unzip(args[0])))
@@ -201,10 +201,8 @@ def _trace_with(tracer: Tracer, function: Any, types: Sequence[Type], returns: T
 
 def define(tracer: Tracer, args: Sequence[Any], returns: Any) -> Any:
     """What each of the decorators does, whether it is given types, a function, or both."""
-    has_function = (
-        bool(args) and args[0] is not POISON and callable(args[0]) and not isinstance(args[0], type)
-    )
-    declared = attempt(functools.partial(_declared_types, args[has_function:], returns))
+    has_function = bool(args) and _is_function(args[0])
+    declared = attempt(functools.partial(_declared_types, args[1:] if has_function else args, returns))
 
     def decorate(function: Callable[..., Any]) -> Any:
         with user_frames:
@@ -221,6 +219,11 @@ def define(tracer: Tracer, args: Sequence[Any], returns: Any) -> Any:
             return attempt(run, name_of(function)) if user_code(function) else run()
 
     return decorate(args[0]) if has_function else decorate
+
+
+def _is_function(first: Any) -> bool:
+    """Whether a decorator's first argument is the function, and not a type such as `np.float32`."""
+    return first is not POISON and callable(first) and not isinstance(first, type)
 
 
 def _declared_types(specs: Sequence[Any], returns: Any) -> tuple[list[Type], Type | None]:

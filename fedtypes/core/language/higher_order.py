@@ -11,7 +11,7 @@ from fedtypes.core.language.tensors import wrong_value
 from fedtypes.core.language.values import from_vars, to_vars
 from fedtypes.core.tensor.primitives.effects import OPAQUE, Opaque
 from fedtypes.core.types import FunctionType, StructType, Type
-from fedtypes.core.types.leaves import map_type
+from fedtypes.core.types.leaves import as_struct, map_type
 from fedtypes.core.types.relations import check_assignable
 
 
@@ -29,7 +29,7 @@ class HigherOrder:
         self.__name__, self.__doc__ = name_of(function), getattr(function, "__doc__", None)
         self._tracer, self._function, self._parameter, self._unpack = tracer, function, parameter, unpack
         self._parameters = Parameters.of(function)
-        parts = list(_parts(map_type(lambda part: part, parameter), parameter))
+        parts = list(_parts(as_struct(parameter), parameter))
         self._data_type = StructType([(path, t) for path, t, _ in parts if not isinstance(t, FunctionType)])
         stand_ins = [
             self._typed(_stand_in(t), t, path) for path, t, _ in parts if isinstance(t, FunctionType)

@@ -37,9 +37,9 @@ from fedtypes.core.types.leaves import count_leaves, leaf_paths, leaf_types, map
 from fedtypes.core.types.relations import Difference, differences, mismatch
 
 
-def type_of(value: Any) -> Any:
+def type_of(tensors: Any) -> Any:
     """The type of an array, a dataset, or a struct of them. A Python float is float32, and an int int32."""
-    return _type_of(value, 0)
+    return _type_of(tensors, 0)
 
 
 def _type_of(value: Any, depth: int) -> Type:

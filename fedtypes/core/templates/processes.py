@@ -12,7 +12,7 @@ from fedtypes.core.federated.intrinsics import federated_map
 from fedtypes.core.language.computation import Computation, federated_computation
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, StructType, Type
 from fedtypes.core.types.classes import contains
-from fedtypes.core.types.leaves import leaf_paths
+from fedtypes.core.types.leaves import leaf_paths, leaf_types
 from fedtypes.core.types.relations import check_assignable
 
 
@@ -113,27 +113,33 @@ class MeasuredProcess(IterativeProcess):
 def arguments_after_state(process: IterativeProcess) -> list[Type]:
     """The types of what `next` takes besides the state."""
     parameter = process.next.type_signature.parameter
-    return (
-        list(parameter)[1:] if isinstance(parameter, StructType) and parameter != process.state_type else []
-    )
+    if not isinstance(parameter, StructType) or parameter == process.state_type:
+        return []
+    return list(parameter)[1:]
 
 
 class AggregationProcess(MeasuredProcess):
     """A measured process that brings a value from the clients to the server.
 
-    `next` takes the state, the value at CLIENTS, and anything more, such as a weight. The state, the result
-    and the measurements are at SERVER.
+    `next` takes the state, the value at CLIENTS, and other placed values, such as a weight. The state,
+    the result and the measurements are at SERVER.
     """
 
     def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
         with user_frames:
             super().__init__(initialize_fn, next_fn)
             require_placed("the state of an aggregation", self.state_type, SERVER)
+            if isinstance(self.state_type, StructType):
+                message = f"the state of an aggregation must be one value at SERVER, found {self.state_type}"
+                raise template_error(message, "join its fields with `federated_zip`")
             if not (arguments := arguments_after_state(self)):
                 raise template_error(
                     f"`next` must take the state and a value, found {next_fn.type_signature}"
                 )
             require_placed("the value to aggregate", arguments[0], CLIENTS)
+            for leaf in leaf_types(StructType(arguments[1:])):
+                if not isinstance(leaf, FederatedType):
+                    raise template_error(f"the arguments of an aggregation must be placed, found {leaf}")
             output: Any = next_fn.type_signature.result
             require_placed("the result of an aggregation", output.result, SERVER)
             require_placed("the measurements of an aggregation", output.measurements, SERVER)
@@ -160,7 +166,8 @@ class EstimationProcess(IterativeProcess):
         """The same process, reporting `map_fn` of the estimate. A local function runs where that is."""
         require_computation("map_fn", map_fn)
         takes, estimate = map_fn.type_signature.parameter, self.report.type_signature.result
-        is_mapped = takes is not None and contains(estimate, FederatedType) > contains(takes, FederatedType)
+        is_local = takes is not None and not contains(takes, FederatedType)
+        is_mapped = is_local and contains(estimate, FederatedType)
 
         def report(state: Any) -> Any:
             return federated_map(map_fn, self.report(state)) if is_mapped else map_fn(self.report(state))

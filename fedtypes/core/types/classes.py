@@ -5,14 +5,16 @@ from __future__ import annotations
 import collections
 import enum
 import itertools
+import json
 import operator
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import attrs
 import numpy as np
 
-from fedtypes.core.containers import Name, build, field_position
+from fedtypes.core.containers import Name, build, declared_names, field_position, fields_of
 from fedtypes.core.errors import Code, FedtypesTypeError
 
 STRING = np.dtype(np.str_)
@@ -28,6 +30,7 @@ _PYTHON_DTYPES = {int: DTYPES["int32"], float: DTYPES["float32"]}
 MAX_DEPTH = 64  # Of types inside types. Every walk over a type may therefore recurse.
 MAX_PARTS = 1_000_000  # Of types inside one type, each counted as often as it appears.
 MAX_RANK = 64  # As in NumPy.
+PLAIN_NAME = r"[\w/:]+(?:\.[\w/:]+)*"  # A name that prints without quotes.
 
 
 class Placement(enum.Enum):
@@ -110,11 +113,11 @@ class Type:
             raise beyond_limit(f"a type has at most {MAX_PARTS:,} parts")
         object.__setattr__(self, "_extent", (depth, parts))
 
-    def is_assignable_from(self, other: Any) -> bool:
-        """Whether a value of type `other` may be used where this type is expected."""
+    def is_assignable_from(self, source_type: Any) -> bool:
+        """Whether a value of `source_type` may be used where this type is expected."""
         from fedtypes.core.types.relations import differences
 
-        return next(differences(self, _to_type(other)), None) is None
+        return next(differences(self, _to_type(source_type)), None) is None
 
     def is_equivalent_to(self, other: Any) -> bool:
         """Whether each of the two types is assignable from the other."""
@@ -124,11 +127,11 @@ class Type:
         """Whether the types are equivalent, and their structs are of the same Python classes."""
         return identity(self) == identity(_to_type(other))
 
-    def check_assignable_from(self, other: Any) -> None:
-        """Raises, showing each difference, unless this type is assignable from `other`."""
+    def check_assignable_from(self, source_type: Any) -> None:
+        """Raises, showing each difference, unless this type is assignable from `source_type`."""
         from fedtypes.core.types.relations import check_assignable
 
-        check_assignable(self, _to_type(other), "the type is not assignable")
+        check_assignable(self, _to_type(source_type), "the type is not assignable")
 
     def check_equivalent_to(self, other: Any) -> None:
         """Raises, showing each difference, unless the types are equivalent."""
@@ -167,6 +170,22 @@ class TensorType(Type):
         return f"{name}[{sizes}]" if sizes else name
 
 
+def _field_specs(elements: Any) -> Iterable[Any]:
+    """The items of a list, or the fields of a struct that has names of its own."""
+    if isinstance(elements, Mapping | StructType):
+        return elements.items()
+    if declared_names(type(elements)):
+        return fields_of(elements) or ()
+    if not isinstance(elements, Iterable) or isinstance(elements, str):
+        raise invalid(f"a struct type takes a list of fields, found {elements!r}")
+    return elements
+
+
+def _quoted(name: str) -> str:
+    """A field's name as it prints: in quotes if it would not read back without them."""
+    return name if re.fullmatch(PLAIN_NAME, name) else json.dumps(name)
+
+
 def _to_field(spec: Any) -> tuple[Name, Type]:
     is_pair = isinstance(spec, tuple | list) and len(spec) == 2 and isinstance(spec[0], str | None)
     name, member = spec if is_pair else (None, spec)
@@ -187,18 +206,14 @@ class StructType(Type):
     _container: type | None = attrs.field(eq=False)
 
     def __init__(self, elements: Iterable[Any], container: type | None = None) -> None:
-        if not isinstance(elements, Iterable) or isinstance(elements, str):
-            raise invalid(f"a struct type takes a list of fields, found {elements!r}")
         if not isinstance(container, type | None):
             raise invalid(f"the container of a struct must be a class, found {container!r}")
-        specs = elements.items() if isinstance(elements, Mapping | StructType) else elements
-        fields = [_to_field(spec) for spec in specs]
+        fields = [_to_field(spec) for spec in _field_specs(elements)]
         names, types = tuple(name for name, _ in fields), tuple(type_ for _, type_ in fields)
         named = [name for name in names if name is not None]
         if len(set(named)) != len(named):
-            raise invalid(
-                f"a struct has two fields named {collections.Counter(named).most_common(1)[0][0]!r}"
-            )
+            repeated = next(name for name, count in collections.Counter(named).items() if count > 1)
+            raise invalid(f"a struct has two fields named {repeated!r}")
         self.__attrs_init__(names, types, container)
 
     @property
@@ -233,9 +248,7 @@ class StructType(Type):
         return name in self._names
 
     def __str__(self) -> str:
-        from fedtypes.core.types.notation import quote_name
-
-        return "<" + ",".join(f"{quote_name(n)}={t}" if n else str(t) for n, t in self.items()) + ">"
+        return "<" + ",".join(f"{_quoted(n)}={t}" if n else str(t) for n, t in self.items()) + ">"
 
 
 @attrs.frozen(repr=False, init=False)
@@ -287,7 +300,8 @@ class FederatedType(Type):
         self.__attrs_init__(member, placement, placement is SERVER or bool(all_equal))
 
     def __str__(self) -> str:
-        return f"{self.member if self.all_equal else f'{{{self.member}}}'}@{self.placement}"
+        member = str(self.member) if self.all_equal else "{" + str(self.member) + "}"
+        return f"{member}@{self.placement}"
 
 
 def children(type_: Type) -> tuple[Type, ...]:

@@ -22,12 +22,12 @@ from fedtypes.core.types.notation import parse_type
 _NOTHING = StructType([], type(None))
 
 
-def to_type(spec: Any) -> Type:
-    """The type that `spec` stands for.
+def to_type(obj: Any) -> Type:
+    """The type that `obj` stands for.
 
     That is a type, its text, a dtype, a `(dtype, shape)` pair, or any struct of those.
     """
-    return spec if isinstance(spec, Type) else _convert(spec, 0, {})
+    return obj if isinstance(obj, Type) else _convert(obj, 0, {})
 
 
 def _convert(spec: Any, depth: int, seen: dict[int, tuple[Type, Any]]) -> Type:
@@ -77,15 +77,17 @@ def _is_shape(spec: Any) -> bool:
 
 
 def _is_name(spec: Any) -> bool:
-    """Whether `spec` names a field, and is not the text of a type."""
-    return isinstance(spec, str) and spec not in DTYPES and not any(mark in spec for mark in "<[({*@")
+    """Whether `spec` names a field or leaves it unnamed, and is not the text of a type."""
+    if not isinstance(spec, str):
+        return spec is None
+    return spec not in DTYPES and not any(mark in spec for mark in "<[({*@")
 
 
-def type_at_server(member: Any) -> FederatedType:
-    """The type `member@SERVER`."""
-    return FederatedType(member, SERVER)
+def type_at_server(type_spec: Any) -> FederatedType:
+    """The type `T@SERVER`."""
+    return FederatedType(type_spec, SERVER)
 
 
-def type_at_clients(member: Any, all_equal: bool = False) -> FederatedType:
-    """The type `{member}@CLIENTS`, or `member@CLIENTS` if `all_equal`."""
-    return FederatedType(member, CLIENTS, all_equal)
+def type_at_clients(type_spec: Any, all_equal: bool = False) -> FederatedType:
+    """The type `{T}@CLIENTS`, or `T@CLIENTS` if `all_equal`."""
+    return FederatedType(type_spec, CLIENTS, all_equal)

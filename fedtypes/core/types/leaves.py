@@ -49,6 +49,11 @@ def map_type(function: Callable[[Type], Any], type_: Type) -> Any:
     return function(type_)
 
 
+def as_struct(type_: Type) -> Any:
+    """A struct type as a struct of types, in its own containers."""
+    return map_type(lambda part: part, type_)
+
+
 def replace_leaves(function: Callable[[Type], Type], type_: Type) -> Type:
     """The same struct type, with `function` applied to each type in it that is no struct."""
     if isinstance(type_, StructType):

@@ -7,6 +7,7 @@ from fedtypes.core.containers import Name, suggestion
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.types.classes import (
     DTYPES,
+    PLAIN_NAME,
     FederatedType,
     FunctionType,
     Placement,
@@ -20,13 +21,7 @@ from fedtypes.core.types.classes import (
 )
 
 MAX_LENGTH = 1_000_000
-_WORD = r"[\w/:]+(?:\.[\w/:]+)*"
-_TOKEN = re.compile(rf'->|\.\.\.|{_WORD}|"(?:[^"\\]|\\.)*+"?|\S')
-
-
-def quote_name(name: str) -> str:
-    """A field's name as it prints: in quotes if it would not read back without them."""
-    return name if re.fullmatch(_WORD, name) else json.dumps(name)
+_TOKEN = re.compile(rf'->|\.\.\.|{PLAIN_NAME}|"(?:[^"\\]|\\.)*+"?|\S')
 
 
 def parse_type(text: str) -> Type:
@@ -103,7 +98,7 @@ class _Parser:
         if self.peek(1) != "=":
             return None
         try:
-            name: str = self.peek() if re.fullmatch(_WORD, self.peek()) else json.loads(self.peek())
+            name: str = self.peek() if re.fullmatch(PLAIN_NAME, self.peek()) else json.loads(self.peek())
         except ValueError:
             raise self.error("a name") from None
         self.take()

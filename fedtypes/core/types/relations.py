@@ -102,8 +102,8 @@ def field_hint(expected: Sequence[Name], found: Sequence[Name]) -> str | None:
         return None
     if not missing and not extra:
         return "the fields are in another order: only dicts bind by name"
-    lacks, has = [f"lacks {missing}"] * bool(missing), [f"should not have {extra}"] * bool(extra)
-    return "it " + " and ".join(lacks + has)
+    faults = {"lacks": missing, "should not have": extra}
+    return "it " + " and ".join(f"{verb} {names}" for verb, names in faults.items() if names)
 
 
 def cast_hint(found: np.dtype[Any], expected: np.dtype[Any]) -> str | None:

@@ -300,3 +300,53 @@ def test_a_clients_error_has_its_position_and_traceback(backend):
         run([1, 2, 0])
     assert caught.value.__cause__.__traceback__ is not None
     assert run([1, 2]) == 0.75
+
+
+def test_a_struct_without_a_class_equals_a_dict_in_any_order():
+    result = ft.numpy_computation(lambda x: x, "<a=int32,b=int32>")((1, 2))
+    assert result == {"b": 2, "a": 1}
+    assert result != {"b": 1, "a": 2}
+    assert result != {"a": 1}
+
+
+def test_a_placed_struct_is_sliced():
+    @ft.federated_computation("{<a=int32,b=<int32,int32>,c=float32>}@CLIENTS")
+    def ends(value):
+        assert "b" in value and "z" not in value
+        return value[::-2], value[1:2]
+
+    assert str(ends.type_signature.result) == "<{<c=float32,a=int32>}@CLIENTS,{<b=<int32,int32>>}@CLIENTS>"
+    assert ends([(1, (2, 3), 4.0)]) == ([{"c": 4.0, "a": 1}], [{"b": (2, 3)}])
+
+
+def test_reading_a_field_of_a_placed_struct_builds_no_other(monkeypatch):
+    built, build = [], ft.FederatedType.__init__
+
+    def read(value):
+        monkeypatch.setattr(ft.FederatedType, "__init__", lambda *a, **k: built.append(build(*a, **k)))
+        field = value["w7"]
+        monkeypatch.undo()
+        return field
+
+    ft.federated_computation(read, ft.type_at_server({f"w{i}": np.float32 for i in range(50)}))
+    assert len(built) == 1
+
+
+MEAN = ft.federated_computation(lambda x: ft.federated_mean(x), "{float32}@CLIENTS")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: ft.federated_map(MEAN, x.a), "needs a function of unplaced values"),
+        (lambda x: ft.federated_eval(lambda y: y, ft.SERVER), "must take no arguments"),
+        (lambda x: ft.Dataset.range(2).reduce(0, lambda state: state), "must take two arguments"),
+        (lambda x: ft.update_struct(x, a=x.a), r"(?s)<a=float32>}@CLIENTS.*`federated_map`"),
+        (lambda x: ~x.a & x.a, "is placed"),
+        (lambda x: x.__setitem__("a", x.a), "is placed"),
+        (lambda x: ft.numpy_computation(lambda a, b=1, c=2: a)(0, c=3), r"lacks \['b'\]"),
+    ],
+)
+def test_a_misused_function_or_placed_value_is_explained(mistake, message):
+    with pytest.raises(ft.FedtypesError, match=message):
+        ft.federated_computation(mistake, "{<a=float32>}@CLIENTS")

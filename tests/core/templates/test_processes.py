@@ -93,6 +93,13 @@ def on_state(step, *others):
             ft.federated_computation(lambda s, v: Output(s, s, s), "int32", VALUES),
             "state .* at SERVER",
         ),
+        (
+            ft.AggregationProcess,
+            ft.federated_computation(lambda: (start(), start())),
+            ft.federated_computation(lambda s, v: Output(s, s[0], s[0]), (COUNT, COUNT), VALUES),
+            "one value at SERVER",
+        ),
+        (ft.AggregationProcess, start, on_state(lambda s, v, w: Output(s, s, s), VALUES, "int32"), "placed"),
     ],
 )
 def test_a_template_checks_its_signatures(template, initialize, step, message):

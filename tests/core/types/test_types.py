@@ -261,3 +261,19 @@ def test_struct_types_index_and_unpack():
 def test_a_long_mismatch_is_abridged():
     with pytest.raises(TypeError, match="and 90 more"):
         ft.StructType([np.int32] * 100).check_assignable_from([np.int64] * 100)
+
+
+def test_fields_keep_their_names_in_every_spelling():
+    pair = collections.namedtuple("Pair", "a b")(np.int32, np.float32)
+    assert str(ft.StructType(pair)) == "<a=int32,b=float32>"
+    assert str(ft.StructType(attrs.make_class("Pair", ["a", "b"])(*pair))) == "<a=int32,b=float32>"
+    for text in ("<int32>", "<int32,float32>", "<int32,b=float32>"):
+        assert str(ft.to_type(ft.parse_type(text).items())) == text
+
+
+def test_keywords_have_the_names_that_tff_gives_them():
+    scalar = ft.to_type(obj=np.int32)
+    assert scalar.is_assignable_from(source_type=ft.type_from_tensors(tensors=1))
+    assert ft.type_at_server(type_spec=scalar).member == ft.type_at_clients(type_spec=scalar).member
+    doubled = ft.Dataset.range(3).map(map_func=lambda x: 2 * x)
+    assert doubled.reduce(initial_state=np.int64(0), reduce_func=np.add) == 6
