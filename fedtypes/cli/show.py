@@ -7,7 +7,9 @@ examples:
 """
 
 import argparse
+import contextlib
 import os
+import sys
 from pathlib import Path
 
 from fedtypes.cli.check.discovery import definitions_in
@@ -85,7 +87,8 @@ def _computations_in(place: str) -> dict[str, Computation]:
         raise FedtypesValueError(f"{place} is a folder, and no module", Code.IMPORT)
     source = (packages or sources)[0]
     try:
-        with importable(source.root):
+        # What the file prints must not spoil a picture.
+        with importable(source.root), contextlib.redirect_stdout(sys.stderr):
             found = {each.name: each.computation for each in definitions_in(source, import_source(source))}
     except FedtypesError:
         raise

@@ -6,7 +6,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -80,14 +80,19 @@ def _is_skipped(folder: Path) -> bool:
     return folder.name.startswith(".") or folder.name in _SKIPPED_FOLDERS or is_environment
 
 
+def is_installed(file: str) -> bool:
+    """Whether `file` is in `site-packages` or `dist-packages`."""
+    return "-packages" in file
+
+
 @contextlib.contextmanager
-def importable(root: Path) -> Iterator[None]:
-    """Puts `root` and the current folder on `sys.path`.
+def importable(root: Path, others: Sequence[Path] = ()) -> Iterator[None]:
+    """Puts `root` and the current folder first on `sys.path`, and `others` last.
 
     At the end it forgets the user's modules that were imported, since another root may use their names.
     """
     path, known, folder = list(sys.path), set(sys.modules), os.getcwd()
-    sys.path[:0] = [str(root), folder]
+    sys.path[:] = [str(root), folder, *path, *map(str, others)]
     importlib.invalidate_caches()
     try:
         yield
@@ -96,7 +101,7 @@ def importable(root: Path) -> Iterator[None]:
         os.chdir(folder)
         for name in set(sys.modules) - known:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
-            if file.endswith(".py") and not is_library(file) and "-packages" not in file:
+            if file.endswith(".py") and not is_library(file) and not is_installed(file):
                 del sys.modules[name]
 
 

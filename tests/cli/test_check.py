@@ -428,3 +428,61 @@ def test_the_command_never_imports_the_compiler():
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "compiler: set()" in done.stdout
+
+
+def test_a_star_import_does_not_move_a_finding_to_another_file(report):
+    write("shapes.py", "SIZE = 'int32'")
+    write("algo.py", "from shapes import *\nprocess = ft.IterativeProcess(SIZE, SIZE)  # wrong")
+    (finding,) = report(".")["findings"]
+    assert finding["details"] == ["note: in the definition of `process` at algo.py:4"]
+
+
+def test_one_folder_imports_from_another_without_being_installed(report):
+    write("src/project/__init__.py", MEAN)
+    write("checks/uses.py", "from project import mean")
+    assert report("checks", "src")["findings"] == []
+
+
+def test_every_statement_of_a_class_is_checked(report):
+    write(
+        "algo.py",
+        """
+        import dataclasses, enum, typing
+
+        class Steps:
+            @staticmethod
+            @ft.federated_computation("{int32}@CLIENTS")
+            def mean(values):
+                return ft.federated_mean(values)  # wrong
+
+            follows = ft.IterativeProcess(mean, mean)
+            total = ft.federated_computation(lambda x: ft.federated_sum(x), "{bool}@CLIENTS")  # wrong
+            sound = ft.numpy_computation(lambda: 1)
+
+        @dataclasses.dataclass
+        class State:
+            "Its fields."
+            size: int = 2
+
+        class Pair(typing.NamedTuple):
+            first: int = 1
+
+        class Kind(enum.Enum):
+            ONE = enum.auto()
+
+        assert (State(3).size, State.__doc__, Pair(), list(Kind)) == (3, "Its fields.", (1,), [Kind.ONE])
+        """,
+    )
+    found = report("algo.py")
+    assert (found["places"], found["names"]) == (marked("algo.py"), ["Steps.sound"])
+
+
+def test_a_file_that_skips_itself_is_no_finding(report):
+    write("algo.py", MEAN)
+    write("optional.py", "import pytest\npytest.importorskip('not_installed')\nimport not_installed")
+    assert report(".")["findings"] == []
+
+
+def test_an_error_inside_an_installed_package_points_at_the_users_line(report):
+    write("algo.py", "import pytest\npytest.approx({1})  # wrong")
+    assert report("algo.py")["places"] == marked("algo.py")

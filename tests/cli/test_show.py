@@ -76,3 +76,10 @@ def test_it_never_loads_the_compiler():
         "sys.exit(main(['show', 'averaging:step']) or 'numba' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_what_a_file_prints_does_not_spoil_a_picture(tmp_path, capsys):
+    file = tmp_path / "chatty.py"
+    file.write_text("import fedtypes as ft\nprint('chatter')\none = ft.federated_computation(lambda: 1)")
+    assert main(["show", f"{file}:one", "--format", "svg"]) == 0
+    assert capsys.readouterr().out.startswith("<svg")

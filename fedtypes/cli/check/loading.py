@@ -1,7 +1,8 @@
 """Imports files so that one broken statement hides no other.
 
-Each top-level statement runs under a guard. If it fails, its error is recorded, the names that it would
-have bound are poisoned, and the file goes on. Whatever uses a poisoned name is dropped without a word.
+Each top-level statement, and each of a class, runs under a guard. If it fails, its error is recorded, the
+names that it would have bound are poisoned, and the file goes on. Whatever uses a poisoned name is dropped
+without a word.
 """
 
 import ast
@@ -19,13 +20,18 @@ from typing import Any
 import attrs
 
 from fedtypes.cli.check.discovery import Definition, definitions_in
-from fedtypes.cli.sources import Source, import_source, importable
+from fedtypes.cli.sources import Source, import_source, importable, is_installed
 from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError
 from fedtypes.core.language.executor import GraphExecutor
 from fedtypes.core.language.recovery import POISON, Failure, Poisoned, Record, recording
 from fedtypes.core.spans import Span, is_library, raising_span
 
-_GUARD = "@guard"  # No code of the user's can spell this name.
+_GUARD = "_@guard"  # No code of the user's can spell this name, and `import *` does not copy it.
+_SKIPS = ("Skipped", "SkipTest")  # What pytest and unittest raise.
+
+
+class _Skipped(BaseException):
+    """A file of tests has asked to be left out, as with `pytest.importorskip`."""
 
 
 @attrs.frozen
@@ -42,14 +48,19 @@ def load(sources: Sequence[Source]) -> Loaded:
     linecache.checkcache()
     # A file that calls a computation gets the plain evaluator, so that nothing is compiled.
     with recording() as record, _guarding(sources, record), GraphExecutor():
-        for root in dict.fromkeys(source.root for source in sources):
-            with importable(root):
+        roots = list(dict.fromkeys(source.root for source in sources))
+        for root in roots:
+            with importable(root, roots):
                 for source in (source for source in sources if source.root == root):
-                    with _guard(record, {}, (), Span(str(source.path), 1)):
-                        module = import_source(source, functools.partial(_Loader, record))
-                        definitions += definitions_in(source, module)
+                    definitions += _definitions(source, record)
     computations = {*record.computations, *(definition.computation for definition in definitions)}
     return Loaded(definitions, list(map(_finding, record.failures)), len(computations))
+
+
+def _definitions(source: Source, record: Record) -> list[Definition]:
+    with contextlib.suppress(_Skipped), _guard(record, {}, (), Span(str(source.path), 1)):
+        return list(definitions_in(source, import_source(source, functools.partial(_Loader, record))))
+    return []
 
 
 def _finding(failure: Failure) -> FedtypesError:
@@ -61,7 +72,9 @@ def _finding(failure: Failure) -> FedtypesError:
     elif not isinstance(error, FedtypesError):
         is_exit = isinstance(error, SystemExit)
         hint = 'put what only a script should do under `if __name__ == "__main__":`' if is_exit else None
-        span = raising_span(error) or failure.span
+        span = raising_span(error)
+        if span is None or is_installed(span.file):
+            span = failure.span
         error = FedtypesValueError(f"{type(error).__name__}: {error}", Code.IMPORT, hint=hint, span=span)
     if failure.name:
         error.details = (*error.details, f"note: in the definition of `{failure.name}` at {failure.span}")
@@ -73,14 +86,16 @@ def _guard(record: Record, namespace: dict[str, Any], names: Sequence[str], span
     before = [namespace.get(name, POISON) for name in names]
     try:
         yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, _Skipped):
         raise
     except BaseException as error:
+        if type(error).__name__ in _SKIPS:
+            raise _Skipped from None
         if not isinstance(error, Poisoned):
             record.failures.append(Failure(error, names[0] if len(names) == 1 else None, span))
-        namespace.update(
-            (name, POISON) for name, old in zip(names, before) if namespace.get(name, old) is old
-        )
+        for name, old in zip(names, before):
+            if namespace.get(name, old) is old:
+                namespace[name] = POISON
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
@@ -95,8 +110,11 @@ class _Loader(importlib.machinery.SourceFileLoader):
         return compile(tree, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        namespace = vars(module)
-        namespace[_GUARD] = lambda names, line: _guard(self._record, namespace, names, Span(self.path, line))
+        def guard(names: Sequence[str], line: int) -> contextlib.AbstractContextManager[None]:
+            namespace = sys._getframe(1).f_locals  # The module's, or that of a class in it.
+            return _guard(self._record, namespace, names, Span(self.path, line))
+
+        vars(module)[_GUARD] = guard
         super().exec_module(module)
 
 
@@ -105,9 +123,12 @@ def _guarded(statement: ast.stmt) -> ast.stmt:
         # The first two must stay where they are. After the third, nobody knows which names are missing.
         case ast.Expr(ast.Constant()) | ast.ImportFrom("__future__") | ast.ImportFrom(names=[ast.alias("*")]):
             return statement
+        # Not `try` and `with`, which may be there to handle an error, nor loops, which might never end.
         case ast.If():
             statement.body = list(map(_guarded, statement.body))
             statement.orelse = list(map(_guarded, statement.orelse))
+        case ast.ClassDef():
+            statement.body = list(map(_guarded, statement.body))
     names: Any = tuple(dict.fromkeys(_bound_names(statement)))
     call = ast.Call(ast.Name(_GUARD, ast.Load()), [ast.Constant(names), ast.Constant(statement.lineno)], [])
     guarded = ast.With([ast.withitem(call)], [statement])
