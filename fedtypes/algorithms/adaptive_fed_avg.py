@@ -14,7 +14,7 @@ from fedtypes.algorithms.finalizers import apply_optimizer
 from fedtypes.algorithms.parts import FinalizerProcess
 from fedtypes.algorithms.placement import at_server, initializer, measured, named_fields
 from fedtypes.algorithms.plateau import ReduceLROnPlateau
-from fedtypes.algorithms.process import LearningProcess
+from fedtypes.algorithms.process import LearningProcess, with_next
 from fedtypes.algorithms.rules import ClientTask, LocalResult
 from fedtypes.algorithms.schedules import Schedulable, to_schedulable
 from fedtypes.core.checks import check_instance
@@ -85,7 +85,7 @@ def _with_metrics_by_phase(process: LearningProcess) -> LearningProcess:
             metrics={"before_training": at_server(before), "during_training": at_server(during)}
         )
 
-    return process.with_next(ft.federated_computation(run_round, process.next.type_signature.parameter))
+    return with_next(process, ft.federated_computation(run_round, process.next.type_signature.parameter))
 
 
 @takes_options

@@ -1,6 +1,6 @@
 """`LearningProcess`, the shape that every training algorithm has."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import fedtypes as ft
 from fedtypes.algorithms.mechanism import PrivacyMechanism
@@ -77,16 +77,17 @@ class LearningProcess(ft.IterativeProcess):
         self.get_model_weights, self.set_model_weights = get_model_weights, set_model_weights
         self.initialize_client, self.mechanism = initialize_client, mechanism
 
-    def with_next(self, next_fn: ft.Computation) -> Self:
-        """The same process around another `next`, which must release no more than this one's does."""
-        return type(self)(
-            self.initialize,
-            next_fn,
-            self.get_model_weights,
-            self.set_model_weights,
-            initialize_client=self.initialize_client,
-            mechanism=self.mechanism,
-        )
+
+def with_next(process: LearningProcess, next_fn: ft.Computation) -> LearningProcess:
+    """The same process around another `next`, which must release no more than its own does."""
+    return type(process)(
+        process.initialize,
+        next_fn,
+        process.get_model_weights,
+        process.set_model_weights,
+        initialize_client=process.initialize_client,
+        mechanism=process.mechanism,
+    )
 
 
 def _check_round(state_type: Any, signature: Any, initialize_client: ft.Computation | None) -> None:

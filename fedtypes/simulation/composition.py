@@ -4,6 +4,7 @@ from typing import Any
 
 import fedtypes as ft
 from fedtypes.algorithms import LearningProcess
+from fedtypes.algorithms.process import with_next
 from fedtypes.core.checks import check_instance
 from fedtypes.core.containers import tree_like
 from fedtypes.core.errors import FedtypesTypeError
@@ -58,7 +59,7 @@ def compose_dataset_computation_with_iterative_process(
     check_instance("process", process, ft.IterativeProcess)
     next_fn = compose_dataset_computation_with_computation(dataset_computation, process.next)
     if isinstance(process, LearningProcess):
-        return process.with_next(next_fn)
+        return with_next(process, next_fn)
     return ft.IterativeProcess(process.initialize, next_fn)
 
 
@@ -67,4 +68,4 @@ def compose_dataset_computation_with_learning_process(
 ) -> LearningProcess:
     """`process` with its `next` so composed."""
     check_instance("process", process, LearningProcess)
-    return process.with_next(compose_dataset_computation_with_computation(dataset_computation, process.next))
+    return with_next(process, compose_dataset_computation_with_computation(dataset_computation, process.next))

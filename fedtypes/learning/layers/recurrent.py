@@ -20,8 +20,8 @@ State = tuple[Array, ...]  # The first is the step's output.
 class _Recurrent(Layer, abc.ABC):
     """Scans a cell from a state of zeros. A masked step keeps the state, and repeats the last output."""
 
-    gates: ClassVar[int]
-    states: ClassVar[int]
+    _gates: ClassVar[int]
+    _states: ClassVar[int]
 
     units: int = attrs.field(validator=integer_in(1))
     activation: Any = attrs.field(default="tanh", validator=base.is_activation)
@@ -33,7 +33,7 @@ class _Recurrent(Layer, abc.ABC):
     return_sequences: bool = attrs.field(default=False, kw_only=True)
 
     def _bias_shape(self) -> tuple[int, ...]:
-        return (self.gates * self.units,)
+        return (self._gates * self.units,)
 
     def _input_bias(self, weights: Weights) -> Array:
         return weights["bias"]
@@ -43,7 +43,7 @@ class _Recurrent(Layer, abc.ABC):
         """The state after one step, whose input has met the kernel and the bias already."""
 
     def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
-        width = self.gates * self.units
+        width = self._gates * self.units
         return base.make_weights(
             key,
             input_type,
@@ -75,7 +75,7 @@ class _Recurrent(Layer, abc.ABC):
                 after = tuple(np.where(is_kept[:, None], new, old) for new, old in zip(after, before))
             return after, after[0]
 
-        state = state or (ft.ops.zeros((x.shape[0], self.units), kernel.dtype),) * self.states
+        state = state or (ft.ops.zeros((x.shape[0], self.units), kernel.dtype),) * self._states
         last, outputs = ft.ops.scan(step, state, (projected, None if mask is None else mask.T))
         return last, np.swapaxes(outputs, 0, 1)
 
@@ -84,7 +84,7 @@ class _Recurrent(Layer, abc.ABC):
 class LSTM(_Recurrent):
     """Long short-term memory. Its weights hold the gates in the order input, forget, cell, output."""
 
-    gates, states = 4, 2
+    _gates, _states = 4, 2
     unit_forget_bias: bool = True
 
     def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
@@ -109,7 +109,7 @@ class GRU(_Recurrent):
     second row of `bias`.
     """
 
-    gates, states = 3, 1
+    _gates, _states = 3, 1
     reset_after: bool = attrs.field(default=True, kw_only=True)
 
     def _bias_shape(self) -> tuple[int, ...]:

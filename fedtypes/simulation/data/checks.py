@@ -4,13 +4,16 @@ import math
 
 import numpy as np
 
-from fedtypes.core.checks import check_integer, check_number
+from fedtypes.core.checks import check_integer, check_number, choices
 from fedtypes.core.errors import Code, FedtypesValueError
 
 
 def data_error(message: str, hint: str | None = None) -> FedtypesValueError:
     """The error for data that cannot be read or divided as asked."""
     return FedtypesValueError(message, Code.DATA, hint=hint)
+
+
+suggestion = choices
 
 
 def check_count(name: str, value: object, least: int = 1) -> int:
