@@ -46,7 +46,7 @@ class Code(enum.Enum):
 class FedtypesError(Exception):
     """An error with a stable code, the user's line and, where there is one, a hint."""
 
-    default_code = Code.VALUE
+    _default_code = Code.VALUE
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class FedtypesError(Exception):
     ) -> None:
         super().__init__(message)
         self.message = message
-        self.code = code or self.default_code
+        self.code = code or self._default_code
         self.hint = hint
         self.details = tuple(details)
         self.span = span or user_span()
@@ -85,7 +85,7 @@ class FedtypesError(Exception):
 class FedtypesTypeError(FedtypesError, TypeError):
     """Something has the wrong type, or cannot be traced."""
 
-    default_code = Code.MISMATCH
+    _default_code = Code.MISMATCH
 
 
 class FedtypesValueError(FedtypesError, ValueError):
@@ -95,13 +95,13 @@ class FedtypesValueError(FedtypesError, ValueError):
 class FieldError(FedtypesTypeError, AttributeError, KeyError, IndexError):
     """A struct lacks a field. It is each error that Python's own lookups expect."""
 
-    default_code = Code.FIELD
+    _default_code = Code.FIELD
 
 
 class MissingExtraError(FedtypesValueError, ImportError):
     """An optional dependency is not installed."""
 
-    default_code = Code.MISSING_EXTRA
+    _default_code = Code.MISSING_EXTRA
 
 
 def from_client(error: Exception, position: int) -> FedtypesError:

@@ -20,13 +20,13 @@ from fedtypes.program.tensor_files import DamagedFileError
 class ProgramStateExistsError(FedtypesValueError):
     """A state with that version has been saved already."""
 
-    default_code = Code.STORAGE
+    _default_code = Code.STORAGE
 
 
 class ProgramStateNotFoundError(FedtypesValueError):
     """No state with that version has been saved."""
 
-    default_code = Code.STORAGE
+    _default_code = Code.STORAGE
 
 
 class ProgramStateManager(abc.ABC):

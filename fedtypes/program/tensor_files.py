@@ -20,7 +20,7 @@ _KEY = "fedtypes"  # One entry holds the whole header: safetensors writes severa
 class DamagedFileError(FedtypesValueError):
     """A file is not as it was written."""
 
-    default_code = Code.FORMAT
+    _default_code = Code.FORMAT
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any], **header: Any) -> str:
