@@ -13,7 +13,7 @@ from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.language.computation import Computation
 from fedtypes.core.language.executor import GraphExecutor
 from fedtypes.runtime.machine.threads import count_cores
-from fedtypes.runtime.runner import Runner
+from fedtypes.runtime.runner import RunCohort, Runner
 
 
 def checked_count(value: Any, name: str, least: int) -> int:
@@ -24,11 +24,15 @@ def checked_count(value: Any, name: str, least: int) -> int:
     return int(value)
 
 
+def _mesh_size(devices: int) -> int:
+    return checked_count(devices, "a mesh's devices", 1)
+
+
 @attrs.frozen
 class Mesh:
     """A number of logical devices that split each large op between them, without changing its bits."""
 
-    devices: int = attrs.field(converter=lambda devices: checked_count(devices, "a mesh's devices", 1))
+    devices: int = attrs.field(converter=_mesh_size)
 
 
 class LocalExecutor(GraphExecutor):
@@ -87,8 +91,10 @@ class DaskExecutor(GraphExecutor):
         from fedtypes.runtime.cluster import dispatch, stage  # They import Dask.
 
         self.num_clients = None if num_clients is None else checked_count(num_clients, "num_clients", 0)
-        self._runner, dispatcher = Runner(1), dispatch.Dispatcher(client, timeout)
-        self._on_workers = functools.partial(stage.run_on_workers, dispatcher, self._runner)
+        self._runner: Runner = Runner(1)
+        self._on_workers: RunCohort = functools.partial(
+            stage.run_on_workers, dispatch.Dispatcher(client, timeout), self._runner
+        )
 
     def run(self, computation: Computation, leaves: list[Any], sizes: dict[Symbol, int]) -> list[Any]:
         return self._runner.run(computation._graph, leaves, sizes, self._on_workers)

@@ -143,6 +143,16 @@ def test_a_numba_computation_runs_on_the_workers(client):
         assert squares([7]) == [49]
 
 
+def test_an_opaque_pytorch_model_trains_on_the_workers(client):
+    nn = pytest.importorskip("torch", reason="needs the extra `torch`").nn
+    cohort = [[{"x": ROWS[:4], "y": ROWS[:4, :1]}] * 2]
+    model = ft.learning.from_torch_module(
+        nn.Linear(3, 1), {"x": "float32[?,3]", "y": "float32[?,1]"}, losses.MeanSquaredError(), convert=False
+    )
+    process = ft.algorithms.build_weighted_fed_avg(model, optimizers.build_sgdm(0.1))
+    check_same_bits(client, process.next, process.initialize(), cohort)
+
+
 def test_num_clients_gives_the_size_of_the_cohort(client):
     count = ft.federated_computation(lambda: ft.federated_sum(ft.federated_value(1, ft.CLIENTS)))
     with ft.DaskExecutor(client, num_clients=9):
@@ -198,12 +208,15 @@ def test_the_bits_survive_a_worker_that_dies_in_mid_round(client, tmp_path):
     assert not flag.exists()
 
 
-def test_data_that_was_lost_with_the_workers_is_sent_again(client):
+def test_data_that_was_lost_with_the_workers_is_sent_again(client, monkeypatch):
     cohort = datasets(50)
     with ft.DaskExecutor(client):
         before = train(WEIGHTS, 0.1, cohort)
         client.wait_for_workers(2)
-        client.restart_workers(list(client.nthreads()))
+        current, stale = client.nthreads, [client.nthreads()]
+        client.restart_workers(list(stale[0]))
+        # The first attempt meets workers that have left since it counted them.
+        monkeypatch.setattr(client, "nthreads", lambda: stale.pop() if stale else current())
         assert bits(train(WEIGHTS, 0.1, cohort)) == bits(before)
 
 

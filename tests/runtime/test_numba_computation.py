@@ -100,6 +100,14 @@ def test_results_are_checked(backend, returns):
         at_each_client(same)([[1, 2, 3, 4]])
 
 
+def test_booleans_go_in_and_out(backend):
+    flip = ft.numba_computation(
+        lambda x, flag: (x != flag, not flag), "bool[?]", "bool", returns="<bool[?],bool>"
+    )
+    flipped, flag = flip([True, False], True)
+    assert flipped.tolist() == [False, True] and flag is np.False_
+
+
 @numba.njit
 def lookup(table, index):
     return table[index]

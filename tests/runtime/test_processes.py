@@ -153,6 +153,7 @@ def test_a_bad_limit_is_refused(own_cache, monkeypatch, limit):
 
 INTERRUPTED = """
 import signal
+import numpy as np
 import fedtypes as ft
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -162,8 +163,14 @@ def spin(n):
 
 local = ft.numpy_computation(spin, "int32")
 total = ft.federated_computation(lambda ns: ft.federated_sum(ft.federated_map(local, ns)), "{int32}@CLIENTS")
+
+@ft.federated_computation("{int32}@CLIENTS")
+def halves(ns):
+    add = lambda total, n: total + n.astype("float16")
+    return ft.federated_aggregate(ft.federated_map(local, ns), np.float16(0), add, add, lambda x: x)
+
 with ft.LocalExecutor(devices=2):
-    for call in (lambda: local(1), lambda: total([0, 1]), lambda: total([1] * 9)):
+    for call in (lambda: local(1), lambda: total([0, 1]), lambda: total([1] * 9), lambda: halves([1] * 9)):
         try:
             call()
         except KeyboardInterrupt:
@@ -176,7 +183,7 @@ with ft.LocalExecutor(devices=2):
 def test_ctrl_c_ends_loops_that_would_never_end():
     child = start(INTERRUPTED)
     try:
-        for spinning in (1, 2, 2):
+        for spinning in (1, 2, 2, 2):
             for _ in range(spinning):
                 assert "spinning" in child.stdout.readline()
             child.send_signal(signal.SIGINT)

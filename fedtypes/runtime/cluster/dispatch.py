@@ -88,7 +88,7 @@ class Dispatcher:
                     started[job] = self._client.submit(
                         job.function, *inputs, key=key, workers=[worker], allow_other_workers=True
                     )
-                except (OSError, concurrent.futures.CancelledError):  # A worker has left.
+                except (KeyError, OSError, concurrent.futures.CancelledError):  # The worker has left.
                     break
         return started
 

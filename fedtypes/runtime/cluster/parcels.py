@@ -10,7 +10,7 @@ import pickle
 from types import CodeType, NoneType
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 from dask.hashing import hash_buffer
 

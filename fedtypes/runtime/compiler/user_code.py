@@ -1,8 +1,9 @@
 """Opaque nodes. The native loop calls those of `numba_computation`, and the others run in Python."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+from fedtypes.core.errors import FedtypesError, relocate
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Node, symbols_of_param
@@ -30,6 +31,13 @@ def call(e: Emitter, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
         e.add(statement := Call(node.params["code"].name, trampoline, operands, len(operands), e.span))
         return dims.of(statement.result)
 
+    def fail(job: Any, *leaves: Any) -> NoReturn:
+        try:
+            compiled.raise_failure(leaves)
+        except FedtypesError as error:
+            relocate(error, node.span)
+            raise
+
     arguments = [e.copy(x) for x in inputs]  # The function may change them.
     types = [var.type for var in node.outputs]
     places = [
@@ -38,7 +46,7 @@ def call(e: Emitter, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
     ]
     operands = [operand for x in arguments for operand in (view_of(x), *x.shape)]
     with e.when(jump(compiled.kernel, *map(view_of, places), *operands)):
-        e.host(lambda job, *leaves: compiled.raise_failure(leaves), inputs)
+        e.host(fail, inputs)
 
     results, unbound = list(places), symbols_of_param(tuple(type_.shape for type_ in types))
     for i, is_fixed in enumerate(compiled.is_fixed):

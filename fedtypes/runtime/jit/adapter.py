@@ -57,7 +57,6 @@ class Compiled:
             f"`{code.name}` fails when Numba compiles it, though not in Python",
             Code.VALUE,
             details=[f"for Numba it returns {self.returns}, and it declares {code.result}"],
-            span=definition_span(function),
         )
 
 

@@ -28,7 +28,7 @@ class Mismatch(Exception):
     """The type that Numba finds for a result cannot be the declared one."""
 
 
-@overload(operator.getitem, prefer_literal=True, strict=False)
+@overload(operator.getitem, prefer_literal=True, strict=False)  # type: ignore[untyped-decorator]
 def _field_by_key(struct: Any, key: Any) -> Any:
     """Lets the named tuples that stand for dicts be read as dicts are."""
     keys = getattr(getattr(struct, "instance_class", None), "_struct_keys", ())
@@ -57,6 +57,7 @@ class Source:
 
     def __init__(self, first: int, **names: Any) -> None:
         self._operands = (f"r[o[{i}]]" for i in itertools.count(first))
+        self._variables = (f"v{i}" for i in itertools.count())
         self._names = {"np": np, "carray": numba.carray, "pointer": pointer, **names}
         self._names |= {"allocate": _allocate, "fill": _fill}
 
@@ -67,14 +68,14 @@ class Source:
     def argument(self, type_: Type) -> str:
         """An expression for a value of the type. Scalars are numbers, and structs are tuples."""
         if isinstance(type_, TensorType):
-            start = _pointer(next(self._operands), type_)
+            address = next(self._operands)
             sizes = "".join(f"{next(self._operands)}, " for _ in type_.shape or ())
-            return f"carray({start}, ({sizes}))" if sizes else f"{start}[0]"
+            return _array(address, type_, f"({sizes})") if sizes else f"{_array(address, type_, '1')}[0]"
         assert isinstance(type_, StructType)
         fields = "".join(f"{self.argument(field)}, " for field in type_)
         if not any(type_._names):
             return f"({fields})"
-        self._names[name := f"struct{len(self._names)}"] = _named_tuple(type_)
+        self._names[name := next(self._variables)] = _named_tuple(type_)
         return f"{name}({fields})"
 
     def store(self, value: str, found: Any, declared: Type) -> Iterator[str]:
@@ -96,10 +97,10 @@ class Source:
         is_int = dtype == np.int64 and not isinstance(found, types.Array) and declared.dtype.kind == "f"
         if rank != len(declared.shape or ()) or not (is_int or can_cast(dtype, declared.dtype)):
             raise Mismatch
-        target, items = next(self._operands), f"({value},)"
+        target, items, count = next(self._operands), f"({value},)", "1"
         if not isinstance(found, types.Number | types.Boolean):
-            self._names[array := f"array{len(self._names)}"] = None
-            items = f"{array}.flat"
+            array = next(self._variables)
+            items, count = f"{array}.flat", f"{array}.size"
             yield f"{array} = np.asarray({value})"
             for axis, size in enumerate(declared.shape or ()):
                 if size is not None:
@@ -107,21 +108,23 @@ class Source:
             if not is_fixed(declared):
                 yield f"words = pointer({target}, np.int64)"
                 yield from (f"words[{1 + axis}] = {array}.shape[{axis}]" for axis in range(rank))
-                yield f"words[0] = allocate({array}.size * {declared.dtype.itemsize})"
+                yield f"words[0] = allocate({count} * {declared.dtype.itemsize})"
                 yield "if not words[0]: return 1"
                 target = "words[0]"
-        yield f"if not fill({_pointer(target, declared)}, {items}, {declared.dtype.kind in 'iu'}): return 1"
+        is_integer = declared.dtype.kind in "iu"
+        yield f"if not fill({_array(target, declared, count)}, {items}, {is_integer}): return 1"
 
 
-def _pointer(address: str, type_: TensorType) -> str:
-    return f"pointer({address}, np.{'bool_' if type_.dtype.kind == 'b' else type_.dtype.name})"
+def _array(address: str, type_: TensorType, shape: str) -> str:
+    dtype = "bool_" if type_.dtype.kind == "b" else type_.dtype.name
+    return f"carray(pointer({address}, np.{dtype}), {shape})"
 
 
 def _named_tuple(type_: StructType) -> Any:
     if hasattr(type_._container, "_fields"):
         return type_._container
     made: Any = collections.namedtuple("Struct", list(map(str, type_._names)), rename=True)  # type: ignore[misc]
-    made._struct_keys = type_._names
+    made._struct_keys = type_._names  # type: ignore[attr-defined]
     return made
 
 

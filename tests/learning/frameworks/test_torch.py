@@ -257,6 +257,14 @@ def test_a_transformer_trains_as_an_opaque_model_under_differential_privacy():
     assert 0.2 < np.linalg.norm(step) < 0.27
 
 
+@pytest.mark.parametrize("convert", [True, False])
+def test_explain_says_which_way_a_model_runs(convert):
+    model = adopt(nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)), (5,), convert=convert)
+    text = ft.explain(build_federated_averaging_process(model).next)
+    assert model.description in text
+    assert ("Outside Numba" not in text) == convert
+
+
 def test_both_ways_train_alike_and_write_back_by_name():
     module = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
     before = copy.deepcopy(module.state_dict())
