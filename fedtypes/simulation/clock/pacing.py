@@ -11,6 +11,7 @@ from fedtypes.algorithms import AsynchronousProcess
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.clock.timeline import Fate, Flight, Ticket, Timeline, share_of
+from fedtypes.simulation.data.samplers import UniformSampler
 from fedtypes.simulation.training.selection import ClientSelection
 
 _MOST_LOSSES = 10_000  # In a row, beyond those in flight, before a round is taken to be endless.
@@ -59,6 +60,8 @@ class Continuous(Pacing):
         if not self._size:
             message = f"{selection.sampler!r} has no `size`, which is the number of clients in flight"
             raise FedtypesValueError(message, hint="use a uniform or an epoch sampler")
+        sampler = selection.sampler
+        self._takes_everyone = type(sampler) is UniformSampler and sampler.size == sampler.population
         self._served = 0
         self._queue: list[Ticket] = []
 
@@ -83,6 +86,9 @@ class Continuous(Pacing):
         self._served, self._queue = snapshot["served"], []
 
     def _fill(self, version: int) -> None:
+        if self._takes_everyone:  # The queue would spend a whole draw to find each idle client.
+            for ticket in self.timeline.tickets_of_idle():
+                self.timeline.start(ticket, version, self._transfer)
         while len(self.timeline) < self._size:
             if self.timeline.is_idle(ticket := self._next_ticket()):
                 self.timeline.start(ticket, version, self._transfer)

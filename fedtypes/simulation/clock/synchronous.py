@@ -3,10 +3,10 @@
 from typing import Any
 
 import fedtypes as ft
-from fedtypes.algorithms import DecentralizedProcess
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.clock.timeline import Fate, Ticket, Timeline, share_of
+from fedtypes.simulation.training.gossip import GossipTrainer
 from fedtypes.simulation.training.selection import ClientSelection
 from fedtypes.simulation.training.trainer import ProcessTrainer, Trainer
 
@@ -15,9 +15,11 @@ class ClockedTrainer(Trainer):
     """Starts a cohort, waits until enough have replied or none is left, and trains those who replied."""
 
     def __init__(self, inner: ProcessTrainer, selection: ClientSelection, clock: VirtualClock) -> None:
-        if isinstance(inner.process, DecentralizedProcess) and clock.loses_clients:
-            hint = "model absent clients by a topology that changes"
-            raise FedtypesValueError("gossip has no dropouts, time-outs or over-selection", hint=hint)
+        if isinstance(inner, GossipTrainer):
+            inner.check_size(len(selection.client_data.client_ids))
+            if clock.loses_clients:
+                hint = "model absent clients by a topology that changes"
+                raise FedtypesValueError("gossip has no dropouts, time-outs or over-selection", hint=hint)
         self._inner, self._selection, self._clock = inner, selection, clock
         self._traffic, self._timeline = ft.analyze_traffic(inner.process.next), Timeline(clock, selection)
         self._server_seconds = clock.transfer_seconds(self._traffic.download, self._traffic.upload)
@@ -54,8 +56,8 @@ class ClockedTrainer(Trainer):
         self.state = self._inner.state
 
     def _transfer_seconds(self, position: int, round_num: int) -> float:
-        process, size = self._inner.process, self._traffic.per_neighbor
-        if not isinstance(process, DecentralizedProcess):
+        if not isinstance(self._inner, GossipTrainer):
             return self._server_seconds
-        peers = len(process.topology.mixing(round_num - 1)[position].neighbors) - 1
+        size = self._traffic.per_neighbor
+        peers = len(self._inner.process.topology.mixing(round_num - 1)[position].neighbors) - 1
         return self._server_seconds + peers * self._clock.transfer_seconds(size, size)

@@ -87,6 +87,11 @@ class Timeline:
         seats = generator(self._clock.seed, "seats", draw).permutation(len(positions)).tolist()
         return [Ticket(draw, seat, positions[seat]) for seat in seats]
 
+    def tickets_of_idle(self) -> list[Ticket]:
+        """For a sampler that draws everyone in order: each idle client's seat in its own next draw."""
+        idle = sorted(set(range(len(self._ids))) - self._busy, key=self._ranks.item)
+        return [Ticket(self._visits.item(position) + 1, position, position) for position in idle]
+
     def is_idle(self, ticket: Ticket) -> bool:
         """Whether the client is not in flight."""
         return ticket.position not in self._busy

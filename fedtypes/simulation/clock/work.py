@@ -15,6 +15,7 @@ from fedtypes.core.language.executor import current_executor
 from fedtypes.program.checkpoints import LazySequence
 from fedtypes.runtime.machine.threads import count_cores
 from fedtypes.simulation.clock.timeline import Flight, Ticket
+from fedtypes.simulation.training.census import sizes_of
 from fedtypes.simulation.training.selection import ClientSelection
 
 _BATCH_BYTES, _MOST_CLIENTS = 64 << 20, 256
@@ -34,7 +35,7 @@ class Workshop:
         upload_bytes = ft.analyze_traffic(process.exchange).upload or 1
         self.batch_size = max(1, min(_BATCH_BYTES // upload_bytes, _MOST_CLIENTS))
         self._train, self._message_type = _training(process), process.send.type_signature.result
-        self._cohort = functools.lru_cache(16)(selection)
+        self._cohort, self._sizes = functools.lru_cache(64)(selection), sizes_of(selection.client_data)
         self._messages: Mapping[int, Any] = {}
         self._ready: dict[int, Any] = {}
 
@@ -71,6 +72,8 @@ class Workshop:
     def _compute(self, flights: Sequence[Flight]) -> None:
         if not flights:
             return
+        if (sizes := self._sizes) is not None:  # With the largest first, the devices finish together.
+            flights = sorted(flights, key=lambda flight: -sizes[flight.ticket.position])
         numbers, tickets = [flight.number for flight in flights], [flight.ticket for flight in flights]
         messages, datasets = [self._messages[f.version] for f in flights], list(map(self._dataset, tickets))
         try:

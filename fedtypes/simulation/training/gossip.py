@@ -6,12 +6,20 @@ from fedtypes.algorithms import DecentralizedProcess
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.simulation.training.trainer import ProcessTrainer, as_dict
 
+_HINT = "every client gossips in every round, so use no sampler"
+
 
 class GossipTrainer(ProcessTrainer):
     """Gives each round its graph, and observes the clients' models after it."""
 
     process: DecentralizedProcess
     _members: list[Any] | None = None
+
+    def check_size(self, count: int) -> None:
+        """Raises unless the topology has that many clients."""
+        if count != self.process.topology.num_clients:
+            message = f"the topology has {self.process.topology.num_clients} clients, and the run has {count}"
+            raise FedtypesValueError(message, Code.COHORT, hint=_HINT)
 
     def _next_with_states(self, round_num: int, ids: list[Any], cohort: Any, states: Any) -> Any:
         self._check_members(ids)
@@ -21,10 +29,7 @@ class GossipTrainer(ProcessTrainer):
         return state, as_dict(metrics) | as_dict(observed), states
 
     def _check_members(self, ids: list[Any]) -> None:
-        hint = "every client gossips in every round, so use no sampler"
-        if len(ids) != (count := self.process.topology.num_clients):
-            message = f"the topology has {count} clients, and the round has {len(ids)}"
-            raise FedtypesValueError(message, Code.COHORT, hint=hint)
+        self.check_size(len(ids))
         if self._members not in (None, ids):
-            raise FedtypesValueError("the round has other clients than the last", Code.COHORT, hint=hint)
+            raise FedtypesValueError("the round has other clients than the last", Code.COHORT, hint=_HINT)
         self._members = ids
