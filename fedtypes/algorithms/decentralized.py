@@ -27,7 +27,7 @@ from fedtypes.core.types.relations import check_assignable
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer
 
-_MIXING = ft.type_at_clients(Mixing._make(ft.TensorType(dtype, [None]) for dtype in (np.int32, np.float32)))
+_MIXING = ft.type_at_clients(Mixing._make(ft.TensorType(dtype, [None]) for dtype in (np.int32, np.float64)))
 
 
 class DecentralizedProcess(ft.IterativeProcess):

@@ -28,7 +28,10 @@ _SWAPS_PER_EDGE = 10
 
 
 class Mixing(NamedTuple):
-    """What `federated_gossip` needs of one client. It is the first of its own neighbours."""
+    """What `federated_gossip` needs of one client. It is the first of its own neighbours.
+
+    The weights are float64, so that they add up to 1 as closely as any model's dtype can tell.
+    """
 
     neighbors: np.ndarray
     weights: np.ndarray
@@ -90,7 +93,7 @@ def _metropolis(edges: np.ndarray, num_clients: int) -> tuple[Mixing, ...]:
     own, everyone = 1 - np.bincount(readers, shares, num_clients), np.arange(num_clients)
     order = np.argsort(np.concatenate([everyone, readers]), kind="stable")
     neighbors = _read_only(np.concatenate([everyone, sources])[order].astype(np.int32))
-    weights = _read_only(np.concatenate([own, shares])[order].astype(np.float32))
+    weights = _read_only(np.concatenate([own, shares])[order])
     bounds = itertools.pairwise([0, *np.cumsum(degrees + 1).tolist()])
     return tuple(Mixing(neighbors[start:stop], weights[start:stop]) for start, stop in bounds)
 

@@ -3,13 +3,28 @@
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.learning import layers, losses
+from fedtypes.learning import Model, ModelWeights, layers, losses
 
 BATCH = ft.to_type({"x": "float32[?,3]", "y": "float32[?,2]"})
 
 
 def build_model(*hidden, **options):
     return ft.learning.from_layers([*hidden, layers.Dense(2)], BATCH, losses.MeanSquaredError(), **options)
+
+
+def counting_model():
+    def forward(weights, batch, *, training, key):
+        kept = weights.non_trainable
+        new = ft.update_struct(kept, batches=kept["batches"] + 1, last=batch["x"][0].astype(np.float16))
+        return ft.learning.ForwardOutput(batch["x"] @ weights.trainable["w"], non_trainable=new)
+
+    kept = {
+        "batches": np.int64(2**40),
+        "last": np.zeros(3, "f2"),
+        "mask": np.float32(-np.inf),
+        "flag": np.True_,
+    }
+    return Model(ModelWeights({"w": np.ones((3, 2), "f4")}, kept), BATCH, forward, losses.MeanSquaredError())
 
 
 def make_client(seed, *batch_sizes):

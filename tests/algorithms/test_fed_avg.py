@@ -20,6 +20,7 @@ from tests.algorithms.linear import (
     assert_same,
     assert_weights,
     build_model,
+    counting_model,
     errors,
     fed_avg_round,
     flat,
@@ -128,21 +129,6 @@ def test_weights_of_other_dtypes_in_no_struct(name, dtype):
 
     assert train(dtype).dtype == dtype
     np.testing.assert_allclose(train(dtype), train(np.float32), atol=5e-3)
-
-
-def counting_model():
-    def forward(weights, batch, *, training, key):
-        kept = weights.non_trainable
-        new = ft.update_struct(kept, batches=kept["batches"] + 1, last=batch["x"][0].astype(np.float16))
-        return ft.learning.ForwardOutput(batch["x"] @ weights.trainable["w"], non_trainable=new)
-
-    kept = {
-        "batches": np.int64(2**40),
-        "last": np.zeros(3, "f2"),
-        "mask": np.float32(-np.inf),
-        "flag": np.True_,
-    }
-    return Model(ModelWeights({"w": np.ones((3, 2), "f4")}, kept), BATCH, forward, losses.MeanSquaredError())
 
 
 def test_non_trainable_weights_are_averaged_outside_the_optimizer():

@@ -96,7 +96,7 @@ SIGNATURES = {
     ),
     "decentralized_sgd": (
         f"(<state={OBSERVER},client_data={{{BATCHES}}}@CLIENTS,client_states={{{WEIGHTS}}}@CLIENTS,"
-        "mixing={<neighbors=int32[?],weights=float32[?]>}@CLIENTS>"
+        "mixing={<neighbors=int32[?],weights=float64[?]>}@CLIENTS>"
         f" -> <state={OBSERVER},metrics=<train=<{TRAIN}>>@SERVER,client_states={{{WEIGHTS}}}@CLIENTS>)"
     ),
     **dict.fromkeys(["plain_sum", "top_k", "median", "trimmed_mean", "krum"], aggregation()),

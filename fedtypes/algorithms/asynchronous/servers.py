@@ -42,8 +42,8 @@ class _Mixing:
 
     def receive(self, weights: Any, kept: Any, upload: Upload, discount: Any) -> tuple[Any, Any]:
         share = self.rate * discount * upload.weight
-        own = trees.scale(shared_part(weights, upload.value), 1 - share)
-        return adopt(weights, trees.add(own, trees.scale(upload.value, share))), kept
+        own = shared_part(weights, upload.value)
+        return adopt(weights, trees.add(own, trees.scale(trees.subtract(upload.value, own), share))), kept
 
     def step(self, weights: Any, kept: Any) -> tuple[Any, Any, dict[str, Any]]:
         return weights, kept, {}

@@ -135,6 +135,22 @@ def test_fed_async_mixes_non_trainable_weights_by_the_policy(policy, share):
     np.testing.assert_allclose(linear.flat(state.global_model_weights.non_trainable), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("build", "batches"),
+    [
+        (lambda model: algorithms.build_fed_async(model, SGD, 0.3), 1),
+        (lambda model: algorithms.build_fed_buff(model, SGD, buffer_size=3), 2),
+        (lambda model: algorithms.build_decentralized_sgd(model, SGD, algorithms.topologies.ring(3)), 2),
+    ],
+)
+def test_non_trainable_weights_of_any_dtype_survive(build, batches):
+    model = linear.counting_model()
+    weights = run(build(model), 1, fixed(1, 1.1, 1.2))[0].global_model_weights
+    assert ft.type_from_tensors(weights) == ft.learning.weights_type_from_model(model)
+    found = weights.non_trainable
+    assert (found["batches"], found["mask"], found["flag"]) == (2**40 + batches, -np.inf, True)
+
+
 @attrs.frozen
 class OneFullStep(algorithms.ClientRule):
     def run(self, task):
@@ -164,9 +180,9 @@ def test_weights_can_be_set():
     ("make", "message"),
     [
         (lambda: algorithms.build_fed_async(MODEL, SGD, 1.5), "`mixing_rate` must be a number in (0, 1]"),
-        (lambda: algorithms.build_fed_buff(MODEL, SGD, buffer_size=0), "`buffer_size` must be at least 1"),
+        (lambda: algorithms.build_fed_buff(MODEL, SGD, buffer_size=0), "an integer from 1, found 0"),
         (lambda: algorithms.build_fed_buff(MODEL, SGD, buffer_size=None), "`buffer_size` must be an integer"),
-        (lambda: algorithms.build_fed_buff(MODEL, SGD, max_staleness=-1), "`max_staleness` must be at least"),
+        (lambda: algorithms.build_fed_buff(MODEL, SGD, max_staleness=-1), "`max_staleness` must be"),
         (lambda: algorithms.build_fed_buff(MODEL, SGD, discount="hinge"), "must be a function of staleness"),
         (lambda: algorithms.build_fed_buff(MODEL, SGD, discount=lambda s: (s, s)), "must return one number"),
         (lambda: algorithms.build_fed_buff(MODEL, 0.1), "`client_optimizer` must be an optimizer"),

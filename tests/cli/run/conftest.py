@@ -6,6 +6,7 @@ import pytest
 import fedtypes as ft
 from fedtypes.cli import main
 
+REAL_TIMES = ("wall_clock_time_in_seconds", "training_time_in_seconds")
 SMALL = """
 rounds = 3
 rounds_per_checkpoint = 2
@@ -45,9 +46,9 @@ class Shell:
 
     @staticmethod
     def rows(folder):
-        """The rows of metrics.csv without the times, which differ from run to run."""
+        """The rows of metrics.csv without the real times, which differ from run to run."""
         with Path(folder, "metrics.csv").open(newline="") as file:
-            return [{k: v for k, v in row.items() if "seconds" not in k} for row in csv.DictReader(file)]
+            return [{k: v for k, v in row.items() if k not in REAL_TIMES} for row in csv.DictReader(file)]
 
     @staticmethod
     def weights(folder):

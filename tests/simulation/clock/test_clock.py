@@ -107,6 +107,17 @@ def test_transfers_take_their_bytes_over_the_bandwidth(rates, seconds):
     assert times(called(2, VirtualClock(3, **rates), 1)[1]) == [3 + seconds, 6 + 2 * seconds]
 
 
+def test_a_bandwidth_needs_messages_of_a_known_size():
+    echo = ft.IterativeProcess(
+        ft.federated_computation(lambda: ft.federated_value(0.0, ft.SERVER)),
+        ft.federated_computation(
+            lambda state, data: (state, ft.federated_collect(data)), "float32@SERVER", "{float32[?]}@CLIENTS"
+        ),
+    )
+    with pytest.raises(ValueError, match="do not tell the size"):
+        run(echo, 1, VirtualClock(1, bandwidth=1))
+
+
 def test_a_set_number_is_in_flight_and_all_get_turns():
     seen, rows = called(300, VirtualClock(LogNormalDelay(1, 0.3)), 12, 5)
     assert set(column(rows, "clients_training")) == {4}  # The one who ended the round is not yet replaced.
