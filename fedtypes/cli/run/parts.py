@@ -14,8 +14,8 @@ from typing import Any
 
 from fedtypes.cli.run.catalogue import kinds_for, takes_function
 from fedtypes.cli.run.toml import Table, config_error, inline
+from fedtypes.core.checks import choices
 from fedtypes.core.errors import FedtypesError
-from fedtypes.simulation.data.checks import suggestion
 from fedtypes.simulation.training.results import join
 
 _IMPORT = re.compile(r"[\w.]+:[\w.]+")
@@ -57,7 +57,7 @@ def resolve_arguments(
     known = [name for name in parameters if name not in _RESERVED or is_own_code or not path]
     for name, value in given.items():
         if name not in known and not takes_any:
-            hint = suggestion(name, known) if known else f"`{path}` takes no settings"
+            hint = choices(name, known) if known else f"`{path}` takes no settings"
             raise config_error(f"there is no key `{join(path, name)}`", hint)
         _check_like(parameters.get(name), value, join(path, name))
     defaults = {
@@ -113,7 +113,7 @@ def maker(kind: Any, path: str) -> Callable[..., Any]:
     if isinstance(kind, str) and _IMPORT.fullmatch(kind):
         return _import(kind, path)
     if not isinstance(kind, str) or kind not in kinds:
-        hint = suggestion(str(kind), kinds) if kinds else "write module:name"
+        hint = choices(str(kind), kinds) if kinds else "write module:name"
         raise config_error(f"`{path}` has no kind {inline(kind)}", hint)
     return kinds[kind]
 
@@ -180,7 +180,7 @@ def _import(name: str, path: str) -> Callable[..., Any]:
     for part in attribute.split("."):
         if not hasattr(found, part):
             public = [other for other in dir(found) if not other.startswith("_")]
-            raise config_error(f"`{path}`: {module_name} has no {attribute!r}", suggestion(part, public))
+            raise config_error(f"`{path}`: {module_name} has no {attribute!r}", choices(part, public))
         found = getattr(found, part)
     if not callable(found):
         raise config_error(f"`{path}`: {name} must be a function or a class, found a {type(found).__name__}")
