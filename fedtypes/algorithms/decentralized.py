@@ -7,7 +7,6 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.arguments import check_instance, check_integer
 from fedtypes.algorithms.client_work import ClientWeighting
 from fedtypes.algorithms.composition import weight_accessors
 from fedtypes.algorithms.learner import Learner, adopt, shared_part
@@ -21,6 +20,7 @@ from fedtypes.algorithms.process import (
 )
 from fedtypes.algorithms.rules import ClientRule
 from fedtypes.algorithms.topologies import Mixing, Topology
+from fedtypes.core.checks import check_instance, check_integer
 from fedtypes.core.errors import user_frames
 from fedtypes.core.templates.processes import arguments_after_state, require_computation
 from fedtypes.core.types.relations import check_assignable

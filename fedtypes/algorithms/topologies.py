@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedtypes.algorithms.arguments import check_instance, check_integer, check_number
+from fedtypes.core.checks import check_instance, check_integer, check_number
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 

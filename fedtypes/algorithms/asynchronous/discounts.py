@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms.arguments import number_in
+from fedtypes.core.checks import number_in
 from fedtypes.core.errors import FedtypesTypeError
 
 Discount = Callable[[Any], Any]

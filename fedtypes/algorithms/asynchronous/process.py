@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms.arguments import check_integer, check_number
 from fedtypes.algorithms.placement import at_server
 from fedtypes.algorithms.process import LearningProcessOutput, check_accessors, field_names, require
+from fedtypes.core.checks import check_integer, check_number
 from fedtypes.core.errors import FedtypesValueError, user_frames
 from fedtypes.core.templates.processes import require_computation
 from fedtypes.core.types.classes import contains

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedtypes.algorithms.arguments import check_instance, check_number, number_in
+from fedtypes.core.checks import check_instance, check_number, number_in
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.simulation.data.checks import data_error

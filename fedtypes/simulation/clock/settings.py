@@ -3,7 +3,7 @@
 import attrs
 from attrs.validators import optional
 
-from fedtypes.algorithms.arguments import integer_in, number_in
+from fedtypes.core.checks import integer_in, number_in
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.clock.delays import Delay, check_delay
 

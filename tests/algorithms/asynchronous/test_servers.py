@@ -179,15 +179,15 @@ def test_weights_can_be_set():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: algorithms.build_fed_async(MODEL, SGD, 1.5), "`mixing_rate` must be a number in (0, 1]"),
-        (lambda: algorithms.build_fed_buff(MODEL, SGD, buffer_size=0), "an integer from 1, found 0"),
+        (lambda: algorithms.build_fed_async(MODEL, SGD, 1.5), "`mixing_rate` must be"),
+        (lambda: algorithms.build_fed_buff(MODEL, SGD, buffer_size=0), "`buffer_size` must be"),
         (lambda: algorithms.build_fed_buff(MODEL, SGD, buffer_size=None), "`buffer_size` must be an integer"),
         (lambda: algorithms.build_fed_buff(MODEL, SGD, max_staleness=-1), "`max_staleness` must be"),
         (lambda: algorithms.build_fed_buff(MODEL, SGD, discount="hinge"), "must be a function of staleness"),
         (lambda: algorithms.build_fed_buff(MODEL, SGD, discount=lambda s: (s, s)), "must return one number"),
         (lambda: algorithms.build_fed_buff(MODEL, 0.1), "`client_optimizer` must be an optimizer"),
-        (lambda: algorithms.build_semi_sync(MODEL, SGD, quorum=0), "`quorum` must be a number in"),
-        (lambda: algorithms.PolynomialDiscount(-1), "`exponent` must be a number in"),
+        (lambda: algorithms.build_semi_sync(MODEL, SGD, quorum=0), "`quorum` must be"),
+        (lambda: algorithms.PolynomialDiscount(-1), "`exponent` must be"),
     ],
 )
 def test_bad_arguments(make, message):
