@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
 def _configured_sources(targets: Sequence[str]) -> dict[Source, Config]:
     sources = {source.path: source for target in targets for source in find_sources(target)}
     configs = {folder: find_config(folder) for folder in {path.parent for path in sources}}
-    return {s: configs[path.parent] for path, s in sources.items() if not configs[path.parent].excludes(path)}
+    configured = {source: configs[path.parent] for path, source in sources.items()}
+    return {source: config for source, config in configured.items() if not config.excludes(source.path)}
 
 
 def _violations(

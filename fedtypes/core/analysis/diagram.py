@@ -19,13 +19,8 @@ from fedtypes.core.types import CLIENTS, SERVER, Placement
 from fedtypes.core.types.leaves import leaf_paths
 
 _LABEL_LENGTH = 48
-_PHASES = {
-    SERVER: 0,
-    Direction.DOWN: 1,
-    CLIENTS: 2,
-    Direction.PEERS: 2,
-    Direction.UP: 3,
-}  # Of one round trip.
+# The order of events within one round trip.
+_PHASES = {SERVER: 0, Direction.DOWN: 1, CLIENTS: 2, Direction.PEERS: 2, Direction.UP: 3}
 
 
 class Kind(enum.Enum):

@@ -98,7 +98,7 @@ class _Printer:
                 yield from self.function(key, graph, indent + "  ")
 
     def function(self, name: str, graph: Graph, indent: str) -> Iterator[str]:
-        if self.full or next(itertools.islice(graph.walk(), _SHORT_FUNCTION, None), None) is None:
+        if self.full or len(list(graph.walk())) <= _SHORT_FUNCTION:
             yield f"{indent}{name}:"
             yield from self.graph(graph, indent + "  ")
         else:

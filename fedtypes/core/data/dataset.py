@@ -11,6 +11,7 @@ import numpy as np
 import fedtypes.core.language.values as values  # Each of the two modules uses the other, but not on import.
 from fedtypes.core.containers import build, container_of, fields_of, tree_map
 from fedtypes.core.data import primitives
+from fedtypes.core.data.conversion import converted, from_iterable, is_ready
 from fedtypes.core.data.streams import ENDLESS_HINT, Stream
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.graph.builder import check_visible, emit, is_tracing, new_scope
@@ -182,6 +183,15 @@ class Dataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._element_type, self._stream.finite())
+
+
+def to_stream(value: Any, expected: SequenceType, path: str) -> Stream:
+    """A dataset, or any iterable of elements, as a stream of the declared type."""
+    if not isinstance(value, Dataset):
+        return from_iterable(value, expected, path)
+    if is_ready(value._element_type, expected.element):
+        return value._stream
+    return converted(value._stream, value._element_type, expected.element, path)
 
 
 def _apply(op: Op, element_type: Type, *operands: Any, endless: bool = False, **params: Any) -> Dataset:

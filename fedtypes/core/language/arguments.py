@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from fedtypes.core.containers import child_path, describe, fields_of, join_paths, match_fields
-from fedtypes.core.data import pipeline, streams
-from fedtypes.core.data.dataset import Dataset
-from fedtypes.core.data.primitives import batched, reordered
+from fedtypes.core.containers import describe
+from fedtypes.core.data.conversion import is_ready as is_ready
+from fedtypes.core.data.dataset import Dataset, to_stream
 from fedtypes.core.errors import Code, FedtypesValueError, from_client
 from fedtypes.core.federated.primitives import PerClient
-from fedtypes.core.language.tensors import can_cast, cast_array, column_order, to_tensor, wrong_value
-from fedtypes.core.memo import memoize_by_identity
+from fedtypes.core.language.tensors import (
+    parts_of,
+    to_tensor,
+    wrong_value,
+)
 from fedtypes.core.types import FederatedType, SequenceType, StructType, TensorType, Type
-from fedtypes.core.types.leaves import count_leaves, leaf_paths, map_type, tensor_types
-from fedtypes.core.types.relations import cast_hint, field_hint, shape_fits
+from fedtypes.core.types.leaves import count_leaves, map_type
 
 
 @attrs.frozen(eq=False)
@@ -70,18 +71,10 @@ def to_leaves(value: Any, expected: Type, path: str = "", cohorts: list[Cohort] 
     """Arrays and streams of the declared types."""
     if isinstance(expected, TensorType):
         return [to_tensor(value, expected, path)]
-    if isinstance(expected, StructType):
-        fields = match_fields(value, expected._names)
-        if fields is None:
-            names = [name for name, _ in fields_of(value) or ()]
-            hint = field_hint(expected._names, names) if names else None
-            raise wrong_value(path, expected, describe(value), hint)
-        leaves = []
-        for index, (field, name, type_) in enumerate(zip(fields, expected._names, expected._types)):
-            leaves += to_leaves(field, type_, child_path(path, name, index), cohorts)
-        return leaves
     if isinstance(expected, SequenceType):
         return [to_stream(value, expected, path)]
+    if isinstance(expected, StructType):
+        return [leaf for part in parts_of(value, expected, path) for leaf in to_leaves(*part, cohorts)]
     assert isinstance(expected, FederatedType) and cohorts is not None
     if expected.all_equal:
         return to_leaves(value, expected.member, path)
@@ -91,77 +84,6 @@ def to_leaves(value: Any, expected: Type, path: str = "", cohorts: list[Cohort] 
         raise wrong_value(path, expected, describe(value), "give a list with one value for each client")
     cohorts.append(Cohort(value, expected.member, path))
     return [CohortLeaf(cohorts[-1], index) for index in range(count_leaves(expected))]
-
-
-def to_stream(value: Any, expected: SequenceType, path: str) -> streams.Stream:
-    """A dataset, or any iterable of elements, as a stream of the declared type."""
-    if isinstance(value, Dataset):
-        if is_ready(value._element_type, expected.element):
-            return value._stream
-        return pipeline.transformed(value._stream, _conversion(value._element_type, expected.element, path))
-    element = expected.element
-    if (
-        isinstance(value, np.ndarray)
-        and value.ndim
-        and value.dtype != object
-        and isinstance(element, TensorType)
-    ):
-        rows = to_tensor(value, batched(element, None), path)
-        return streams.Table([rows], range(len(rows)))
-    is_ordered = isinstance(value, Iterable) and not isinstance(value, Mapping | Set | str | bytes)
-    if not is_ordered or getattr(value, "ndim", None) == 0:
-        raise wrong_value(path, expected, describe(value), "give an `ft.Dataset` or a list of elements")
-    return streams.Listed([to_leaves(item, element, f"{path}[{i}]") for i, item in enumerate(value)])
-
-
-@memoize_by_identity
-def is_ready(found: Type, expected: Type) -> bool:
-    """Whether a dataset with elements of type `found` needs no conversion."""
-    return expected.is_assignable_from(found)
-
-
-@memoize_by_identity
-def _columns(found: Type, expected: Type) -> list[tuple[int, TensorType, TensorType, str]] | None:
-    """For each expected column: which of those found serves, the type of that, its own type and its path."""
-    order, given = column_order(expected, found), tensor_types(found)
-    if order is None:
-        return None
-    return [(i, given[i], t, path) for i, t, path in zip(order, tensor_types(expected), leaf_paths(expected))]
-
-
-def _conversion(found: Any, expected: Any, path: str) -> Callable[[streams.Finite], streams.Finite]:
-    columns = _columns(found, expected)
-    if columns is None:
-        are_structs = isinstance(expected, StructType) and isinstance(found, StructType)
-        hint = field_hint(expected._names, found._names) if are_structs else None
-        raise wrong_value(path, SequenceType(expected), SequenceType(found), hint)
-    paths = [join_paths(path, own) for *_, own in columns]
-    for (_, given, wanted, _), where in zip(columns, paths):
-        if not can_cast(given.dtype, wanted.dtype):
-            raise wrong_value(where, wanted, given, cast_hint(given.dtype, wanted.dtype))
-        if not _may_fit(wanted.shape, given.shape):
-            is_unbatched = _may_fit(wanted.shape, batched(given, None).shape)
-            raise wrong_value(
-                where, wanted, given, "batch it with `dataset.batch(n)`" if is_unbatched else None
-            )
-
-    def convert(known: streams.Finite) -> streams.Finite:
-        known, types = reordered(known, [column[0] for column in columns]), [column[2] for column in columns]
-        if isinstance(known, streams.Table) and all(shape_fits(b.shape, a.shape) for _, a, b, _ in columns):
-            return known.converted(
-                lambda arrays: list(map(cast_array, arrays, [t.dtype for t in types], paths))
-            )
-        return streams.Listed([list(map(to_tensor, element, types, paths)) for element in known])
-
-    return convert
-
-
-def _may_fit(a: Sequence[int | None] | None, b: Sequence[int | None] | None) -> bool:
-    return (
-        a is None
-        or b is None
-        or (len(a) == len(b) and all(None in pair or pair[0] == pair[1] for pair in zip(a, b)))
-    )
 
 
 def from_leaves(type_: Type, leaves: Iterable[Any], cohort_size: Callable[[], int] | None = None) -> Any:

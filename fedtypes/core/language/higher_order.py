@@ -1,15 +1,15 @@
 """Computations that take computations. A graph holds no functions, so these are traced at each call."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from fedtypes.core.containers import Struct, child_path, describe, match_fields
+from fedtypes.core.containers import Struct, describe
 from fedtypes.core.errors import user_frames
-from fedtypes.core.graph.builder import emit
 from fedtypes.core.language.binding import Parameters, Tracer, call_with, name_of, pack_argument
-from fedtypes.core.language.tensors import wrong_value
-from fedtypes.core.language.values import from_vars, to_vars
-from fedtypes.core.tensor.primitives.effects import OPAQUE, Opaque
+from fedtypes.core.language.tensors import parts_of, wrong_value
+from fedtypes.core.language.values import call_opaque
+from fedtypes.core.tensor.primitives.effects import Opaque
 from fedtypes.core.types import FunctionType, StructType, Type
 from fedtypes.core.types.leaves import as_struct, map_type
 from fedtypes.core.types.relations import check_assignable
@@ -29,10 +29,10 @@ class HigherOrder:
         self.__name__, self.__doc__ = name_of(function), getattr(function, "__doc__", None)
         self._tracer, self._function, self._parameter, self._unpack = tracer, function, parameter, unpack
         self._parameters = Parameters.of(function)
-        parts = list(_parts(as_struct(parameter), parameter))
-        self._data_type = StructType([(path, t) for path, t, _ in parts if not isinstance(t, FunctionType)])
+        parts = parts_of(as_struct(parameter), parameter)
+        self._data_type = StructType([(path, t) for _, t, path in parts if not isinstance(t, FunctionType)])
         stand_ins = [
-            self._typed(_stand_in(t), t, path) for path, t, _ in parts if isinstance(t, FunctionType)
+            self._typed(_stand_in(t), t, path) for _, t, path in parts if isinstance(t, FunctionType)
         ]
         self.type_signature = FunctionType(parameter, self._applied(stand_ins, returns).type_signature.result)
 
@@ -40,9 +40,9 @@ class HigherOrder:
         with user_frames:
             keywords = () if self._unpack else self._parameters.names[:1]
             argument = pack_argument(self.__name__, self._parameter, keywords, args, kwargs)
-            parts = list(_parts(argument, self._parameter))
-            functions = [self._typed(x, t, path) for path, t, x in parts if isinstance(t, FunctionType)]
-            data = Struct((path, x) for path, t, x in parts if not isinstance(t, FunctionType))
+            parts = parts_of(argument, self._parameter)
+            functions = [self._typed(x, t, path) for x, t, path in parts if isinstance(t, FunctionType)]
+            data = Struct((path, x) for x, t, path in parts if not isinstance(t, FunctionType))
             return self._applied(functions, self.type_signature.result)(data)
 
     def _typed(self, given: Any, expected: FunctionType, path: str) -> Any:
@@ -75,26 +75,10 @@ class HigherOrder:
         return f"<computation {self.__name__}: {self.type_signature}>"
 
 
-def _parts(value: Any, type_: Type, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The path, type and value of each part of `value` that is no struct."""
-    if not isinstance(type_, StructType):
-        yield path, type_, value
-        return
-    if (fields := match_fields(value, type_._names)) is None:
-        raise wrong_value(path, type_, describe(value))
-    for index, (field, (name, member)) in enumerate(zip(fields, type_.items())):
-        yield from _parts(field, member, child_path(path, name, index))
-
-
 def _stand_in(type_: FunctionType) -> Callable[..., Any]:
     """A function of which only the type is known."""
 
     def run(*leaves: Any) -> NoReturn:
         raise AssertionError("a stand-in is traced and never run")
 
-    def parameter(*argument: Any) -> Any:
-        inputs = [] if type_.parameter is None else to_vars(argument[0], type_.parameter, "wrong argument")
-        code = Opaque("parameter", "python", type_.parameter, type_.result, run)
-        return from_vars(type_.result, emit(OPAQUE, inputs, code=code))
-
-    return parameter
+    return functools.partial(call_opaque, Opaque("parameter", "python", type_.parameter, type_.result, run))

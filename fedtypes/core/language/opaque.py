@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from fedtypes.core.errors import FedtypesError, user_frames
-from fedtypes.core.graph.builder import emit
 from fedtypes.core.language.arguments import from_leaves, owned, to_leaves
 from fedtypes.core.language.binding import Parameters, name_of, signature_error
 from fedtypes.core.language.computation import Computation, define, trace
-from fedtypes.core.language.values import from_vars, to_vars
-from fedtypes.core.tensor.primitives.effects import OPAQUE, Opaque
+from fedtypes.core.language.values import call_opaque
+from fedtypes.core.tensor.primitives.effects import Opaque
 from fedtypes.core.types import Type
 
 
@@ -44,10 +43,7 @@ def opaque_computation(
     code = Opaque(name, kind, parameter, returns, run, function, unpack, reason)
 
     def call(*argument: Any) -> Any:
-        inputs = (
-            [] if parameter is None else to_vars(argument[0], parameter, "the argument has the wrong type")
-        )
-        return from_vars(returns, emit(OPAQUE, inputs, code=code))
+        return call_opaque(code, *argument)
 
     call.__name__, call.__doc__ = name, getattr(function, "__doc__", None)
     computation = trace(call, parameter, False, returns, local=True)

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from fedtypes.core.containers import describe, match_fields, tree_leaves
+from fedtypes.core.containers import child_path, describe, fields_of, match_fields, tree_leaves
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.graph.builder import check_visible, is_tracing
 from fedtypes.core.tensor.array import TracedArray
 from fedtypes.core.types import StructType, TensorType, Type
 from fedtypes.core.types.classes import STRING
 from fedtypes.core.types.leaves import count_leaves, unflatten
-from fedtypes.core.types.relations import abridged, cast_hint, shape_fits
+from fedtypes.core.types.relations import abridged, cast_hint, field_hint, shape_fits
 
 
 def wrong_value(path: str, expected: Type, found: object, hint: str | None = None) -> FedtypesTypeError:
@@ -98,6 +98,21 @@ def _is_python_form(item: Any, dtype: np.dtype[Any]) -> bool:
 def _shown(array: np.ndarray) -> str:
     name = "str" if array.dtype.kind in "UST" else array.dtype.name
     return name + (f"[{','.join(map(str, array.shape))}]" if array.shape else "")
+
+
+def parts_of(value: Any, expected: Type, path: str = "") -> list[tuple[Any, Any, str]]:
+    """The value, declared type and path of each part of `value` that is no struct."""
+    if not isinstance(expected, StructType):
+        return [(value, expected, path)]
+    fields = match_fields(value, expected._names)
+    if fields is None:
+        names = [name for name, _ in fields_of(value) or ()]
+        hint = field_hint(expected._names, names) if names else None
+        raise wrong_value(path, expected, describe(value), hint)
+    parts = []
+    for index, (field, name, type_) in enumerate(zip(fields, expected._names, expected._types)):
+        parts += parts_of(field, type_, child_path(path, name, index))
+    return parts
 
 
 def column_order(expected: Type, found: Type) -> list[int] | None:

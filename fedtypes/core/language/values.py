@@ -29,6 +29,7 @@ from fedtypes.core.spans import definition_span
 from fedtypes.core.tensor.array import TracedArray
 from fedtypes.core.tensor.creation import as_operand
 from fedtypes.core.tensor.operands import lift, to_numpy
+from fedtypes.core.tensor.primitives.effects import OPAQUE, Opaque
 from fedtypes.core.tensor.primitives.layout import ensure_shape
 from fedtypes.core.tensor.promotion import convert, default_dtype, is_weak, strong
 from fedtypes.core.types import FederatedType, FunctionType, SequenceType, StructType, TensorType, Type
@@ -44,9 +45,8 @@ def type_of(tensors: Any) -> Any:
 
 def _type_of(value: Any, depth: int) -> Type:
     if is_weak(value):
-        return TensorType(
-            default_dtype(value), value.type_signature.shape if isinstance(value, TracedArray) else ()
-        )
+        shape = value.type_signature.shape if isinstance(value, TracedArray) else ()
+        return TensorType(default_dtype(value), shape)
     if isinstance(value, np.ndarray | np.generic | bool | str | bytes):
         array = to_numpy(value)
         return TensorType(array.dtype, array.shape)
@@ -109,6 +109,13 @@ def to_vars(value: Any, expected: Type, message: str, path: str = "") -> list[Va
     return binder.variables
 
 
+def call_opaque(code: Opaque, argument: Any = None) -> Any:
+    """Adds a call of code that is not traced to the graph, and gives its result."""
+    message = "the argument has the wrong type"
+    inputs = [] if code.parameter is None else to_vars(argument, code.parameter, message)
+    return from_vars(code.result, emit(OPAQUE, inputs, code=code))
+
+
 def flatten(value: Any) -> tuple[Any, list[Var]]:
     """The type of `value`, and its variables."""
     type_ = type_of(value)
@@ -155,9 +162,7 @@ class _Binder:
             case SequenceType() if isinstance(value, dataset.Dataset) and isinstance(value._source, Var):
                 self.sequence(value, expected, path)
             case SequenceType() if _is_constant_sequence(value):
-                from fedtypes.core.language.arguments import to_stream  # It builds on this module.
-
-                constant = dataset.Dataset(expected.element, to_stream(value, expected, path))
+                constant = dataset.Dataset(expected.element, dataset.to_stream(value, expected, path))
                 self.variables.append(constant._variable)
             case TensorType() if not isinstance(value, Placed):
                 self.tensor(as_operand(value), expected, path)

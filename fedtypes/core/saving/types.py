@@ -4,13 +4,12 @@ import collections
 import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from types import NoneType
+from types import ModuleType, NoneType
 from typing import Any
 
 import attrs
 
-from fedtypes.core.containers import Name
-from fedtypes.core.containers import declared_names as declared_names
+from fedtypes.core.containers import Name, declared_names
 from fedtypes.core.saving.validation import expect, invalid
 from fedtypes.core.types import FederatedType, FunctionType, SequenceType, StructType, Type, parse_type
 from fedtypes.core.types.classes import children
@@ -90,7 +89,7 @@ def _imported(module: str, name: str) -> Any:
     """What has this name in a module that is imported already. It runs no code, not even a `__getattr__`."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
-        found = vars(found).get(part) if issubclass(type(found), type | type(sys)) else None
+        found = vars(found).get(part) if issubclass(type(found), type | ModuleType) else None
     return found
 
 

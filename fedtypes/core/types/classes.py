@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from fedtypes.core.containers import Name, build, declared_names, field_position, fields_of
+from fedtypes.core.containers import Name, build, field_position, fields_of
 from fedtypes.core.errors import Code, FedtypesTypeError
 
 STRING = np.dtype(np.str_)
@@ -174,8 +174,8 @@ def _field_specs(elements: Any) -> Iterable[Any]:
     """The items of a list, or the fields of a struct that has names of its own."""
     if isinstance(elements, Mapping | StructType):
         return elements.items()
-    if declared_names(type(elements)):
-        return fields_of(elements) or ()
+    if (fields := fields_of(elements)) and fields[0][0] is not None:
+        return fields
     if not isinstance(elements, Iterable) or isinstance(elements, str):
         raise invalid(f"a struct type takes a list of fields, found {elements!r}")
     return elements
