@@ -91,6 +91,7 @@ class DaskExecutor(GraphExecutor):
         from fedtypes.runtime.cluster import dispatch, stage  # They import Dask.
 
         self.num_clients = None if num_clients is None else checked_count(num_clients, "num_clients", 0)
+        self.client = client
         self._runner: Runner = Runner(1)
         self._on_workers: RunCohort = functools.partial(
             stage.run_on_workers, dispatch.Dispatcher(client, timeout), self._runner

@@ -12,12 +12,15 @@ from fedtypes.cli import main
 from fedtypes.learning import layers, losses, optimizers
 from tests.runtime.rounds import ROWS, WEIGHTS, Lazy, bits, centered, dataset, datasets, summed, train
 
+dask = pytest.importorskip("dask", reason="needs the extra `dask`")
 distributed = pytest.importorskip("distributed", reason="needs the extra `dask`")
 
 
 @contextlib.contextmanager
 def local_cluster(workers):
     with (
+        # Otherwise the cluster may give up a worker that is being restarted.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
@@ -212,7 +215,7 @@ def test_data_that_was_lost_with_the_workers_is_sent_again(client, monkeypatch):
     cohort = datasets(50)
     with ft.DaskExecutor(client):
         before = train(WEIGHTS, 0.1, cohort)
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=120)
         current, stale = client.nthreads, [client.nthreads()]
         client.restart_workers(list(stale[0]))
         # The first attempt meets workers that have left since it counted them.

@@ -58,7 +58,10 @@ class Dispatcher:
         raise FedtypesValueError(f"the Dask client is {self._client.status}", Code.EXECUTOR)
 
     def results(self, jobs: Sequence[Job], threads: Sequence[str]) -> Generator[Any, None, None]:
-        """The jobs' results in order, so the error raised is that of the first job that has one."""
+        """The jobs' results in order, so the error raised is that of the first job that has one.
+
+        Dask runs a lost task again, but cancels it if a parcel was lost too. Then both are sent again.
+        """
         running: dict[Job, Any] = dict.fromkeys(jobs)
         attempts = 0
         try:
