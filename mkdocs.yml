@@ -34,6 +34,10 @@ nav:
       - ft.simulation: api/simulation.md
       - ft.program: api/program.md
 
+exclude_docs: |
+  *.py
+  __pycache__/
+
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -68,6 +72,7 @@ plugins:
             docstring_options:  # Builders describe the keywords that `**options` stands for.
               warn_missing_types: false
               warn_unknown_params: false
+            extensions: [docs/api/signatures.py]
             filters: ["!^_"]
             group_by_category: false
             merge_init_into_class: true
