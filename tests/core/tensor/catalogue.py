@@ -76,9 +76,11 @@ ARITHMETIC = [
 REDUCTIONS = [
     *(
         case
-        for name in ("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "count_nonzero")
+        for name in ("sum", "prod", "max", "min", "mean", "var", "std", "any", "all")
         for case in each("nmk", f"np.{name}(x), np.{name}(x, 1), np.{name}(x, (2, 0), keepdims=True)")
     ),
+    *each("nmk", "np.count_nonzero(x, 1), np.count_nonzero(x, (2, 0), keepdims=True)"),
+    Case("np.count_nonzero(x)", "nmk", oracle="np.intp(np.count_nonzero(x))"),  # Older NumPy gives an int.
     *each("nm", "x.sum(0), x.mean(-1), x.prod(axis=()), x.any(0), x.all(), x.sum(1, np.float64, None, True)"),
     *each("nm", "x.max(1, None, True), x.min(0), np.amax(x), np.amin(x)", "np.ptp(x, 1)"),
     *each("nm", "np.argmax(x), x.argmax(0), np.argmin(x, -1), x.argmin(keepdims=True)", smooth=None),
