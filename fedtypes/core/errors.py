@@ -98,6 +98,12 @@ class FieldError(FedtypesTypeError, AttributeError, KeyError, IndexError):
     _default_code = Code.FIELD
 
 
+class BoundsError(FedtypesValueError, IndexError):
+    """The user's own loop has indexed outside an array."""
+
+    _default_code = Code.INDEX
+
+
 class MissingExtraError(FedtypesValueError, ImportError):
     """An optional dependency is not installed."""
 

@@ -1,18 +1,31 @@
 """Computations whose code is run and not traced."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from fedtypes.core.errors import FedtypesError, user_frames
+from fedtypes.core.errors import BoundsError, FedtypesError, relocate, user_frames
 from fedtypes.core.language.arguments import from_leaves, owned, to_leaves
 from fedtypes.core.language.binding import Parameters, name_of, signature_error
 from fedtypes.core.language.computation import Computation, define, trace
 from fedtypes.core.language.values import call_opaque
+from fedtypes.core.spans import raising_span
 from fedtypes.core.tensor.primitives.effects import Opaque
 from fedtypes.core.types import Type
+
+
+@contextlib.contextmanager
+def bounds_errors() -> Iterator[None]:
+    """Reports an index out of range in a `numba_computation`, whose bounds fedtypes promises to check."""
+    try:
+        yield
+    except IndexError as cause:
+        error = BoundsError(f"IndexError: {cause}")
+        relocate(error, raising_span(cause))
+        raise error from cause
 
 
 def opaque_computation(
@@ -29,10 +42,12 @@ def opaque_computation(
     if returns is None:
         raise signature_error(f"`{name}` is not traced, so its result needs a type", "add `returns=`")
 
+    checking = bounds_errors if kind == "numba" else contextlib.nullcontext
+
     def run(*leaves: Any) -> Sequence[Any]:
         # Copies both ways, since the function may change its arguments or keep its results.
         args = [] if parameter is None else [from_leaves(parameter, map(owned, leaves))]
-        with np.errstate(all="warn", under="ignore"):
+        with np.errstate(all="warn", under="ignore"), checking():
             result = function(*(parameters.spread(args[0]) if unpack else args))
         try:
             return list(map(owned, to_leaves(result, returns)))

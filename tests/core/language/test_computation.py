@@ -350,3 +350,11 @@ MEAN = ft.federated_computation(lambda x: ft.federated_mean(x), "{float32}@CLIEN
 def test_a_misused_function_or_placed_value_is_explained(mistake, message):
     with pytest.raises(ft.FedtypesError, match=message):
         ft.federated_computation(mistake, "{<a=float32>}@CLIENTS")
+
+
+def test_an_index_outside_an_array_in_a_numba_function_is_our_error_and_pythons():
+    pick = ft.numba_computation(lambda x, i: x[i], "float32[?]", "int32", returns="float32")
+    with ft.LocalExecutor(backend="numpy"), pytest.raises(IndexError, match=r"FT102.*index 9") as raised:
+        pick([1.0], 9)
+    assert isinstance(raised.value, ft.FedtypesError)
+    assert "x[i]" in str(raised.value)
