@@ -75,17 +75,11 @@ class LoggingReleaseManager(ReleaseManager):
         _logger.info("released%s: %s", "" if key is None else f" {key}", await materialize_value(value))
 
 
-class GroupingReleaseManager(ReleaseManager):
-    """Releases to each of several managers, in order."""
+class _Relay(ReleaseManager):
+    """Passes each call on to other managers."""
 
-    def __init__(self, release_managers: Sequence[ReleaseManager]) -> None:
-        if not isinstance(release_managers, Sequence):
-            raise FedtypesTypeError(
-                f"expected a list of release managers, found {describe(release_managers)}"
-            )
-        if not release_managers:
-            raise FedtypesValueError("a group needs at least one release manager")
-        self._managers = list(map(_check_manager, release_managers))
+    def __init__(self, managers: Sequence[ReleaseManager]) -> None:
+        self._managers = list(map(_check_manager, managers))
 
     async def release(self, value: Any, key: Any) -> None:
         for manager in self._managers:
@@ -100,7 +94,20 @@ class GroupingReleaseManager(ReleaseManager):
             await manager.rewind(key, count)
 
 
-class FilteringReleaseManager(GroupingReleaseManager):
+class GroupingReleaseManager(_Relay):
+    """Releases to each of several managers, in order."""
+
+    def __init__(self, release_managers: Sequence[ReleaseManager]) -> None:
+        if not isinstance(release_managers, Sequence):
+            raise FedtypesTypeError(
+                f"expected a list of release managers, found {describe(release_managers)}"
+            )
+        if not release_managers:
+            raise FedtypesValueError("a group needs at least one release manager")
+        super().__init__(release_managers)
+
+
+class FilteringReleaseManager(_Relay):
     """Releases only the leaves whose path `filter_fn` accepts. A path is a tuple of names and indices.
 
     What is left out is never fetched. A struct that loses fields becomes a dict, or without names a list.
@@ -134,7 +141,7 @@ class FilteringReleaseManager(GroupingReleaseManager):
         return [build(dict if all(names) else None if any(names) else list, names, values)]
 
 
-class PeriodicReleaseManager(GroupingReleaseManager):
+class PeriodicReleaseManager(_Relay):
     """Releases every n-th value or, given a `timedelta`, the first after that much time since the last."""
 
     def __init__(self, release_manager: ReleaseManager, periodicity: int | datetime.timedelta) -> None:

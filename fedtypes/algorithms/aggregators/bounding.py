@@ -8,7 +8,14 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.aggregators.factory import Aggregator, check_factory, is_weighted, to_value_type
+from fedtypes.algorithms.aggregators.factory import (
+    Aggregator,
+    UnweightedAggregationFactory,
+    WeightedAggregationFactory,
+    check_factory,
+    is_weighted,
+    to_value_type,
+)
 from fedtypes.algorithms.aggregators.quantile import to_bound_process
 from fedtypes.algorithms.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.algorithms.placement import measured
@@ -71,10 +78,19 @@ class _BoundingFactory:
         return Aggregator(first_state, next_fn, value_type, weight_type, self.mechanism)
 
 
+class _WeightedBounding(_BoundingFactory, WeightedAggregationFactory):
+    pass
+
+
+class _UnweightedBounding(_BoundingFactory, UnweightedAggregationFactory):
+    pass
+
+
 def _bounding(name: str, count_name: str, limit: Any, bound: Any, norm_order: float, inner: Any) -> Any:
     check_factory("inner", inner)
     process = to_bound_process(f"{name}_norm", bound)
-    return _BoundingFactory(name, count_name, limit, process, process is bound, norm_order, inner)
+    kind = _WeightedBounding if is_weighted(inner) else _UnweightedBounding
+    return kind(name, count_name, limit, process, process is bound, norm_order, inner)
 
 
 def _clip(value: Any, norm: Any, bound: Any) -> Any:

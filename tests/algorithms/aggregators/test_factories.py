@@ -90,6 +90,13 @@ def test_fixed_clip_norm_mean():
     )
 
 
+@pytest.mark.parametrize("bound", [aggregators.clipping_factory, aggregators.zeroing_factory])
+def test_a_bounding_factory_is_of_the_kind_of_its_inner_one(bound):
+    kinds = aggregators.WeightedAggregationFactory, aggregators.UnweightedAggregationFactory
+    assert [isinstance(bound(1.0, aggregators.MeanFactory()), kind) for kind in kinds] == [True, False]
+    assert [isinstance(bound(1.0, SumFactory()), kind) for kind in kinds] == [False, True]
+
+
 def test_modular_clipping_sum():
     factory = aggregators.ModularClippingSumFactory(-5, 10)
     assert [once(factory, [x]).result for x in (20, 5, -15, 10)] == [5, 5, 0, -5]
