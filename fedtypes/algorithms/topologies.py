@@ -42,12 +42,11 @@ class Topology:
 
     Attributes:
         num_clients: The number of its nodes.
-        changes: Whether the edges depend on the round.
     """
 
     def __init__(self, num_clients: int, edges_fn: Callable[[int], Any], *, changes: bool = False) -> None:
         check_integer("num_clients", num_clients, 1)
-        self.num_clients, self.changes = int(num_clients), changes
+        self.num_clients, self._changes = int(num_clients), changes
         self._edges = functools.lru_cache(1)(lambda n: _simple_edges(edges_fn(n), self.num_clients))
         self._mixing = functools.lru_cache(1)(lambda n: _metropolis(self._edges(n), self.num_clients))
         self.edges()  # A wrong graph fails where it is made.
@@ -61,12 +60,12 @@ class Topology:
         return self._mixing(self._graph_number(round_num))
 
     def __repr__(self) -> str:
-        edges = "edges that change" if self.changes else f"{len(self.edges())} edges"
+        edges = "edges that change" if self._changes else f"{len(self.edges())} edges"
         return f"<Topology: {self.num_clients} clients, {edges}>"
 
     def _graph_number(self, round_num: int) -> int:
         check_integer("round_num", round_num, 0)
-        return int(round_num) if self.changes else 0
+        return int(round_num) if self._changes else 0
 
 
 def _simple_edges(edges: Any, num_clients: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import fedtypes as ft
 from fedtypes.algorithms import AsynchronousProcess
 from fedtypes.core.errors import FedtypesValueError
-from fedtypes.simulation.clock.settings import VirtualClock
+from fedtypes.simulation.clock.settings import VirtualClock, transfer_seconds
 from fedtypes.simulation.clock.timeline import Fate, Flight, Ticket, Timeline, share_of
 from fedtypes.simulation.data.samplers import UniformSampler
 from fedtypes.simulation.training.selection import ClientSelection
@@ -23,7 +23,7 @@ class Pacing(abc.ABC):
     def __init__(self, process: AsynchronousProcess, selection: ClientSelection, clock: VirtualClock) -> None:
         traffic = ft.analyze_traffic(process.exchange)
         self.timeline = Timeline(clock, selection)
-        self._process, self._transfer = process, clock.transfer_seconds(traffic.download, traffic.upload)
+        self._process, self._transfer = process, transfer_seconds(clock, traffic.download, traffic.upload)
 
     @abc.abstractmethod
     def run_round(self, version: int) -> list[Flight]:

@@ -34,19 +34,20 @@ class VirtualClock:
     over_selection: float = attrs.field(default=0.0, kw_only=True, validator=number_in("[0, inf)"))
     seed: int = attrs.field(default=0, kw_only=True, validator=integer_in(0))
 
-    @property
-    def loses_clients(self) -> bool:
-        """Whether a client that starts may fail to count."""
-        return bool(self.dropout_rate or self.over_selection or self.timeout)
 
-    def transfer_seconds(self, download: int | None, upload: int | None) -> float:
-        """How long a client needs to get and to send that many bytes."""
-        seconds = 0.0
-        for size, rate in ((download, self.bandwidth), (upload, self.upload_bandwidth or self.bandwidth)):
-            if rate is None:
-                continue
-            if size is None:
-                hint = "leave out the bandwidth, and count transfers in the delay"
-                raise FedtypesValueError("the types do not tell the size of the messages", hint=hint)
-            seconds += size / rate
-        return seconds
+def loses_clients(clock: VirtualClock) -> bool:
+    """Whether a client that starts may fail to count."""
+    return bool(clock.dropout_rate or clock.over_selection or clock.timeout)
+
+
+def transfer_seconds(clock: VirtualClock, download: int | None, upload: int | None) -> float:
+    """How long a client needs to get and to send that many bytes."""
+    seconds = 0.0
+    for size, rate in ((download, clock.bandwidth), (upload, clock.upload_bandwidth or clock.bandwidth)):
+        if rate is None:
+            continue
+        if size is None:
+            hint = "leave out the bandwidth, and count transfers in the delay"
+            raise FedtypesValueError("the types do not tell the size of the messages", hint=hint)
+        seconds += size / rate
+    return seconds

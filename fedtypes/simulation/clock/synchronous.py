@@ -4,7 +4,7 @@ from typing import Any
 
 import fedtypes as ft
 from fedtypes.core.errors import FedtypesValueError
-from fedtypes.simulation.clock.settings import VirtualClock
+from fedtypes.simulation.clock.settings import VirtualClock, loses_clients, transfer_seconds
 from fedtypes.simulation.clock.timeline import Fate, Ticket, Timeline, share_of
 from fedtypes.simulation.training.gossip import GossipTrainer
 from fedtypes.simulation.training.selection import ClientSelection
@@ -17,18 +17,18 @@ class ClockedTrainer(Trainer):
     def __init__(self, inner: ProcessTrainer, selection: ClientSelection, clock: VirtualClock) -> None:
         if isinstance(inner, GossipTrainer):
             inner.check_size(len(selection.client_data.client_ids))
-            if clock.loses_clients:
+            if loses_clients(clock):
                 hint = "model absent clients by a topology that changes"
                 raise FedtypesValueError("gossip has no dropouts, time-outs or over-selection", hint=hint)
         self._inner, self._selection, self._clock = inner, selection, clock
         self._traffic, self._timeline = ft.analyze_traffic(inner.process.next), Timeline(clock, selection)
-        self._server_seconds = clock.transfer_seconds(self._traffic.download, self._traffic.upload)
+        self._server_seconds = transfer_seconds(clock, self._traffic.download, self._traffic.upload)
         self.state = inner.state
 
     def step(self, round_num: int) -> dict[str, Any]:
         timeline, tickets = self._timeline, self._timeline.tickets(round_num)
         for ticket in tickets:
-            timeline.start(ticket, round_num - 1, self._transfer_seconds(ticket.position, round_num))
+            timeline.start(ticket, round_num - 1, self._transfers_of(ticket.position, round_num))
         replied: list[Ticket] = []
         wanted = share_of(len(tickets), 1 / (1 + self._clock.over_selection))
         while timeline and len(replied) < wanted:
@@ -55,9 +55,9 @@ class ClockedTrainer(Trainer):
         self._timeline.restore(snapshot["timeline"])
         self.state = self._inner.state
 
-    def _transfer_seconds(self, position: int, round_num: int) -> float:
+    def _transfers_of(self, position: int, round_num: int) -> float:
         if not isinstance(self._inner, GossipTrainer):
             return self._server_seconds
         size = self._traffic.per_neighbor
         peers = len(self._inner.process.topology.mixing(round_num - 1)[position].neighbors) - 1
-        return self._server_seconds + peers * self._clock.transfer_seconds(size, size)
+        return self._server_seconds + peers * transfer_seconds(self._clock, size, size)

@@ -6,7 +6,7 @@ import attrs
 
 from fedtypes import algorithms
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.simulation.clock.settings import VirtualClock
+from fedtypes.simulation.clock.settings import VirtualClock, loses_clients
 from fedtypes.simulation.data.checks import check_positive
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
 
@@ -55,7 +55,7 @@ class Budget:
         clock: VirtualClock | None,
     ) -> "Budget":
         """Raises at once if no epsilon would hold."""
-        if clock is not None and clock.loses_clients:
+        if clock is not None and loses_clients(clock):
             message = "epsilon holds for the sampler's cohorts, and this clock loses some of their clients"
             raise FedtypesValueError(
                 message, Code.PRIVACY, hint="remove its dropouts, time-out and over-selection"
