@@ -11,18 +11,15 @@ import numpy as np
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
 from fedtypes.runtime.compiler import statements as s
-from fedtypes.runtime.compiler.nests import describe, estimate_size
+from fedtypes.runtime.compiler.lifetimes import lifetimes, may_overwrite, size_class
+from fedtypes.runtime.compiler.selection import select_kernel
 from fedtypes.runtime.compiler.views import Apply, Buffer, View
 from fedtypes.runtime.kernels import loader
 from fedtypes.runtime.kernels import protocol as p
-from fedtypes.runtime.kernels.loops import LoopKernel, can_share
-from fedtypes.runtime.kernels.products import ProductKernel
 from fedtypes.runtime.machine import program as m
 from fedtypes.runtime.machine.memory import address_of
 
 _FUNCTIONS = {"floordiv": p.FLOORDIV, "min": p.MIN, "max": p.MAX}
-# The least work that repays waking a team, in elements and in multiplications.
-_SHARED_LOOP, _SHARED_PRODUCT = 1 << 14, 1 << 17
 
 
 def assemble(block: s.Block, options: m.Options) -> m.Program:
@@ -41,20 +38,6 @@ def assemble(block: s.Block, options: m.Options) -> m.Program:
         tuple(assembler.constants),
         options,
         can_share=any(code[pc] == p.CALL_SHARED for pc in calls),
-    )
-
-
-def _touched(statement: s.Statement) -> frozenset[Buffer]:
-    return statement.reads | statement.writes
-
-
-def _is_local_to_one_block(buffer: Buffer, statement: s.Statement) -> bool:
-    return (
-        sum(
-            any(buffer in inner.reads or buffer in inner.writes for inner in block)
-            for block in statement.blocks
-        )
-        == 1
     )
 
 
@@ -156,17 +139,10 @@ class _Assembler:
         self.emit(p.ADD, address, self.place(value.buffer), distance)
         return address
 
-    @staticmethod
-    def _size_class(buffer: Buffer) -> tuple[bool, int]:
-        assert buffer.size is not None
-        return isinstance(buffer.size, int), max(
-            6, (estimate_size(buffer.size) * buffer.dtype.itemsize).bit_length()
-        )
-
     def allocate(self, buffer: Buffer) -> None:
         """Takes the slot of its size that was freed last, and so is most likely in the cache."""
         assert buffer.size is not None
-        free, needed = self._free[self._size_class(buffer)], buffer.size * buffer.dtype.itemsize
+        free, needed = self._free[size_class(buffer)], buffer.size * buffer.dtype.itemsize
         slot = self._places[buffer] = free.pop() if free and not self.options.guarded else self.register()
         if isinstance(needed, int):
             self.static_slots[slot] = max(needed, self.static_slots.get(slot, 0))
@@ -178,24 +154,19 @@ class _Assembler:
             self.stop(m.Grow(slot, self._capacities[slot], wanted))
 
     def block(self, block: s.Block) -> None:
-        first: dict[Buffer, int] = {}
-        last: dict[Buffer, int] = {}
-        for i, statement in enumerate(block):
-            for buffer in _touched(statement):
-                if buffer.size is not None and buffer not in self._places:
-                    first.setdefault(buffer, i)
-                    last[buffer] = i
-        born, dead = collections.defaultdict(list), collections.defaultdict(list)
-        for buffer, i in first.items():
-            if i != last[buffer] or not _is_local_to_one_block(buffer, block[i]):
-                born[i].append(buffer)
-                dead[last[buffer]].append(buffer)
-        for i, statement in enumerate(block):
-            for buffer in born[i]:
-                self.allocate(buffer)
+        for statement, (born, dead) in zip(block, lifetimes(block, self._places)):
+            for buffer in born:
+                donor = next(
+                    (old for old in dead if old not in born and may_overwrite(statement, old, buffer)), None
+                )
+                if donor is None:
+                    self.allocate(buffer)
+                else:
+                    self._places[buffer] = self._places[donor]
+                    dead.remove(donor)
             getattr(self, f"on_{type(statement).__name__.lower()}")(statement)
-            for buffer in dead[i]:
-                self._free[self._size_class(buffer)].append(self._places[buffer])
+            for buffer in dead:
+                self._free[size_class(buffer)].append(self._places[buffer])
 
     def call(
         self, operation: int, result: int, kernel: loader.Kernel, operands: list[int], site: m.Site
@@ -203,36 +174,16 @@ class _Assembler:
         self.calls[self.emit(operation, result, 0, len(operands), *operands)] = kernel, site
 
     def on_loop(self, loop: s.Loop) -> None:
-        described, target = describe(loop), self.options.target
-        assert described is not None
-        operands, nest = [self.operand(x) for x in described.operands], described.nest
-        work, least = (
-            (loop.count * loop.factors.depth, _SHARED_PRODUCT) if loop.factors else (loop.count, _SHARED_LOOP)
-        )
-        shared = (
-            self.options.shared
-            and can_share(nest)
-            and loop.count != 1
-            and not dims.never_negative(least - work)
-        )
-        kernel: loader.Kernel = LoopKernel(nest, target, shared)
-        if loop.factors:
-            kernel = ProductKernel(
-                nest,
-                described.summed,
-                loop.factors.dot,
-                target,
-                shared and described.summed < len(nest.sizes),
-            )
-        site, ignored = _site(loop), self.register()
-        if not shared:
-            self.call(p.CALL, ignored, kernel, operands, site)
+        chosen, ignored = select_kernel(loop, self.options), self.register()
+        operands = [self.operand(x) for x in chosen.operands]
+        if chosen.surplus == 0:
+            self.call(p.CALL, ignored, chosen.kernel, operands, _site(loop))
             return
-        amount = self.size(work)
-        with self.if_less(amount, self.number(least)):
-            self.call(p.CALL, ignored, kernel, operands, site)
-        with self.if_less(self.number(least - 1), amount):
-            self.call(p.CALL_SHARED, ignored, kernel, operands, site)
+        surplus = self.size(chosen.surplus)
+        with self.if_less(surplus, self.number(1)):
+            self.call(p.CALL, ignored, chosen.kernel, operands, _site(loop))
+        with self.if_less(self.number(0), surplus):
+            self.call(p.CALL_SHARED, ignored, chosen.kernel, operands, _site(loop))
 
     def on_call(self, call: s.Call) -> None:
         operands = [self.operand(x) for x in call.operands]
@@ -274,6 +225,9 @@ class _Assembler:
 
     def on_point(self, point: s.Point) -> None:
         self.emit(p.ADD, self.place(point.buffer), self.size(point.address), self.number(0))
+
+    def on_alias(self, alias: s.Alias) -> None:
+        self._places[alias.buffer] = self.place(alias.owner)
 
     def on_fence(self, fence: s.Fence) -> None:
         """It has done its work by now."""

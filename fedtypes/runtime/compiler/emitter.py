@@ -37,11 +37,13 @@ from fedtypes.runtime.compiler.views import (
     views_of,
     whole,
 )
+from fedtypes.runtime.kernels.elementwise import COSTLY
 from fedtypes.runtime.kernels.scalar import ScalarKernel
 
 WORD = np.dtype(np.int64)
 _LONGEST_EXPRESSION = 48
 _LONGEST_REPEATED = 8
+_SLOW = {*COSTLY, "divide", "reciprocal", "sqrt"}
 
 
 def is_native_dtype(dtype: np.dtype[Any]) -> bool:
@@ -78,10 +80,13 @@ def buffer_of(tensor: Tensor) -> Buffer:
 
 
 def is_cheap(expression: Expression) -> bool:
-    """Whether to compute it in each place that reads it. Work on scalars leaves the loops anyway."""
+    """Whether to compute it in each place that reads it."""
     terms = terms_of([expression])
     is_scalar = all(term.is_uniform for term in terms if isinstance(term, View))
-    return len(terms) == 1 or (is_scalar and len(terms) <= _LONGEST_REPEATED)
+    is_quick = len(terms) <= _LONGEST_REPEATED and _SLOW.isdisjoint(
+        t.function for t in terms if isinstance(t, Apply)
+    )
+    return len(terms) == 1 or (is_scalar and is_quick)
 
 
 def fits_one_loop(expressions: Sequence[Expression]) -> bool:
@@ -120,6 +125,9 @@ class Emitter:
         return self.move(
             self.shared(scalar), shape, lambda view: View(view.buffer, view.dtype, view.offset, modes)
         )
+
+    def zeros(self, dtype: np.dtype[Any], shape: Shape) -> Tensor:
+        return self.repeated(in_buffer(Buffer(dtype, constant=np.zeros((), dtype)), ()), shape)
 
     def move(self, x: Tensor, shape: Shape, change: Callable[[View], View]) -> Tensor:
         """`x` with each of its views rearranged alike."""
@@ -214,14 +222,17 @@ class Emitter:
         self.host(action, [*inputs, *map(dims.of, symbols)], outputs, name, reason)
         return outputs
 
-    def fail_if(self, condition: Dim, node: Node, inputs: Sequence[Value]) -> None:
-        """If `condition` is positive the node has met bad data, and its reference knows what to raise."""
+    def fail_if(
+        self, condition: Dim, node: Node, tensors: Sequence[Tensor], culprit: Tensor | None = None
+    ) -> None:
+        """If `condition` is positive the node has met bad data, and its reference knows what to raise.
+
+        That gets the values of the input `culprit`, and only the shapes of the others.
+        """
         if dims.never_negative(-condition):
             return
         symbols = list(symbols_of_param(tuple(node.params.values())))
-        tensors = [x for x in inputs if isinstance(x, Tensor)]
-        # Only indices and flags are at fault by their values. Any other operand is so by its shape.
-        values = [x for x in tensors if x.expression.dtype.kind in "biu"]
+        values = [] if culprit is None else [culprit]
         sizes = [size for x in tensors for size in x.shape]
 
         def action(job: Any, *given: Any) -> list[Any]:

@@ -4,17 +4,18 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from fedtypes.runtime.compiler.nests import describe
+from fedtypes.runtime.compiler.nests import Description, describe
 from fedtypes.runtime.compiler.statements import Block, Loop, Statement, with_blocks
 from fedtypes.runtime.compiler.views import Apply, replace_views
+from fedtypes.runtime.kernels import tiling
 from fedtypes.runtime.kernels.elementwise import COSTLY
 from fedtypes.runtime.kernels.loops import axis_cost, vector_axis
-from fedtypes.runtime.kernels.nest import estimate
+from fedtypes.runtime.kernels.target import Target
 
 _REACH = 200  # How many statements back a partner is sought.
 _MOST_ARRAYS, _MOST_TERMS = 28, 120
 _MOST_EPILOGUE_TERMS = 28  # A product's tile repeats them for each of its registers.
-_LANES = 16  # Fusion changes the order of sums, so it must not depend on the processor more than they do.
+_MODEL = Target(lanes=16, registers=32, fused=True, masks=True)  # Every machine fuses as this one would.
 
 
 def fuse(block: Block) -> list[Statement]:
@@ -75,7 +76,9 @@ def _may_cross(loop: Loop, others: Sequence[Statement]) -> bool:
 def _merged(earlier: Loop, later: Loop) -> Loop | None:
     stores, factors = earlier.stores + later.stores, earlier.factors or later.factors
     patterns = {tuple((size, stride == 0) for size, stride in s.target.modes) for s in stores if s.combine}
-    if len(patterns) > 1 or any(store.adds for store in stores) or (factors and patterns):
+    if len(patterns) > 1 or (factors and patterns) or any(store.adds for store in earlier.stores):
+        return None
+    if any(store.adds for store in later.stores) and not earlier.factors:
         return None
     if (
         (earlier.factors and later.factors)
@@ -108,22 +111,21 @@ def _is_better(merged: Loop, earlier: Loop, later: Loop) -> bool:
         isinstance(t, Apply) and t.function in COSTLY for t in merged.terms
     ):
         return False
-    alone = describe(earlier if earlier.factors else later)
-    assert alone is not None
-    nest, last = described.nest, len(described.nest.sizes) - described.summed - 1
-    if last < 0:
-        return True
-    # The epilogue must neither cut the tiles small, nor make their stores jump.
-    for axis in range(1, min(2, len(alone.nest.sizes) - alone.summed) + 1):
-        if estimate(nest.sizes[last + 1 - axis]) < min(
-            estimate(alone.nest.sizes[-alone.summed - axis]), 64 if axis == 1 else 8
-        ):
-            return False
-    return all(array.strides[last] in (0, 1) for array in nest.arrays[2:])
+    nest, tiles = described.nest, _tiling(merged, described)
+    jumps = tiles.column is not None and any(a.strides[tiles.column] not in (0, 1) for a in nest.arrays[2:])
+    # Adding at once saves a whole array's way through memory, which is worth smaller tiles.
+    allowance = 1.4 if any(store.adds for store in merged.stores) else 1.1
+    return not jumps and _cost(merged) <= allowance * _cost(earlier if earlier.factors else later)
+
+
+def _tiling(loop: Loop, described: Description) -> tiling.Tiling:
+    return tiling.tile(described.nest, described.summed, bool(loop.factors and loop.factors.dot), _MODEL)
 
 
 def _cost(loop: Loop) -> float:
     described = describe(loop)
     assert described is not None
-    axis = vector_axis(described.nest, _LANES)
-    return 1 if axis is None else axis_cost(described.nest, axis, _LANES)
+    if loop.factors:
+        return tiling.cost(described.nest, _tiling(loop, described))
+    axis = vector_axis(described.nest, _MODEL.lanes)
+    return 1 if axis is None else axis_cost(described.nest, axis, _MODEL.lanes)

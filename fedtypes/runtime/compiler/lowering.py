@@ -20,13 +20,12 @@ from fedtypes.runtime.compiler.emitter import (
     is_native_dtype,
     view_of,
 )
+from fedtypes.runtime.compiler.state import commit, start_state
 from fedtypes.runtime.compiler.statements import (
     Branch,
     Fence,
     Handle,
-    Loop,
     Repeat,
-    Store,
     Tensor,
     Value,
     While,
@@ -97,15 +96,6 @@ def _why_not_native(node: Node) -> str | None:
     return "it has no kernel"
 
 
-def commit(e: Emitter, state: Sequence[Tensor], new: Sequence[Tensor]) -> None:
-    """Makes `new` the state. All of it is computed before any of the old is overwritten."""
-    changed = [
-        (old, e.copy(x)) for old, x in zip(state, new) if x.expression != old.expression and x.count != 0
-    ]
-    for old, x in changed:
-        e.add(Loop(x.count, (Store(view_of(old), x.expression),), (e.span,), commit=True))
-
-
 def _scan(
     e: Emitter,
     node: Node,
@@ -117,7 +107,7 @@ def _scan(
     length: Dim,
     reverse: bool,
 ) -> list[Tensor]:
-    state, index = [e.copy(x) for x in inputs[:carries]], Symbol()
+    state, index = start_state(e, body, inputs[:carries]), Symbol()
     step = length - 1 - dims.of(index) if reverse else dims.of(index)
     stacks = [allocate(var.type.dtype, var.type.shape) for var in node.outputs[carries:]]
     sources = [_by_rows(e, x) for x in inputs[carries : carries + sliced]]
@@ -157,7 +147,7 @@ def _cond(e: Emitter, node: Node, inputs: list[Any], *, if_true: Graph, if_false
 
 
 def _while(e: Emitter, node: Node, inputs: list[Any], *, condition: Graph, body: Graph) -> list[Tensor]:
-    state = [e.copy(x) for x in inputs[: len(node.outputs)]]
+    state = start_state(e, body, inputs[: len(node.outputs)])
     args = [*state, *inputs[len(state) :]]
     with e.block() as head:
         goes_on = e.truth(lower(e, condition, args)[0])
@@ -183,7 +173,7 @@ def _open(e: Emitter, sequence: Handle, type_: SequenceType) -> Buffer:
 
 def _reduce(e: Emitter, node: Node, inputs: list[Any], *, body: Graph) -> list[Tensor]:
     carries, record, index = len(node.outputs), _open(e, inputs[0], node.inputs[0].type), Symbol()
-    state = [e.copy(x) for x in inputs[1 : 1 + carries]]
+    state = start_state(e, body, inputs[1 : 1 + carries])
     columns = [param.type for param in body.params[carries : carries + len(columns_of(node.inputs[0].type))]]
     with e.block() as piece:
         length, scratch = (

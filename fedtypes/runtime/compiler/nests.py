@@ -20,6 +20,7 @@ class Description:
     """`summed` is the number of the nest's last axes that a product sums over."""
 
     nest: Nest
+    sizes: tuple[Dim, ...]
     summed: int
     operands: tuple[View | Dim, ...]
 
@@ -57,4 +58,6 @@ def describe(loop: Loop) -> Description | None:
         step_of[term] = steps.setdefault(step, len(steps))
     outputs = tuple(Output(array_of[s.target], step_of[s.value], s.combine, s.adds) for s in loop.stores)
     summed = sum(stride == 0 for stride in arrays[outputs[0].array].strides) if loop.factors else 0
-    return Description(Nest(sizes, arrays, tuple(steps), outputs), summed, (*factors, *others, *unknown))
+    return Description(
+        Nest(sizes, arrays, tuple(steps), outputs), tuple(found[0]), summed, (*factors, *others, *unknown)
+    )

@@ -1,4 +1,4 @@
-"""The passes over statements, apart from fusion."""
+"""The order of the passes over statements, and the two that drop and move them."""
 
 import collections
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ import attrs
 
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.runtime.compiler.fusion import fuse
+from fedtypes.runtime.compiler.state import scatter_in_place, update_in_place
 from fedtypes.runtime.compiler.statements import (
     Block,
     Fence,
@@ -18,11 +19,11 @@ from fedtypes.runtime.compiler.statements import (
     walk,
     with_blocks,
 )
-from fedtypes.runtime.compiler.views import Buffer, View, views_of
+from fedtypes.runtime.compiler.views import Buffer, views_of
 
 
 def optimize(block: Iterable[Statement]) -> Block:
-    block = drop_dead(tuple(block))
+    block = tuple(scatter_in_place(drop_dead(tuple(block))))
     block = hoist(block, collections.Counter(b for s in walk(block) if not s.blocks for b in s.writes))
     return tuple(update_in_place(drop_dead(tuple(fuse(tuple(block))))))
 
@@ -99,33 +100,3 @@ def _invariants(loop: Repeat | While, writers: collections.Counter[Buffer]) -> l
             found.append(statement)
             changing -= statement.writes
     return found
-
-
-def update_in_place(block: Block) -> list[Statement]:
-    """Writes a loop's new state straight over the old, wherever nothing still needs that."""
-    statements = [with_blocks(statement, update_in_place) for statement in block]
-    for commit in [s for s in statements if isinstance(s, Loop) and s.commit]:
-        (new,), (state,) = commit.reads, commit.writes
-        writers = [i for i, statement in enumerate(statements) if new in statement.writes]
-        if len(writers) != 1 or not isinstance(writer := statements[writers[0]], Loop):
-            continue
-        later = [statement for statement in statements[writers[0] + 1 :] if statement is not commit]
-        renamed = _renamed(writer, new, state)
-        targets = [store.target for store in renamed.stores if store.target.buffer is state]
-        if (
-            state not in writer.factor_buffers
-            and all(view in targets for view in writer.loads if view.buffer is state)
-            and not any(state in statement.reads or new in statement.reads for statement in later)
-        ):
-            statements[writers[0]] = renamed
-            statements.remove(commit)
-    return statements
-
-
-def _renamed(loop: Loop, old: Buffer, new: Buffer) -> Loop:
-    def rename(view: View) -> View:
-        return attrs.evolve(view, buffer=new) if view.buffer is old else view
-
-    return attrs.evolve(
-        loop, stores=tuple(attrs.evolve(store, target=rename(store.target)) for store in loop.stores)
-    )

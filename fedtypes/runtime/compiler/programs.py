@@ -18,9 +18,10 @@ from fedtypes.runtime.compiler.emitter import (
     is_native,
     view_of,
 )
-from fedtypes.runtime.compiler.lowering import commit, is_native_sequence, lower
+from fedtypes.runtime.compiler.lowering import is_native_sequence, lower
 from fedtypes.runtime.compiler.passes import optimize
 from fedtypes.runtime.compiler.simplify import simplify
+from fedtypes.runtime.compiler.state import commit
 from fedtypes.runtime.compiler.statements import Handle, Repeat, Tensor, Value, While
 from fedtypes.runtime.compiler.views import Buffer
 from fedtypes.runtime.kernels import protocol as p

@@ -1,39 +1,78 @@
-"""Rewrites of a graph before it is lowered. None reads a constant, so no value changes a kernel."""
+"""Rewrites of a graph before it is lowered. None depends on a rate, a bound or a seed."""
 
-import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from fedtypes.core.data import primitives as sequences
+from fedtypes.core.graph import dims
 from fedtypes.core.graph.builder import emit, needed_nodes, new_scope
-from fedtypes.core.graph.nodes import Graph, Node, Var, public_type, symbols_of_param
+from fedtypes.core.graph.nodes import Graph, Node, Var, public_type
 from fedtypes.core.graph.replay import inline, rebuild
 from fedtypes.core.tensor.array import TracedArray
 from fedtypes.core.tensor.primitives.control import SCAN
-from fedtypes.core.tensor.primitives.layout import transpose
-from fedtypes.core.tensor.primitives.products import CONTRACT
+from fedtypes.core.tensor.primitives.gathers import SCATTER
+from fedtypes.runtime.compiler.nests import estimate_size
+from fedtypes.runtime.compiler.scans import hoist_products
+
+_SPARSE = 4  # The rows of a table for each index, from which its update counts as sparse.
 
 
 def simplify(graph: Graph) -> Graph:
     """The result has the same params."""
-    maps: dict[Var, tuple[list[Var], Graph]] = {}
+    made: dict[Var, Node] = {}
 
     def rule(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
         if node.op.name == "identity":
             return inputs
         params = {name: simplify(x) if isinstance(x, Graph) else x for name, x in params.items()}
         if node.op is SCAN:
-            return _hoist_products(inputs, **params)
-        while node.op is sequences.REDUCE and inputs[0] in maps:
-            inputs, params["body"] = _absorb_map(*maps[inputs[0]], inputs[1:], params["body"])
+            return hoist_products(inputs, **params)
+        if node.op.name in ("add", "subtract") and (sparse := _sparse_update(node.op.name, *inputs, made)):
+            return sparse
+        while node.op is sequences.REDUCE and (source := _made_by("sequence_map", inputs[0], made)):
+            inputs, params["body"] = _absorb_map(
+                list(source.inputs), source.params["body"], inputs[1:], params["body"]
+            )
         outputs = emit(node.op, inputs, **params)
-        if node.op is sequences.MAP:
-            maps[outputs[0]] = inputs, params["body"]
+        made.update(dict.fromkeys(outputs, Node(node.op, tuple(inputs), outputs, params, node.span)))
         return outputs
 
     return _share_duplicates(rebuild(graph, rule))
+
+
+def _made_by(name: str, var: Var, made: Mapping[Var, Node]) -> Node | None:
+    node = made.get(var)
+    return node if node is not None and node.op.name == name else None
+
+
+def _is_zeros(var: Var, made: Mapping[Var, Node]) -> bool:
+    while node := _made_by("broadcast", var, made) or _made_by("reshape", var, made):
+        var = node.inputs[0]
+    constant = _made_by("constant", var, made)
+    return constant is not None and not var.type.shape and constant.params["value"] == 0
+
+
+def _sparse_update(name: str, table: Var, step: Var, made: Mapping[Var, Node]) -> Sequence[Var]:
+    """`table - rate * gradient` as a scatter, if the gradient is one, as an embedding's is."""
+    scaled = _made_by("multiply", step, made)
+    if scaled is None or table.type != step.type or table.type.dtype.kind != "f":
+        return ()
+    rate, gradient = sorted(scaled.inputs, key=lambda var: len(var.type.shape))
+    scatter = _made_by("scatter", gradient, made)
+    if (
+        scatter is None
+        or rate.type.shape
+        or not scatter.params["add"]
+        or not _is_zeros(scatter.inputs[0], made)
+    ):
+        return ()
+    _, index, rows = scatter.inputs
+    if estimate_size(table.type.shape[0]) < _SPARSE * estimate_size(dims.product(index.type.shape)):
+        return ()
+    change = TracedArray(rate) * TracedArray(rows)
+    return emit(SCATTER, [table, index, (change if name == "add" else -change).variable], add=True)
 
 
 def _share_duplicates(graph: Graph) -> Graph:
@@ -70,89 +109,3 @@ def _absorb_map(
             inline(body, [*state, *inline(mapping, element + map_inputs[1:]), *rest[carries:]])
         )
     return [source, *rest[:carries], *step.captured], step.graph
-
-
-class _Step:
-    """What the rewrites of a scan ask about its body."""
-
-    def __init__(self, body: Graph, inputs: Sequence[Var], carries: int, sliced: int) -> None:
-        self.body, self.carries = body, carries
-        self.makers = {var: node for node in body.nodes for var in node.outputs}
-        self.uses = collections.Counter([*(var for node in body.nodes for var in node.inputs), *body.outputs])
-        self.stacks = dict(zip(body.params[carries : carries + sliced], inputs[carries:]))
-        self.outer = dict(zip(body.params[carries + sliced :], inputs[carries + sliced :]))
-
-    def product(self, var: Var) -> Node | None:
-        node = self.makers.get(var)
-        return node if node is not None and node.op is CONTRACT and node.params["batch"] == 0 else None
-
-    def summed_product(self, carry: int) -> Node | None:
-        """The product of which this part of the state is only the running sum."""
-        before, after = self.body.params[carry], self.body.outputs[carry]
-        node = self.makers.get(after)
-        if node is None or node.op.name != "add" or before not in node.inputs:
-            return None
-        term = node.inputs[node.inputs[0] is before]
-        product = self.product(term)
-        if (
-            product is None
-            or any(self.uses[var] != 1 for var in (before, after, term))
-            or term.type != before.type
-        ):
-            return None
-        known = symbols_of_param(tuple(var.type.shape for var in product.inputs)) <= self.body.free_symbols
-        return product if known else None
-
-    def untransposed(self, var: Var) -> tuple[Var, tuple[int, ...]]:
-        node = self.makers.get(var)
-        if node is None or node.op.name != "transpose":
-            return var, tuple(range(len(var.type.shape)))
-        source, axes = self.untransposed(node.inputs[0])
-        return source, tuple(axes[i] for i in node.params["axes"])
-
-
-def _hoist_products(
-    inputs: list[Var], *, body: Graph, carries: int, sliced: int, **loop: Any
-) -> Sequence[Var]:
-    """Makes one large product of a scan's many small ones.
-
-    That is done before it for a row times an outer value, and after it for a sum of products, such as the
-    gradient of a recurrent weight.
-    """
-    step = _Step(body, inputs, carries, sliced)
-    projected = {
-        var: emit(CONTRACT, [step.stacks[node.inputs[0]], step.outer[node.inputs[1]]], **node.params)[0]
-        for var in step.makers
-        if (node := step.product(var)) and node.inputs[0] in step.stacks and node.inputs[1] in step.outer
-    }
-    sums = {i: node for i in range(carries) if (node := step.summed_product(i))}
-    sources = [step.untransposed(var)[0] for node in sums.values() for var in node.inputs]
-    saved = [
-        var for var in dict.fromkeys(sources) if var not in step.stacks and var not in body.outputs[carries:]
-    ]
-    kept = [i for i in range(carries) if i not in sums]
-    stacks = {**step.stacks, **projected}
-    params = (*(body.params[i] for i in kept), *stacks, *step.outer)
-    outputs = (*(body.outputs[i] for i in kept), *body.outputs[carries:], *saved)
-    nodes = needed_nodes([node for node in body.nodes if projected.keys().isdisjoint(node.outputs)], outputs)
-    operands = [*(inputs[i] for i in kept), *stacks.values(), *step.outer.values()]
-    results = emit(
-        SCAN, operands, body=Graph(params, nodes, outputs), carries=len(kept), sliced=len(stacks), **loop
-    )
-    stacks |= zip(outputs[len(kept) :], results[len(kept) :])
-
-    def stacked(var: Var, steps_at: int) -> Var:
-        source, axes = step.untransposed(var)
-        order = [axis + 1 for axis in axes]
-        order.insert(steps_at, 0)
-        variable: Var = transpose(TracedArray(stacks[source]), tuple(order)).variable
-        return variable
-
-    state = dict(zip(kept, results))
-    for i, node in sums.items():
-        (a, b), summed = node.inputs, node.params["summed"]
-        (total,) = emit(
-            CONTRACT, [stacked(a, len(a.type.shape) - summed), stacked(b, 0)], batch=0, summed=summed + 1
-        )
-        state[i] = (TracedArray(inputs[i]) + TracedArray(total)).variable
-    return [*(state[i] for i in range(carries)), *results[len(kept) : len(results) - len(saved)]]

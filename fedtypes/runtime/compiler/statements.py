@@ -212,6 +212,22 @@ class Point(Statement):
 
 
 @attrs.frozen(eq=False, slots=False)
+class Alias(Statement):
+    """Gives a buffer the memory of another, instead of a copy."""
+
+    buffer: Buffer
+    owner: Buffer
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset([self.buffer, self.owner])
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return self.writes
+
+
+@attrs.frozen(eq=False, slots=False)
 class Fence(Statement):
     """Does nothing, but counts as changing the buffers: they stay alive, and no access moves across it."""
 

@@ -135,16 +135,12 @@ def _concatenate(e: Emitter, node: Node, *parts: Tensor, axis: int) -> Tensor:
     return result
 
 
-def _filled(e: Emitter, node: Node, value: Tensor) -> Tensor:
-    return e.copy(e.repeated(value, node.outputs[0].type.shape))
-
-
 @_rule("embed")
 def _embed(
     e: Emitter, node: Node, x: Tensor, fill: Tensor, *, starts: Shape, shape: Shape, steps: Any
 ) -> Tensor:
     _require(e, node, [x, fill], [*_outside(shape, starts, x.shape, steps), *(-size for size in shape)])
-    result = _filled(e, node, fill)
+    result = e.copy(e.repeated(fill, shape))
     e.store(views.sliced(view_of(result), shape, starts, x.shape, steps), x)
     return result
 
@@ -163,8 +159,7 @@ def _overlap_add(e: Emitter, node: Node, x: Tensor, *, shape: Shape, sizes: Any,
     ):
         order = [0, *(axis for i in range(rank) for axis in (1 + i, 1 + rank + i)), 2 * rank + 1]
         return Tensor(shape, transpose(e, x, order).expression)
-    zero = Buffer(x.expression.dtype, constant=np.zeros((), x.expression.dtype))
-    result = _filled(e, node, in_buffer(zero, ()))
+    result = e.copy(e.zeros(x.expression.dtype, shape))
     overlaps = any(size > step for size, step in zip(sizes, steps))
     e.store(views.windowed(view_of(result), shape, counts, sizes, steps), x, adds=overlaps)
     return result
@@ -202,7 +197,9 @@ def _kernel(name: str, dtype: np.dtype[Any]) -> ScalarKernel:
 def _check_index(e: Emitter, node: Node, index: Tensor, *, size: Dim, wrap: bool) -> Tensor:
     result, index = _result(node), e.contiguous(index)
     kernel = _kernel("check_index", index.expression.dtype)
-    e.fail_if(e.call(kernel, view_of(result), view_of(index), index.count, size, int(wrap)), node, [index])
+    e.fail_if(
+        e.call(kernel, view_of(result), view_of(index), index.count, size, int(wrap)), node, [index], index
+    )
     return result
 
 
@@ -214,7 +211,7 @@ def _rows(table: Tensor, index: Tensor) -> tuple[View | Dim, ...]:
 def _gather(e: Emitter, node: Node, x: Tensor, index: Tensor) -> Tensor:
     result, x, index = _result(node), e.contiguous(x), e.contiguous(index)
     kernel = _kernel("gather", np.dtype(f"u{x.expression.dtype.itemsize}"))
-    e.fail_if(e.call(kernel, view_of(result), view_of(x), *_rows(x, index)), node, [x, index])
+    e.fail_if(e.call(kernel, view_of(result), view_of(x), *_rows(x, index)), node, [x, index], index)
     return result
 
 
@@ -224,7 +221,7 @@ def _scatter(e: Emitter, node: Node, x: Tensor, index: Tensor, updates: Tensor, 
     status = e.call(
         _kernel("scatter", x.expression.dtype), view_of(result), view_of(updates), *_rows(x, index), int(add)
     )
-    e.fail_if(status, node, [result, index, updates])
+    e.fail_if(status, node, [result, index, updates], index)
     return result
 
 
@@ -240,5 +237,5 @@ def _along_last_axis(e: Emitter, node: Node, x: Tensor) -> Tensor:
 @_rule("check")
 def _check(e: Emitter, node: Node, holds: Tensor, **params: Any) -> list[Tensor]:
     holds = e.shared(holds)
-    e.fail_if(1 - e.truth(holds), node, [holds])
+    e.fail_if(1 - e.truth(holds), node, [holds], holds)
     return []

@@ -70,21 +70,23 @@ def _engine() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())  # It owns its machine.
 
 
-def optimized(source: str, name: str) -> Any:
+def _optimized(source: str, name: str) -> Any:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
     module.get_function(ENTRY).name = name
     module.verify()
-    # Kernels come vectorised and unrolled, and the order of their sums must stay as it is written.
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    builder = llvm.create_pass_builder(_machine(), options)
-    builder.getModulePassManager().run(module, builder)
+    # Kernels come vectorised and unrolled. LLVM's usual passes would add only time, and chances to go wrong.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
     return module
 
 
 def _compile(source: str, name: str) -> bytes:
-    return bytes(_machine().emit_object(optimized(source, name)))
+    return bytes(_machine().emit_object(_optimized(source, name)))
 
 
 def _link(code: bytes, name: str) -> int:

@@ -1,5 +1,6 @@
 """Fused elementwise loops and reductions."""
 
+import functools
 from collections.abc import Sequence
 
 import attrs
@@ -32,13 +33,19 @@ def vector_axis(nest: Nest, lanes: int) -> int | None:
     return min(reversed(range(len(nest.sizes))), key=lambda axis: axis_cost(nest, axis, lanes), default=None)
 
 
+def shared_axis(nest: Nest, lanes: int, shareable: Sequence[int]) -> int | None:
+    """The axis that a mesh splits. It is never a reduced one, so no sum changes its order."""
+    along = vector_axis(nest, lanes)
+    kept = [axis for axis in shareable if axis not in _reduced_axes(nest)]
+    steps = {axis: estimate(nest.sizes[axis]) // (lanes if axis == along else 1) for axis in kept}
+    return max(kept, key=lambda axis: min(steps[axis], 8), default=None)
+
+
 @attrs.frozen
 class LoopKernel:
-    """`shared` makes it compute only its part. The order of a sum never depends on that."""
-
     nest: Nest
     target: Target
-    shared: bool
+    shared: int | None
 
     def source(self) -> str:
         writer = _LoopWriter(self.nest, self.target)
@@ -46,12 +53,8 @@ class LoopKernel:
         return writer.text()
 
 
-def can_share(nest: Nest) -> bool:
-    return len(_reduced_axes(nest)) < len(nest.sizes) and not any(output.adds for output in nest.outputs)
-
-
 class _LoopWriter(NestWriter):
-    def write(self, shared: bool) -> None:
+    def write(self, shared: int | None) -> None:
         self.axis, reduced = vector_axis(self.nest, self.target.lanes), _reduced_axes(self.nest)
         self.reduced = [axis for axis in reduced if axis != self.axis]
         self.reductions = [output for output in self.nest.outputs if output.combine]
@@ -60,20 +63,12 @@ class _LoopWriter(NestWriter):
         is_short = len(self.nest.steps) <= 12 and not any(step.function in COSTLY for step in self.nest.steps)
         self.group = (4 if reduced else 2) if is_short else 1
         outer = [axis for axis in range(len(self.sizes)) if axis != self.axis and axis not in reduced]
-        split = next((a for a in outer if estimate(self.nest.sizes[a]) >= 8), None) if shared else None
-        if shared and split is None and self.axis in reduced:
-            split = outer[0]
-        with self.loops(outer, {}, split) as position:
+        with self.loops(outer, {}, shared) as position:
             if self.axis in reduced:
                 self.across_lanes(position)
             else:
-                self.sweep(
-                    self.axis,
-                    self.lanes,
-                    self.group,
-                    lambda pieces: self.along_lanes(position, pieces),
-                    shared and split is None,
-                )
+                body = functools.partial(self.along_lanes, position)
+                self.sweep(self.axis, self.lanes, self.group, body, shared == self.axis)
 
     def identities(self) -> list[Value]:
         dtypes = [self.nest.arrays[output.array].dtype for output in self.reductions]

@@ -176,6 +176,15 @@ class NestWriter(Writer):
             return position, 0
         return {**position, piece.axis: piece.start}, self.strides[array][piece.axis]
 
+    def lane_position(self, piece: Piece, lane: int) -> dict[int, Index]:
+        """Where one lane of a piece is. Lanes past the end repeat the last."""
+        if piece.axis is None:
+            return {}
+        if isinstance(piece.count, Value):
+            last = index(self.add(piece.count, -1))
+            return {piece.axis: self.add(piece.start, self.intrinsic("smin", last, lane))}
+        return {piece.axis: self.add(piece.start, min(lane, (piece.count or piece.lanes) - 1))}
+
     def _spread(self, stride: Index, lanes: int) -> Value:
         return self.binary("mul", self.splat(index(stride), lanes), vector("i64", range(lanes)))
 

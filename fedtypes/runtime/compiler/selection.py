@@ -1,0 +1,55 @@
+"""Chooses the kernel for a `Loop`."""
+
+import attrs
+
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.dims import Dim
+from fedtypes.runtime.compiler.nests import Description, describe
+from fedtypes.runtime.compiler.statements import Loop
+from fedtypes.runtime.compiler.views import View
+from fedtypes.runtime.kernels import tiling
+from fedtypes.runtime.kernels.loader import Kernel
+from fedtypes.runtime.kernels.loops import LoopKernel, shared_axis
+from fedtypes.runtime.kernels.products import ProductKernel
+from fedtypes.runtime.kernels.transposition import TransposeKernel, transposed_axes
+from fedtypes.runtime.machine.program import Options
+
+# The least work that repays waking a team, in elements and in multiplications.
+_SHARED_LOOP, _SHARED_PRODUCT = 1 << 14, 1 << 17
+
+
+@attrs.frozen
+class Selection:
+    """A mesh splits the kernel when `surplus` is positive."""
+
+    kernel: Kernel
+    operands: tuple[View | Dim, ...]
+    surplus: Dim
+
+
+def _shareable_axes(loop: Loop, described: Description) -> range:
+    """The leading axes along which two parts never add to the same element."""
+    for store in (store for store in loop.stores if store.adds and not store.target.is_contiguous):
+        (size, stride), *inner = store.target.modes
+        reach = sum((count - 1) * step for count, step in inner)
+        is_first_axis = described.sizes[0] == size
+        return range(is_first_axis and dims.never_negative(stride - reach - 1))
+    return range(len(described.sizes) - described.summed)
+
+
+def select_kernel(loop: Loop, options: Options) -> Selection:
+    described, target = describe(loop), options.target
+    assert described is not None
+    surplus = loop.count * loop.factors.depth - _SHARED_PRODUCT if loop.factors else loop.count - _SHARED_LOOP
+    is_large = options.shared and not dims.never_negative(-surplus)
+    nest, shareable = described.nest, _shareable_axes(loop, described) if is_large else range(0)
+    kernel: Kernel
+    if loop.factors:
+        tiles = tiling.tile(nest, described.summed, loop.factors.dot, target, shareable)
+        kernel, is_shared = ProductKernel(nest, tiles, target), tiles.shared is not None
+    elif axes := transposed_axes(nest):
+        kernel, is_shared = TransposeKernel(nest, axes, target, is_large), is_large
+    else:
+        axis = shared_axis(nest, target.lanes, shareable)
+        kernel, is_shared = LoopKernel(nest, target, axis), axis is not None
+    return Selection(kernel, described.operands, surplus if is_shared else 0)
