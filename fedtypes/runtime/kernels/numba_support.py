@@ -18,16 +18,26 @@ _WORDS, _I64 = types.CPointer(types.int64), ir.IntType(64)
 SIGNATURE = types.int64(_WORDS, _WORDS, types.int64, types.int64)
 
 
+# Numba's own C wrapper would report exceptions through Numba's runtime. Kernels raise none.
+_WRAPPER = """
+define i64 @{entry}(ptr %registers, ptr %operands, i64 %part, i64 %parts) nounwind {{
+  %result = alloca i64
+  %error = alloca ptr
+  call i32 @"{name}"(ptr %result, ptr %error, ptr %registers, ptr %operands, i64 %part, i64 %parts)
+  %value = load i64, ptr %result
+  ret i64 %value
+}}
+"""
+
+
 def llvm_source(function: Callable[..., int]) -> str:
     """The kernel's code. It calls nothing of Numba's, so it loads without Numba."""
     compiled = numba.cfunc(SIGNATURE, error_model="numpy")(function)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     for value in (*module.functions, *module.global_variables):
-        if value.name == compiled.native_name:
-            value.name = ENTRY
-        elif not value.is_declaration:
+        if not value.is_declaration:
             value.linkage = "internal"
-    return str(module)
+    return str(module) + _WRAPPER.format(entry=ENTRY, name=compiled.native_name.removeprefix("cfunc."))
 
 
 def helper(function: F) -> F:
