@@ -43,7 +43,7 @@ class Computation:
         self._keywords = tuple(keywords)  # The Python parameter, if the whole argument binds to one.
         self._span = span
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_frames:
             parameter = self.type_signature.parameter
             argument = pack_argument(self.__name__, parameter, self._keywords, args, kwargs)
@@ -167,7 +167,7 @@ class Polymorphic:
         message = f"`{self.__name__}` is polymorphic, so it has no one signature"
         raise FieldError(message, Code.SIGNATURE, hint="give its decorator a type for each parameter")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_frames:
             if kwargs:
                 names = self._parameters.up_to(len(args), kwargs)

@@ -36,7 +36,7 @@ class HigherOrder:
         ]
         self.type_signature = FunctionType(parameter, self._applied(stand_ins, returns).type_signature.result)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_frames:
             keywords = () if self._unpack else self._parameters.names[:1]
             argument = pack_argument(self.__name__, self._parameter, keywords, args, kwargs)

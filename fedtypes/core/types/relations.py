@@ -17,9 +17,11 @@ from fedtypes.core.types.classes import (
     StructType,
     TensorType,
     Type,
+    contains,
 )
 
 _DIFFERENCES_SHOWN = 10
+_UNZIPPED = "a struct of placed values"
 
 
 @attrs.frozen
@@ -78,14 +80,19 @@ def _names_fit(expected: StructType, found: StructType) -> bool:
 
 
 def _placement(type_: Type) -> object:
+    if isinstance(type_, StructType) and contains(type_, FederatedType):
+        return _UNZIPPED
     return type_.placement if isinstance(type_, FederatedType) else None
 
 
+_ZIP_HINT = "this is a struct of placed values: make it one with `federated_zip`"
 _PLACEMENT_HINTS: dict[tuple[object, object], str] = {
     (CLIENTS, SERVER): "this value is at SERVER: send it with `federated_broadcast`",
     (SERVER, CLIENTS): "this value is at CLIENTS: aggregate it, with `federated_mean` for example",
     (SERVER, None): "this value has no placement: give it one with `federated_value(x, ft.SERVER)`",
     (CLIENTS, None): "this value has no placement: give it one with `federated_value(x, ft.CLIENTS)`",
+    (SERVER, _UNZIPPED): _ZIP_HINT,
+    (CLIENTS, _UNZIPPED): _ZIP_HINT,
     (None, SERVER): "this value is placed: apply the function with `federated_map`",
     (None, CLIENTS): "this value is placed: apply the function with `federated_map`",
 }
@@ -101,7 +108,7 @@ def field_hint(expected: Sequence[Name], found: Sequence[Name]) -> str | None:
     if list(found) in (list(expected), [None] * len(expected)):
         return None
     if not missing and not extra:
-        return "the fields are in another order: only dicts bind by name"
+        return "the fields are in another order: only dicts bind by name, as arguments or under `returns=`"
     faults = {"lacks": missing, "should not have": extra}
     return "it " + " and ".join(f"{verb} {names}" for verb, names in faults.items() if names)
 

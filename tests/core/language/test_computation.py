@@ -358,3 +358,8 @@ def test_an_index_outside_an_array_in_a_numba_function_is_our_error_and_pythons(
         pick([1.0], 9)
     assert isinstance(raised.value, ft.FedtypesError)
     assert "x[i]" in str(raised.value)
+
+
+@pytest.mark.parametrize("types", [(), ("int32",)])
+def test_a_parameter_may_be_named_self(types):
+    assert ft.numpy_computation(lambda self: self, *types)(self=3) == 3

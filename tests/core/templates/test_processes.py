@@ -152,3 +152,10 @@ def test_a_concatenation_runs_its_parts_side_by_side():
 def test_what_cannot_be_chained_is_refused_by_name(processes, message):
     with pytest.raises(TypeError, match=message):
         ft.chain_measured_processes(processes)
+
+
+def test_a_state_that_is_not_zipped_gets_that_hint():
+    first = ft.federated_computation(lambda: ft.federated_value({"a": 0, "b": 1.0}, ft.SERVER))
+    step = ft.federated_computation(lambda s: {"a": s.a, "b": s.b}, first.type_signature.result)
+    with pytest.raises(ft.FedtypesError, match=r"hint: .*`federated_zip`"):
+        ft.IterativeProcess(first, step)
