@@ -71,7 +71,9 @@ def test_transposed_copies(width, dtype):
     check(lambda x: (x.T, x[:, 1, 5:10].T), x, unknown=[0], width=width)
 
 
-@pytest.mark.parametrize(("channels", "filters", "strides"), [(3, 20, 1), (16, 24, 1), (6, 40, (1, 2))])
+@pytest.mark.parametrize(
+    ("channels", "filters", "strides"), [(1, 6, 1), (3, 20, 1), (16, 24, 1), (6, 40, (1, 2))]
+)
 def test_a_convolutions_gradients_over_a_large_batch(channels, filters, strides):
     def gradients(x, w):
         return ft.grad(lambda x, w: np.sum(np.abs(ops.conv2d(x, w, strides, "same"))), (0, 1))(x, w)
@@ -109,3 +111,8 @@ def test_a_long_chain_of_ops():
         return x
 
     check(chain, integers(37))
+
+
+def test_a_reshape_to_nothing_still_checks_its_size():
+    with pytest.raises(ft.FedtypesError, match="cannot reshape"):
+        ft.numpy_computation(lambda x: x.reshape(0), "float32[?]")([1, 2, 3])

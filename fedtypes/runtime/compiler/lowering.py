@@ -62,7 +62,9 @@ def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Value]:
         return _CONTROL[name](e, node, outer, **node.params)
     if name == "opaque":
         return user_code.call(e, node, inputs)
-    if any(0 in var.type.shape for var in node.outputs) and not node.has_effect and not node.op.multiple:
+    if any(0 in var.type.shape for var in node.outputs) and not (
+        node.has_effect or node.op.multiple or name == "reshape"
+    ):
         return [allocate(var.type.dtype, var.type.shape) for var in node.outputs]
     if any(0 in var.type.shape for var in (*node.inputs, *node.outputs)):
         return e.run_in_python(node, inputs, "it works on an empty array")

@@ -113,6 +113,8 @@ class _ProductWriter(NestWriter):
 
     def outer_products(self, rows: list[Position], pieces: list[Piece]) -> None:
         """Each step of the sum multiplies a vector of B's columns by one element of each of A's rows."""
+        if (axis := self.tiling.stacked) is not None:
+            rows = [{**row, axis: i} for i in range(estimate(self.nest.sizes[axis])) for row in rows]
         totals = [[self.zeros(piece.lanes) for piece in pieces] for _ in rows]
         with self.loops(self.summed, {}) as depth:
             self.prefetch_next_rows(rows, depth, 1)

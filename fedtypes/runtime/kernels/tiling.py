@@ -19,6 +19,7 @@ class Tiling:
 
     Attributes:
         row, column: The axes along which only A, and only B, moves. The other axes are `outer` or `summed`.
+        stacked: A short axis that is unrolled into tiles that would otherwise be too low to be fast.
         dot: Vectors run along the sum, for factors that are both contiguous there.
         rows_outside: The order of the loops. The factor that is read again for each tile is the smaller.
         shared: The axis that a mesh splits.
@@ -26,6 +27,7 @@ class Tiling:
 
     row: int | None
     column: int | None
+    stacked: int | None
     outer: tuple[int, ...]
     summed: tuple[int, ...]
     dot: bool
@@ -66,7 +68,12 @@ def tile(nest: Nest, summed: int, dot: bool, target: Target, shareable: Sequence
         tallest, width = _best_shape(rows, vectors, target.registers, parts)
     rows_outside = estimate(rows) > estimate(columns)
     depth = tuple(range(len(kept), len(nest.sizes)))
-    return Tiling(row, column, outer, depth, dot, tallest, width, lanes, rows_outside, shared)
+    stacked = None
+    if not dot and summed > 1 and isinstance(rows, int) and rows * width < _ENOUGH:
+        room = range((target.registers - 2 - width) // (rows * width) + 1)
+        stacked = next((a for a in candidates if a not in (row, shared) and nest.sizes[a] in room), None)
+    outer = tuple(axis for axis in outer if axis != stacked)
+    return Tiling(row, column, stacked, outer, depth, dot, tallest, width, lanes, rows_outside, shared)
 
 
 def _merit_as_rows(nest: Nest, axis: int, column: int | None) -> tuple[int, bool]:

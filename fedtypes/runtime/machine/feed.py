@@ -7,9 +7,10 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedtypes.core.data.conversion import is_ready
 from fedtypes.core.federated.primitives import PerClient
 from fedtypes.core.graph.nodes import Shaped
-from fedtypes.core.language.arguments import CohortLeaf, is_ready
+from fedtypes.core.language.arguments import CohortLeaf
 from fedtypes.core.types import SequenceType
 from fedtypes.runtime.machine.memory import address_of, as_native
 from fedtypes.runtime.machine.records import Record, open_stream
