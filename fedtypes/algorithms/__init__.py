@@ -1,36 +1,26 @@
 """Federated algorithms and the parts that they are made of, all written in the public language."""
 
 from fedtypes.algorithms import aggregators, simple_fedavg, topologies
-from fedtypes.algorithms.adaptive_fed_avg import build_adaptive_fed_avg
-from fedtypes.algorithms.assembly import build_algorithm
 from fedtypes.algorithms.asynchronous.discounts import ConstantDiscount, HingeDiscount, PolynomialDiscount
 from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
 from fedtypes.algorithms.asynchronous.servers import build_fed_async, build_fed_buff, build_semi_sync
-from fedtypes.algorithms.client_work import ClientWeighting, build_client_work
-from fedtypes.algorithms.composition import LearningAlgorithmState, compose_learning_process
-from fedtypes.algorithms.decentralized import DecentralizedProcess, build_decentralized_sgd
-from fedtypes.algorithms.evaluation import build_centralized_evaluation, build_fed_eval
-from fedtypes.algorithms.fed_avg import (
+from fedtypes.algorithms.baselines.adaptive_fed_avg import build_adaptive_fed_avg
+from fedtypes.algorithms.baselines.fed_avg import (
     build_model_delta_client_work,
     build_unweighted_fed_avg,
     build_weighted_fed_avg,
 )
-from fedtypes.algorithms.fed_pa import build_fed_pa
-from fedtypes.algorithms.fed_prox import build_weighted_fed_prox
-from fedtypes.algorithms.fed_sgd import build_fed_sgd
-from fedtypes.algorithms.finalizers import build_apply_optimizer_finalizer
-from fedtypes.algorithms.kmeans import build_fed_kmeans
-from fedtypes.algorithms.mechanism import PrivacyMechanism
-from fedtypes.algorithms.mime_lite import build_weighted_mime_lite
-from fedtypes.algorithms.parts import (
-    ClientResult,
-    ClientWorkProcess,
-    DistributionProcess,
-    FinalizerProcess,
-    build_broadcast_process,
-)
-from fedtypes.algorithms.plateau import ReduceLROnPlateau, create_reduce_lr_on_plateau
-from fedtypes.algorithms.privacy import (
+from fedtypes.algorithms.baselines.fed_pa import build_fed_pa
+from fedtypes.algorithms.baselines.fed_prox import build_weighted_fed_prox
+from fedtypes.algorithms.baselines.fed_sgd import build_fed_sgd
+from fedtypes.algorithms.baselines.kmeans import build_fed_kmeans
+from fedtypes.algorithms.baselines.mime_lite import build_weighted_mime_lite
+from fedtypes.algorithms.baselines.plateau import ReduceLROnPlateau, create_reduce_lr_on_plateau
+from fedtypes.algorithms.baselines.scaffold import build_scaffold
+from fedtypes.algorithms.baselines.schedules import build_weighted_fed_avg_with_optimizer_schedule
+from fedtypes.algorithms.decentralized import DecentralizedProcess, build_decentralized_sgd
+from fedtypes.algorithms.evaluation import build_centralized_evaluation, build_fed_eval
+from fedtypes.algorithms.privacy.accounting import (
     DisjointSampling,
     FixedSizeSampling,
     PoissonSampling,
@@ -38,10 +28,23 @@ from fedtypes.algorithms.privacy import (
     calibrate_noise,
     privacy_spent,
 )
-from fedtypes.algorithms.process import LearningProcess, LearningProcessOutput, StatefulLearningProcessOutput
-from fedtypes.algorithms.rules import ClientRule, ClientTask, LocalResult
-from fedtypes.algorithms.scaffold import build_scaffold
-from fedtypes.algorithms.schedules import build_weighted_fed_avg_with_optimizer_schedule
+from fedtypes.algorithms.rounds.assembly import build_algorithm
+from fedtypes.algorithms.rounds.client_work import ClientWeighting, build_client_work
+from fedtypes.algorithms.rounds.finalizers import build_apply_optimizer_finalizer
+from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.algorithms.templates.composition import LearningAlgorithmState, compose_learning_process
+from fedtypes.algorithms.templates.parts import (
+    ClientResult,
+    ClientWorkProcess,
+    DistributionProcess,
+    FinalizerProcess,
+    build_broadcast_process,
+)
+from fedtypes.algorithms.templates.process import (
+    LearningProcess,
+    LearningProcessOutput,
+    StatefulLearningProcessOutput,
+)
 
 __all__ = [
     "AsynchronousProcess",
@@ -63,7 +66,6 @@ __all__ = [
     "LocalResult",
     "PoissonSampling",
     "PolynomialDiscount",
-    "PrivacyMechanism",
     "PrivacyReport",
     "ReduceLROnPlateau",
     "StatefulLearningProcessOutput",

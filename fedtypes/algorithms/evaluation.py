@@ -7,11 +7,15 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.client_work import ClientWeighting
-from fedtypes.algorithms.local_weights import LocalWeights
 from fedtypes.algorithms.placement import at_server, initializer, named_fields
-from fedtypes.algorithms.process import LearningProcess, LearningProcessOutput, StatefulLearningProcessOutput
-from fedtypes.algorithms.rules import evaluate_dataset
+from fedtypes.algorithms.rounds.client_work import ClientWeighting
+from fedtypes.algorithms.rounds.local_weights import LocalWeights
+from fedtypes.algorithms.rounds.rules import evaluate_dataset
+from fedtypes.algorithms.templates.process import (
+    LearningProcess,
+    LearningProcessOutput,
+    StatefulLearningProcessOutput,
+)
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedtypes.core.checks import integer_in, look_up, number_in  # noqa: F401
+from fedtypes.core.checks import integer_in, number_in
 
 
 def to_python(value: Any) -> Any:

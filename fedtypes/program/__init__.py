@@ -1,18 +1,18 @@
 """Programs over computations: contexts, references, data sources, release managers and checkpoints."""
 
-from fedtypes.program.contexts import (
+from fedtypes.program.execution.contexts import (
     AsyncExecutionContext,
     FederatedContext,
     NativeFederatedContext,
     check_in_federated_context,
     contains_only_server_placed_data,
 )
-from fedtypes.program.references import (
+from fedtypes.program.execution.references import (
     AwaitableValueReference,
     MaterializableValueReference,
     materialize_value,
 )
-from fedtypes.program.release import (
+from fedtypes.program.release.managers import (
     FilteringReleaseManager,
     GroupingReleaseManager,
     LoggingReleaseManager,
@@ -20,20 +20,20 @@ from fedtypes.program.release import (
     PeriodicReleaseManager,
     ReleaseManager,
 )
+from fedtypes.program.release.tables import CSVFileReleaseManager, CSVSaveMode
+from fedtypes.program.release.tensorboard import TensorBoardReleaseManager
 from fedtypes.program.sources import (
     ClientIdDataSource,
     DatasetDataSource,
     FederatedDataSource,
     FederatedDataSourceIterator,
 )
-from fedtypes.program.state import (
+from fedtypes.program.state.managers import (
     FileProgramStateManager,
     ProgramStateExistsError,
     ProgramStateManager,
     ProgramStateNotFoundError,
 )
-from fedtypes.program.tables import CSVFileReleaseManager, CSVSaveMode
-from fedtypes.program.tensorboard import TensorBoardReleaseManager
 
 __all__ = [
     "AsyncExecutionContext",

@@ -16,9 +16,8 @@ from fedtypes.program import (
     FileProgramStateManager,
     ProgramStateExistsError,
     ProgramStateNotFoundError,
-    checkpoints,
-    tensor_files,
 )
+from fedtypes.program.state import checkpoints, tensor_files
 
 run = asyncio.run
 

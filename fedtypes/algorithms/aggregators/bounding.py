@@ -17,8 +17,8 @@ from fedtypes.algorithms.aggregators.factory import (
     to_value_type,
 )
 from fedtypes.algorithms.aggregators.quantile import to_bound_process
-from fedtypes.algorithms.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.algorithms.placement import measured
+from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.core.checks import check_number
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 

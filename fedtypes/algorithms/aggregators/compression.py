@@ -16,8 +16,8 @@ from fedtypes.algorithms.aggregators.factory import (
     to_value_type,
 )
 from fedtypes.algorithms.aggregators.means import SumFactory
-from fedtypes.algorithms.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.algorithms.placement import first_key, measured, next_key
+from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.core.checks import integer_in, number_in
 
 _SIDE = 32  # A rotation mixes blocks of 32 × 32 entries.

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import fedtypes as ft
-from fedtypes.algorithms.mechanism import PrivacyMechanism
 from fedtypes.algorithms.placement import initializer
+from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism
 from fedtypes.core.errors import Code, FedtypesTypeError
 
 

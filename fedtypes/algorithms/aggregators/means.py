@@ -15,8 +15,8 @@ from fedtypes.algorithms.aggregators.factory import (
     to_value_type,
     to_weight_type,
 )
-from fedtypes.algorithms.mechanism import mechanism_of
 from fedtypes.algorithms.placement import measured
+from fedtypes.algorithms.privacy.mechanism import mechanism_of
 from fedtypes.core.errors import Code, FedtypesTypeError
 
 

@@ -9,8 +9,8 @@ import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators.factory import Aggregator, UnweightedAggregationFactory, to_value_type
 from fedtypes.algorithms.aggregators.quantile import PrivateQuantileEstimationProcess, to_bound_process
-from fedtypes.algorithms.mechanism import PrivacyMechanism
 from fedtypes.algorithms.placement import first_key, measured
+from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism
 from fedtypes.core.checks import check_integer, check_number, integer_in, number_in
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 

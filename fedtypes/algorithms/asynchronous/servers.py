@@ -8,14 +8,14 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.assembly import server_optimizer_or_default
 from fedtypes.algorithms.asynchronous.discounts import Discount, discount_computation
 from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
-from fedtypes.algorithms.client_work import ClientWeighting, Weighting
-from fedtypes.algorithms.composition import accept_step, move_non_trainable, weight_accessors
-from fedtypes.algorithms.finalizers import apply_optimizer
 from fedtypes.algorithms.learner import Learner, Upload, adopt, shared_part
-from fedtypes.algorithms.rules import ClientRule
+from fedtypes.algorithms.rounds.assembly import server_optimizer_or_default
+from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting
+from fedtypes.algorithms.rounds.finalizers import apply_optimizer
+from fedtypes.algorithms.rounds.rules import ClientRule
+from fedtypes.algorithms.templates.composition import accept_step, move_non_trainable, weight_accessors
 from fedtypes.core.checks import check_integer, check_number
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer

@@ -10,8 +10,8 @@ import attrs
 from fedtypes.cli.run.catalogue import PRIVATE_AGGREGATORS, kinds_for
 from fedtypes.cli.run.parts import blaming, keywords_of, maker, nested_parts, resolve_arguments
 from fedtypes.cli.run.toml import Table, config_error, inline
+from fedtypes.core.checks import check_integer, check_number
 from fedtypes.simulation import EarlyStopping
-from fedtypes.simulation.data.checks import check_count, check_positive
 from fedtypes.simulation.training.results import join
 
 VERSION = 1
@@ -27,7 +27,7 @@ ALGORITHM_KEYWORDS = {
 def _count(default: int | None, least: int = 1) -> Any:
     def check(_: object, field: Any, value: Any) -> None:
         if value is not None:
-            check_count(field.name, value, least)
+            check_integer(field.name, value, least)
 
     return attrs.field(default=default, validator=check)
 
@@ -55,7 +55,7 @@ class HeldOut:
         if sum(way is not None for way in (self.fraction, self.clients, self.path)) > 1:
             raise config_error("give only one of `fraction`, `clients` and `path`")
         if self.fraction is not None:
-            check_positive("fraction", self.fraction, 1)
+            check_number("fraction", self.fraction, "(0, 1)")
 
 
 @attrs.frozen(kw_only=True)

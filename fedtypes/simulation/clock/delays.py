@@ -17,7 +17,7 @@ import numpy as np
 from fedtypes.core.checks import check_instance, check_number, number_in
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.files import read_bytes
 
 _SECONDS = "[0, inf)"

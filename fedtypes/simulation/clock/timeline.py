@@ -11,10 +11,10 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.program.checkpoints import LazySequence
+from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.simulation.clock.delays import Visit, seconds_of
 from fedtypes.simulation.clock.settings import VirtualClock
-from fedtypes.simulation.data.checks import generator
+from fedtypes.simulation.data.common import generator
 from fedtypes.simulation.training.selection import ClientSelection
 
 VIRTUAL_TIME = "virtual_time_in_seconds"

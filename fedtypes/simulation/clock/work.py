@@ -12,7 +12,7 @@ import fedtypes as ft
 from fedtypes.algorithms import AsynchronousProcess
 from fedtypes.algorithms.placement import first_key
 from fedtypes.core.language.executor import current_executor
-from fedtypes.program.checkpoints import LazySequence
+from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.runtime.machine.threads import count_cores
 from fedtypes.simulation.clock.timeline import Flight, Ticket
 from fedtypes.simulation.training.census import sizes_of

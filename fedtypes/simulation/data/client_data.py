@@ -15,7 +15,7 @@ from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.types.leaves import unflatten
 from fedtypes.core.types.relations import check_assignable
-from fedtypes.simulation.data.checks import data_error, generator
+from fedtypes.simulation.data.common import data_error, generator
 from fedtypes.simulation.data.ids import as_id, as_ids, distinct_ids, group_by_id, number_values
 from fedtypes.simulation.data.readers.files import PathLike
 from fedtypes.simulation.data.readers.leaf import read_leaf

@@ -8,7 +8,7 @@ from pathlib import Path
 import platformdirs
 
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.files import read_bytes
 
 _TIMEOUT_SECONDS = 60

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedtypes.core.errors import FedtypesTypeError
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 
 
 def as_id(value: Any) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedtypes.core.checks import check_number
-from fedtypes.simulation.data.checks import data_error, generator
+from fedtypes.simulation.data.common import data_error, generator
 from fedtypes.simulation.data.downloads import cached_download
 from fedtypes.simulation.data.readers.files import PathLike, read_bytes, reading
 from fedtypes.simulation.data.readers.idx import read_idx

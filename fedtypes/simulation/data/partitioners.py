@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedtypes.core.checks import check_integer, check_number
-from fedtypes.simulation.data.checks import data_error, generator
+from fedtypes.simulation.data.common import data_error, generator
 
 Partition = list[np.ndarray]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedtypes.core.checks import check_integer, integer_in, number_in
 from fedtypes.core.errors import FedtypesValueError
-from fedtypes.simulation.data.checks import generator
+from fedtypes.simulation.data.common import generator
 
 
 def _within_population(sampler: Any, _: object, size: int) -> None:

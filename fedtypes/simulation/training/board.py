@@ -5,7 +5,7 @@ from os import PathLike
 from typing import Any
 
 from fedtypes.program import TensorBoardReleaseManager
-from fedtypes.program.charts import Histogram, Point
+from fedtypes.program.release.charts import Histogram, Point
 from fedtypes.simulation.clock.timeline import VIRTUAL_TIME
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.training.census import count_labels, sizes_of

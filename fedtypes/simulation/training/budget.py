@@ -5,9 +5,9 @@ from typing import Any
 import attrs
 
 from fedtypes import algorithms
+from fedtypes.core.checks import check_number
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.simulation.clock.settings import VirtualClock, loses_clients
-from fedtypes.simulation.data.checks import check_positive
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
 
 
@@ -62,7 +62,7 @@ class Budget:
             )
         restart_every = getattr(getattr(process, "mechanism", None), "restart_every", None)
         if target_epsilon is not None:
-            check_positive("target_epsilon", target_epsilon)
+            check_number("target_epsilon", target_epsilon, "(0, inf)")
         sampling = sampling_of(sampler, rounds, restart_every)
         budget = Budget(process, sampling, delta, target_epsilon, evaluation_name)
         budget.totals(0)

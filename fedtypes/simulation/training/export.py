@@ -3,10 +3,10 @@
 from os import PathLike
 from typing import Any
 
+from fedtypes.core.checks import check_path
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
-from fedtypes.program.checks import check_path
-from fedtypes.program.tensor_files import read_tensors, write_tensors
+from fedtypes.program.state.tensor_files import read_tensors, write_tensors
 
 
 def save_weights(path: str | PathLike[str], model: Model, weights: ModelWeights) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.files import accessing
-from fedtypes.program.tables import read_rows
+from fedtypes.program.release.tables import read_rows
 
 RECORD, METRICS, CLIENTS = "run.json", "metrics.csv", "clients.csv"
 RECORD_VERSION = 1

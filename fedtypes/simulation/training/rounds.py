@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.program import GroupingReleaseManager, ProgramStateManager, ReleaseManager
-from fedtypes.program.release import named_leaves
-from fedtypes.simulation.data.checks import check_count
+from fedtypes.program.release.managers import named_leaves
 from fedtypes.simulation.training.memory import MemoryMeter
 from fedtypes.simulation.training.progress import progress_display
 from fedtypes.simulation.training.stopping import EarlyStopping, Streak
@@ -49,9 +49,9 @@ class Plan:
     progress: bool = False
 
     def __attrs_post_init__(self) -> None:
-        check_count("total_rounds", self.total_rounds, 0)
-        check_count("rounds_per_evaluation", self.rounds_per_evaluation)
-        check_count("rounds_per_saving_program_state", self.rounds_per_checkpoint)
+        check_integer("total_rounds", self.total_rounds, 0)
+        check_integer("rounds_per_evaluation", self.rounds_per_evaluation, 1)
+        check_integer("rounds_per_saving_program_state", self.rounds_per_checkpoint, 1)
         for given, kind in ((self.state_manager, ProgramStateManager), (self.early_stopping, EarlyStopping)):
             if given is not None and not isinstance(given, kind):
                 raise FedtypesTypeError(f"expected a {kind.__name__}, found {describe(given)}")

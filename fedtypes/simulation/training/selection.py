@@ -8,11 +8,12 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
+from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import describe
 from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.simulation.data.checks import check_count, generator
 from fedtypes.simulation.data.client_data import ClientData
+from fedtypes.simulation.data.common import generator
 from fedtypes.simulation.data.samplers import UniformSampler
 
 
@@ -50,9 +51,9 @@ class ClientSelection:
         if getattr(sampler, "population", population) != population:
             raise FedtypesValueError(f"{sampler} does not fit the data, which has {population} clients")
         self.client_data, self.sampler = client_data, sampler or UniformSampler(population, population)
-        self._batch_size = None if batch_size is None else check_count("batch_size", batch_size)
-        self._epochs, self._shuffle = check_count("epochs", epochs), shuffle
-        self._seed = check_count("seed", seed, 0)
+        self._batch_size = None if batch_size is None else check_integer("batch_size", batch_size, 1)
+        self._epochs, self._shuffle = check_integer("epochs", epochs, 1), shuffle
+        self._seed = check_integer("seed", seed, 0)
 
     @property
     def element_type(self) -> Any:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from fedtypes.core.checks import look_up
 from fedtypes.core.errors import FedtypesValueError
-from fedtypes.learning.validation import count, look_up, non_negative
+from fedtypes.learning.validation import count, non_negative
 
 
 class Streak(NamedTuple):

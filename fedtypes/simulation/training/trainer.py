@@ -9,8 +9,8 @@ from fedtypes.core.containers import describe, fields_of
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.templates import IterativeProcess
 from fedtypes.core.types import StructType, TensorType
-from fedtypes.program.checkpoints import LazySequence
-from fedtypes.program.release import named_leaves
+from fedtypes.program.release.managers import named_leaves
+from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.training.budget import Budget
 from fedtypes.simulation.training.census import count_examples

@@ -148,7 +148,7 @@ def test_a_run_killed_20_times_ends_with_the_same_bits(compiled_shell, settings)
     pytest.importorskip("dp_accounting")
     context, chance = multiprocessing.get_context("forkserver"), random.Random(0)
     context.set_forkserver_preload(
-        ["dp_accounting", "fedtypes.cli.run", "fedtypes.program.events", "fedtypes.runtime"]
+        ["dp_accounting", "fedtypes.cli.run", "fedtypes.program.release.events", "fedtypes.runtime"]
     )
     settings = [*settings, "server_optimizer={kind='adam', learning_rate=0.01}"]
     table, kills, asked = Path("run/metrics.csv"), 0, 0

@@ -83,7 +83,14 @@ def test_idx_files_have_any_dtype(tmp_path, dtype, code):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"<html>", idx(PIXELS)[:-1], idx(PIXELS)[:6], idx(PIXELS) + b"0", gzip.compress(idx(PIXELS), mtime=0)[:-9]],
+    [
+        b"",
+        b"<html>",
+        idx(PIXELS)[:-1],
+        idx(PIXELS)[:6],
+        idx(PIXELS) + b"0",
+        gzip.compress(idx(PIXELS), mtime=0)[:-9],
+    ],
 )
 def test_a_damaged_idx_file_is_named(tmp_path, content):
     (tmp_path / "broken").write_bytes(content)

@@ -4,7 +4,7 @@ import codecs
 import re
 
 from fedtypes.core.errors import FedtypesValueError
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.files import PathLike, read_bytes
 
 _MARKS = {

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedtypes.core.errors import FedtypesTypeError
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 
 PathLike = str | os.PathLike[str]
 _GZIP_MAGIC = b"\x1f\x8b"

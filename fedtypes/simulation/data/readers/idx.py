@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.files import PathLike, read_bytes
 
 _DTYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

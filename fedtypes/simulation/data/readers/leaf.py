@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.dtypes import narrowed
 from fedtypes.simulation.data.readers.charsets import read_utf8
 from fedtypes.simulation.data.readers.files import PathLike, reading

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedtypes.core.checks import choices
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.files import PathLike, reading
 
 

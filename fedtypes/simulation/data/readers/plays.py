@@ -6,7 +6,7 @@ import unicodedata
 import numpy as np
 
 from fedtypes.core.checks import check_integer, warn
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.charsets import read_utf8
 from fedtypes.simulation.data.readers.files import PathLike
 from fedtypes.simulation.data.readers.tokens import tokenize

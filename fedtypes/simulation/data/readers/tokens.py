@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedtypes.core.errors import FedtypesValueError
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 
 
 def tokenize(texts: Sequence[str] | np.ndarray, vocabulary: str | None, source: str) -> np.ndarray:

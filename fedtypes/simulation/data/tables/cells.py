@@ -6,7 +6,7 @@ import attrs
 
 from fedtypes.core.checks import choices
 from fedtypes.core.extras import require
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.tables.names import plain
 from fedtypes.simulation.data.tables.values import Places
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.extras import require
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.charsets import read_utf8
 from fedtypes.simulation.data.readers.files import PathLike
 from fedtypes.simulation.data.tables.cells import Arrow, Cells, as_mask, pa, pc

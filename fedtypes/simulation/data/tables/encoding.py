@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from fedtypes.core.checks import warn
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.dtypes import narrowed
 from fedtypes.simulation.data.tables.names import plain
 from fedtypes.simulation.data.tables.options import Options

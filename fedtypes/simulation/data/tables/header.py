@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 import attrs
 
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.tables.names import plain
 
 _DELIMITERS = ",;\t|"

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtypes.core.checks import warn
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.ids import group_by_id
 from fedtypes.simulation.data.tables import numerals
 from fedtypes.simulation.data.tables.cells import Arrow, Cells, as_mask, pa, pc

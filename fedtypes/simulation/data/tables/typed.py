@@ -7,7 +7,7 @@ import numpy as np
 
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.extras import require
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.files import PathLike, reading
 from fedtypes.simulation.data.tables.cells import Cells, pa
 from fedtypes.simulation.data.tables.values import Places

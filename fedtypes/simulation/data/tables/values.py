@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from fedtypes.core.errors import FedtypesValueError
-from fedtypes.simulation.data.checks import data_error
+from fedtypes.simulation.data.common import data_error
 
 
 @attrs.frozen(eq=False)

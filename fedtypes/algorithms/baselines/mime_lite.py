@@ -1,0 +1,49 @@
+"""MimeLite (Karimireddy et al. 2020): clients share an optimizer state that only the server advances."""
+
+from typing import Any
+
+import attrs
+
+from fedtypes.algorithms import trees
+from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
+from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.algorithms.templates.process import LearningProcess
+from fedtypes.learning import Model, weights_type_from_model
+from fedtypes.learning.optimizers import Optimizer, check_optimizer
+
+
+@attrs.frozen
+class _MimeLiteRule(ClientRule):
+    base_optimizer: Optimizer
+
+    supports_local_weights = False
+
+    def initial_server_state(self, model: Model) -> Any:
+        return self.base_optimizer.initialize(weights_type_from_model(model).trainable)
+
+    def run(self, task: ClientTask) -> LocalResult:
+        def step(_: Any, trainable: Any, gradients: Any) -> tuple[Any, Any]:
+            return (), self.base_optimizer.next(task.message, trainable, gradients)[1]
+
+        at_start = task.full_gradient()
+        rows = at_start.metrics["num_examples"]
+        return task.train(step, ())[0]._replace(report=(trees.scale(at_start.update, rows), rows))
+
+    def conclude(
+        self, model: Model, server_state: Any, report: Any, weights: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        state, _ = self.base_optimizer.next(server_state, weights.trainable, trees.divide_no_nan(*report))
+        return state, {}
+
+
+@takes_options
+def build_weighted_mime_lite(
+    model: Model, base_optimizer: Optimizer, server_optimizer: Optimizer | None = None, **options: Any
+) -> LearningProcess:
+    """Every local step starts from the server's state of `base_optimizer`, and discards the new one.
+
+    After the round that state takes one step, on the gradient of the cohort's mean loss at the round's first
+    weights. `build_algorithm` describes the options.
+    """
+    check_optimizer("base_optimizer", base_optimizer)
+    return build_algorithm(model, _MimeLiteRule(base_optimizer), server_optimizer, **options)

@@ -1,0 +1,1 @@
+"""What the gradient algorithms share: from a rule for one client to a whole round."""

@@ -1,0 +1,176 @@
+"""From a client rule to a learning process, with the options that all gradient algorithms share."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec
+
+import attrs
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.algorithms import trees
+from fedtypes.algorithms.aggregators import MeanFactory
+from fedtypes.algorithms.aggregators.factory import check_factory, is_weighted
+from fedtypes.algorithms.aggregators.private import weighted_privacy_error
+from fedtypes.algorithms.privacy.mechanism import mechanism_of
+from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting, build_client_work
+from fedtypes.algorithms.rounds.finalizers import build_apply_optimizer_finalizer
+from fedtypes.algorithms.rounds.rules import ClientRule
+from fedtypes.algorithms.templates.composition import compose_learning_process
+from fedtypes.algorithms.templates.parts import (
+    ClientWorkProcess,
+    DistributionProcess,
+    FinalizerProcess,
+    build_broadcast_process,
+)
+from fedtypes.algorithms.templates.process import LearningProcess
+from fedtypes.core.checks import choices, warn
+from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.learning import Model, weights_type_from_model
+from fedtypes.learning.optimizers import Optimizer, build_sgdm, check_optimizer
+
+P = ParamSpec("P")
+MakeFinalizer = Callable[[ft.Type, ft.Type, ft.Type], FinalizerProcess]
+"""Makes a finalizer for the types of the weights, the update and the training metrics."""
+
+RESEARCH_NAMES = ("server_state", "federated_dataset")
+"""The parameters of `next` in the algorithms that first appeared in Google's federated research code."""
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """The keyword arguments that `build_algorithm` describes."""
+
+    client_weighting: Weighting = ClientWeighting.NUM_EXAMPLES
+    model_distributor: DistributionProcess | None = None
+    model_aggregator: Any = None
+    metrics_aggregator: Any = None
+    non_trainable: str | None = None
+    local_weights: Iterable[str] = ()
+    seed: int = 0
+
+
+def takes_options(builder: Callable[P, LearningProcess]) -> Callable[P, LearningProcess]:
+    """Spells out a builder's `**options` in its signature, and refuses any other keyword."""
+    signature = inspect.signature(builder)
+    own = {name: p for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
+    shared = {name: p for name, p in inspect.signature(Options).parameters.items() if name not in own}
+    known = own | shared
+
+    @functools.wraps(builder)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> LearningProcess:
+        for name in sorted(kwargs.keys() - known.keys()):
+            raise FedtypesTypeError(
+                f"`{builder.__name__}` has no argument `{name}`", Code.SIGNATURE, hint=choices(name, known)
+            )
+        return builder(*args, **kwargs)
+
+    checked.__dict__["__signature__"] = signature.replace(parameters=list(known.values()))
+    return checked
+
+
+@takes_options
+def build_algorithm(
+    model: Model, rule: ClientRule, server_optimizer: Optimizer | None = None, **options: Any
+) -> LearningProcess:
+    """The process in which clients follow `rule`, and `server_optimizer` steps on their mean update.
+
+    Args:
+        server_optimizer: By default SGD at rate 1, which takes the mean update as it is.
+        client_weighting: `"num_examples"`, `"uniform"`, or a function from a client's finalized metrics
+            to its weight.
+        model_distributor: By default a broadcast.
+        model_aggregator: A factory or an `AggregationProcess` for the updates; by default `MeanFactory()`.
+            One that takes no weights needs uniform weighting.
+        metrics_aggregator: A factory for the sums of metrics and reports; by default `SumFactory()`.
+        non_trainable: `"average"` takes their weighted mean, apart from the aggregator and the optimizer.
+            `"frozen"` never changes them. The default is to average, except under differential privacy.
+        local_weights: Names of weights or layers, or globs, that stay on the clients. `next` then takes and
+            returns `client_states`.
+        seed: Of the clients' random keys, as for dropout.
+    """
+    return assemble(model, rule, optimizer_finalizer(server_optimizer), Options(**options))
+
+
+def server_optimizer_or_default(server_optimizer: Optimizer | None) -> Optimizer:
+    """The default is SGD at rate 1, which takes the mean update as it is."""
+    optimizer = build_sgdm(1.0) if server_optimizer is None else server_optimizer
+    check_optimizer("server_optimizer", optimizer)
+    return optimizer
+
+
+def optimizer_finalizer(
+    server_optimizer: Optimizer | None, learning_rate_fn: Callable[[Any], Any] | None = None
+) -> MakeFinalizer:
+    """The usual finalizer."""
+    optimizer = server_optimizer_or_default(server_optimizer)
+    return lambda weights_type, update_type, _: build_apply_optimizer_finalizer(
+        optimizer, weights_type, update_type, learning_rate_fn=learning_rate_fn
+    )
+
+
+def assemble(
+    model: Model,
+    rule: ClientRule,
+    make_finalizer: MakeFinalizer,
+    options: Options,
+    parameter_names: tuple[str, str] = ("state", "client_data"),
+) -> LearningProcess:
+    """`build_algorithm` with any finalizer."""
+    weights_type = weights_type_from_model(model)
+    default_policy = "frozen" if mechanism_of(options.model_aggregator) else "average"
+    client_work = build_client_work(
+        model,
+        rule,
+        options.client_weighting,
+        non_trainable=default_policy if options.non_trainable is None else options.non_trainable,
+        local_weights=options.local_weights,
+        metrics_aggregator=options.metrics_aggregator,
+        seed=options.seed,
+    )
+    output: Any = client_work.next.type_signature.result
+    update_type = output.result.member.update
+    aggregator = _create_aggregator(options, update_type)
+    _warn_of_bypasses(options, client_work, aggregator)
+    return compose_learning_process(
+        ft.numpy_computation(lambda: model.initial_weights),
+        options.model_distributor or build_broadcast_process(weights_type),
+        client_work,
+        aggregator,
+        make_finalizer(weights_type, update_type, output.measurements.member),
+        parameter_names=parameter_names,
+    )
+
+
+def _create_aggregator(options: Options, update_type: ft.Type) -> Any:
+    given = MeanFactory() if options.model_aggregator is None else options.model_aggregator
+    is_process = isinstance(given, ft.AggregationProcess)
+    if not is_process:
+        check_factory("model_aggregator", given)
+    if not is_weighted(given) and options.client_weighting != ClientWeighting.UNIFORM:
+        if mechanism_of(given):
+            raise weighted_privacy_error()
+        hint = 'give a sum to `MeanFactory(value_sum_factory=...)`, or use `client_weighting="uniform"`'
+        raise FedtypesTypeError(f"the clients are weighted, and {given!r} takes no weights", hint=hint)
+    return (
+        given if is_process else given.create(update_type, *[ft.TensorType(np.float32)] * is_weighted(given))
+    )
+
+
+def _warn_of_bypasses(options: Options, client_work: ClientWorkProcess, aggregator: Any) -> None:
+    """A secure or robust aggregator guards the updates alone, so a default must not quietly go around it."""
+    intrinsics = {transfer.intrinsic for transfer in ft.analyze_traffic(aggregator.next).transfers}
+    if not any(name == "federated_collect" or name.startswith("federated_secure") for name in intrinsics):
+        return
+    output: Any = client_work.next.type_signature.result
+    if options.non_trainable is None and not trees.is_empty(output.result.member.non_trainable_update):
+        warn(
+            "the non-trainable weights bypass `model_aggregator`, and are averaged plainly: "
+            'pass `non_trainable="frozen"`, or `"average"` if that is meant'
+        )
+    if options.metrics_aggregator is None and client_work.learns_from_clients:
+        warn(
+            "what clients report beside their update bypasses `model_aggregator`, and steers later rounds: "
+            "choose its sum with `metrics_aggregator=`"
+        )

@@ -1,0 +1,198 @@
+"""Client work from a rule: keys, weighting, metrics and the handling of clients that diverge."""
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+import fedtypes as ft
+from fedtypes.algorithms import trees
+from fedtypes.algorithms.aggregators import SumFactory
+from fedtypes.algorithms.aggregators.factory import check_unweighted
+from fedtypes.algorithms.placement import first_key, initializer, measured, next_key
+from fedtypes.algorithms.rounds.local_weights import LocalWeights
+from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.algorithms.templates.parts import ClientResult, ClientWorkProcess
+from fedtypes.core.checks import check_instance, check_integer
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.learning import Model, ModelWeights, weights_type_from_model
+
+
+class ClientWeighting(enum.StrEnum):
+    """How much a client counts. One without examples never does."""
+
+    NUM_EXAMPLES = "num_examples"
+    UNIFORM = "uniform"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        raise FedtypesValueError(f'`client_weighting` must be "num_examples" or "uniform", found {value!r}')
+
+
+Weighting = ClientWeighting | str | Callable[[dict[str, Any]], Any]
+
+
+class ClientWorkState(NamedTuple):
+    """What client work keeps at the server."""
+
+    rule: Any
+    key: Any
+    metrics_aggregator: Any
+
+
+def build_client_work(
+    model: Model,
+    rule: ClientRule,
+    client_weighting: Weighting = ClientWeighting.NUM_EXAMPLES,
+    *,
+    non_trainable: str = "average",
+    local_weights: Iterable[str] = (),
+    metrics_aggregator: Any = None,
+    seed: int = 0,
+) -> ClientWorkProcess:
+    """Runs `rule` at each client. The options are those of `build_algorithm`.
+
+    A client whose result is not finite gives zeros with weight 0, keeps its old state, and counts in no
+    metric but `non_finite_clients`.
+    """
+    client = Client.of(model, rule, client_weighting, non_trainable, local_weights)
+    check_integer("seed", seed)
+    metrics_aggregator = SumFactory() if metrics_aggregator is None else metrics_aggregator
+    check_unweighted("metrics_aggregator", metrics_aggregator)
+
+    weights_type, data_type = weights_type_from_model(model), ft.SequenceType(model.input_type)
+    rule_state = ft.numpy_computation(lambda: rule.initial_server_state(model))
+    message = ft.numpy_computation(rule.message, rule_state.type_signature.result, np.int32)
+    initialize_client = client.initializer()
+    client_state_type = () if initialize_client is None else initialize_client.type_signature.result
+    work = ft.numpy_computation(
+        client.work, weights_type, data_type, np.uint64, message.type_signature.result, client_state_type
+    )
+    sums_type = work.type_signature.result[1]
+    summer = metrics_aggregator.create(sums_type)
+
+    def client_work(
+        state: Any,
+        weights: Any,
+        client_data: Any,
+        round_num: Any,
+        server_weights: Any,
+        client_states: Any = None,
+    ) -> Any:
+        key, now = next_key(state.key)
+        sent = ft.federated_broadcast(ft.federated_map(message, (state.rule, round_num)))
+        kept = ft.federated_value((), ft.CLIENTS) if client_states is None else client_states
+        result, sums = ft.federated_map(work, (weights, client_data, ft.federated_split_key(now), sent, kept))
+        summed = summer.next(state.metrics_aggregator, sums)
+        rule_state, metrics = ft.federated_map(client.conclude, (state.rule, summed.result, server_weights))
+        return measured(ClientWorkState(rule_state, key, summed.state), result, metrics)
+
+    initialize = initializer(
+        lambda: ClientWorkState(rule_state(), first_key(seed, "clients"), summer.initialize())
+    )
+    types = [initialize.type_signature.result, *map(ft.type_at_clients, (weights_type, data_type))]
+    types += map(ft.type_at_server, (np.int32, weights_type))
+    if initialize_client is not None:
+        types.append(ft.type_at_clients(client_state_type))
+    return ClientWorkProcess(
+        initialize,
+        ft.federated_computation(client_work, *types),
+        initialize_client=initialize_client,
+        learns_from_clients=not (
+            trees.is_empty(sums_type["report"]) or trees.is_empty(rule_state.type_signature.result)
+        ),
+    )
+
+
+@attrs.frozen
+class Client:
+    """A rule with its options: all that happens on one client, and what the server makes of the sums."""
+
+    model: Model
+    rule: ClientRule
+    weighting: Weighting
+    averages_non_trainable: bool
+    local: LocalWeights
+
+    @staticmethod
+    def of(
+        model: Model,
+        rule: ClientRule,
+        client_weighting: Weighting,
+        non_trainable: str,
+        local_weights: Iterable[str] = (),
+    ) -> "Client":
+        """From the arguments of `build_client_work`, which it checks."""
+        check_instance("model", model, Model)
+        check_instance("rule", rule, ClientRule)
+        if non_trainable not in ("average", "frozen"):
+            raise FedtypesValueError(
+                f'`non_trainable` must be "average" or "frozen", found {non_trainable!r}'
+            )
+        weighting = client_weighting if callable(client_weighting) else ClientWeighting(client_weighting)
+        local = LocalWeights.select(model, local_weights)
+        return Client(model, rule, weighting, non_trainable == "average", local)
+
+    def initializer(self) -> Any:
+        """The computation that gives a new client's state, or None."""
+        state = self.rule.initial_client_state(self.model)
+        if self.local.names:
+            if state is not None or not self.rule.supports_local_weights:
+                raise FedtypesValueError(
+                    "this algorithm needs all weights at the server, so none can be local"
+                )
+            state = self.local.initial_state()
+        return None if state is None else ft.numpy_computation(lambda: state)
+
+    def work(self, weights: Any, dataset: Any, key: Any, message: Any, client_state: Any) -> Any:
+        """The `ClientResult`, and what the server adds up besides."""
+        if self.local.names:
+            weights = self.local.personalize(weights, client_state)
+        done = self.rule.run(ClientTask(self.model, weights, dataset, key, message, client_state))
+        if not isinstance(done, LocalResult):
+            raise FedtypesTypeError(f"`run` must return a LocalResult, found a {type(done).__name__}")
+        update = (
+            trees.subtract(weights.trainable, done.weights.trainable) if done.update is None else done.update
+        )
+        fall = ft.tree_map(self._non_trainable_update, weights.non_trainable, done.weights.non_trainable)
+        shared = self.local.leave_out(ModelWeights(update, fall))
+        new_state = self.local.state_of(done.weights) if self.local.names else done.client_state
+        weight = self._weight(done)
+
+        has_data = done.metrics["num_examples"] > 0
+        is_sound = trees.all_finite((update, fall, done.report, weight, new_state)) & (weight >= 0)
+        counts = has_data & is_sound
+        result = trees.zero_unless(counts, ClientResult(shared.trainable, weight, shared.non_trainable))
+        result = result._replace(client_state=trees.select(counts, new_state, client_state))
+        sums = trees.zero_unless(counts, {"metrics": done.metrics, "report": done.report})
+        return result, {**sums, "non_finite": (has_data & ~is_sound).astype(np.int32)}
+
+    def conclude(self, rule_state: Any, sums: Any, weights: Any) -> Any:
+        """The rule's next state and the round's metrics, from the total of what `work` gave to add up."""
+        new_state, more = self.rule.conclude(self.model, rule_state, sums["report"], weights)
+        metrics = {
+            **self.model.finalize_metrics(sums["metrics"]),
+            "non_finite_clients": sums["non_finite"],
+            **more,
+        }
+        return trees.select(sums["metrics"]["num_examples"] > 0, new_state, rule_state), metrics
+
+    def _non_trainable_update(self, old: Any, new: Any) -> Any:
+        if not self.averages_non_trainable or old.dtype.kind not in "iuf":
+            return ()
+        dtype = np.promote_types(old.dtype, np.float32)
+        # A weight that does not change may be infinite, as in an attention mask.
+        return np.where(old == new, 0, old.astype(dtype) - new.astype(dtype))
+
+    def _weight(self, done: LocalResult) -> Any:
+        if callable(self.weighting):
+            weight = self.weighting(self.model.finalize_metrics(done.metrics))
+        elif self.weighting == ClientWeighting.UNIFORM:
+            weight = 1
+        else:
+            weight = done.metrics["num_examples"] if done.num_examples is None else done.num_examples
+        if not isinstance(found := ft.type_from_tensors(weight), ft.TensorType) or found.shape != ():
+            raise FedtypesTypeError(f"`client_weighting` must return one number, found {found}")
+        return ft.ops.asarray(weight, np.float32)

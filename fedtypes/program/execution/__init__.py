@@ -1,0 +1,1 @@
+"""Calls that return references at once, and run when one is awaited."""

@@ -1,0 +1,1 @@
+"""How values leave a program: to memory, logs, CSV files and TensorBoard."""

@@ -1,0 +1,1 @@
+"""How a program saves its state and resumes."""
