@@ -9,7 +9,6 @@ import attrs
 import numpy as np
 
 from fedtypes.core.containers import describe
-from fedtypes.core.data.conversion import is_ready as is_ready
 from fedtypes.core.data.dataset import Dataset, to_stream
 from fedtypes.core.errors import Code, FedtypesValueError, from_client
 from fedtypes.core.federated.primitives import PerClient
