@@ -68,7 +68,8 @@ class Runner:
             else:
                 results = run_node(stage.node, fetch_all(inputs), sizes, self.run_graph)
             if isinstance(stage, ServerStage | ClientStage):
-                fresh |= set(map(id, results)) - set(map(id, inputs))
+                returned = (value for var, value in zip(stage.outputs, results) if var in plan.returned)
+                fresh |= set(map(id, returned)) - set(map(id, inputs))
             values.update(zip(stage.outputs, results))
             for var in expiring:
                 del values[var]

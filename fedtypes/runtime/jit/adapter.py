@@ -21,6 +21,7 @@ from fedtypes.core.containers import Struct
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.language.arguments import from_leaves, owned
 from fedtypes.core.language.binding import Parameters
+from fedtypes.core.language.opaque import bounds_errors
 from fedtypes.core.spans import definition_span
 from fedtypes.core.tensor.primitives.effects import Opaque
 from fedtypes.core.types import StructType
@@ -51,7 +52,8 @@ class Compiled:
         code = self.code
         args = [] if code.parameter is None else [from_leaves(code.parameter, map(owned, leaves))]
         function = functions.plain(_function_of(code))
-        function(*(Parameters.of(function).spread(args[0]) if code.unpack else args))
+        with bounds_errors():
+            function(*(Parameters.of(function).spread(args[0]) if code.unpack else args))
         code.run(*leaves)  # It checks the result, but not the bounds in functions that are already jitted.
         raise FedtypesValueError(
             f"`{code.name}` fails when Numba compiles it, though not in Python",

@@ -1,6 +1,7 @@
 """Orders a graph's nodes into as few rounds as it allows, keeping as little as possible between them."""
 
 import collections
+import functools
 from collections.abc import Sequence
 
 import attrs
@@ -16,7 +17,7 @@ _FREE_OPS = ("constant", "broadcast", "reshape", "cast")
 _SERVER, _CLIENTS, _EXCHANGE, _PHASES = range(4)  # Time runs through these phases, again and again.
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Plan:
     """`expiring` has, for each stage, the variables that no later one reads."""
 
@@ -24,6 +25,10 @@ class Plan:
     stages: tuple[Stage, ...]
     expiring: tuple[tuple[Var, ...], ...]
     outputs: tuple[Var, ...]
+
+    @functools.cached_property
+    def returned(self) -> frozenset[Var]:
+        return frozenset(self.outputs)
 
 
 def _is_client_map(node: Node) -> bool:
