@@ -19,13 +19,20 @@ nav:
       - Other frameworks: frameworks.md
       - algorithms.md
       - privacy.md
+      - asynchronous.md
+      - decentralized.md
       - extending.md
   - Simulation:
       - data.md
       - experiments.md
       - programs.md
+      - scaling.md
+      - profiling.md
   - Results:
+      - performance.md
+      - reproduction.md
       - shakespeare.md
+  - architecture.md
   - API reference:
       - ft: api/fedtypes.md
       - ft.ops: api/ops.md
