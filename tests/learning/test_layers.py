@@ -6,6 +6,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.learning import layers
+from tests.refusals import refused
 
 KEY = ft.ops.random.key(0)
 MASK = np.array([[True, False, True, False], [False, True, True, True]])
@@ -275,12 +276,12 @@ def test_an_lstm_starts_orthogonal_and_remembering():
         (lambda: layers.Conv2D(2, 3).initialize(KEY, "float32[?,8,8]"), "4 axes"),
         (lambda: layers.Reshape((-1, -1)), "at most one -1"),
         (lambda: layers.Reshape((7, -1))({}, STEPS), "cannot"),
-        (lambda: layers.Dropout(1), "rate must be"),
+        (lambda: layers.Dropout(1), "`rate` must be"),
         (lambda: layers.Dropout(0.5)({}, STEPS, training=True), "needs a key"),
         (lambda: layers.GroupNormalization(4).initialize(KEY, "float32[?,6]"), "do not split"),
         (lambda: layers.Embedding(2, 1)({"embeddings": np.ones((2, 1))}, [[-1]]), "out of range"),
     ],
 )
 def test_mistakes(mistake, message):
-    with pytest.raises(ft.FedtypesError, match=message):
+    with refused(ft.FedtypesError, message):
         mistake()

@@ -4,6 +4,7 @@ import pytest
 import fedtypes as ft
 from fedtypes.learning import optimizers
 from tests import corpus
+from tests.refusals import refused
 
 BUILDERS = [getattr(optimizers, name) for name in optimizers.__all__ if name.startswith("build_")]
 
@@ -68,11 +69,11 @@ def test_a_schedule_counts_steps_from_zero(backend):
 @pytest.mark.parametrize(
     ("mistake", "kind", "message"),
     [
-        (lambda: optimizers.build_sgdm(-0.1), ValueError, "learning_rate must be"),
-        (lambda: optimizers.build_sgdm(float("nan")), ValueError, "learning_rate must be"),
-        (lambda: optimizers.build_sgdm("0.1"), TypeError, "learning_rate must be"),
-        (lambda: optimizers.build_sgdm(0.1, 1.5), ValueError, "momentum must be"),
-        (lambda: optimizers.build_adam(0.1, beta_2=1), ValueError, "beta_2 must be"),
+        (lambda: optimizers.build_sgdm(-0.1), ValueError, "`learning_rate` must be"),
+        (lambda: optimizers.build_sgdm(float("nan")), ValueError, "`learning_rate` must be"),
+        (lambda: optimizers.build_sgdm("0.1"), TypeError, "`learning_rate` must be"),
+        (lambda: optimizers.build_sgdm(0.1, 1.5), ValueError, "`momentum` must be"),
+        (lambda: optimizers.build_adam(0.1, beta_2=1), ValueError, "`beta_2` must be"),
         (lambda: optimizers.build_adam(0.1).initialize("float32[?]"), TypeError, "known shape"),
         (lambda: optimizers.schedule_learning_rate(optimizers.build_sgdm(), 0.1), TypeError, "a function"),
         (
@@ -85,6 +86,6 @@ def test_a_schedule_counts_steps_from_zero(backend):
     ],
 )
 def test_mistakes(mistake, kind, message):
-    with pytest.raises(ft.FedtypesError, match=message) as raised:
+    with refused(ft.FedtypesError, message) as raised:
         mistake()
     assert isinstance(raised.value, kind)

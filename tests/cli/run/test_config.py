@@ -120,7 +120,7 @@ def test_each_kind_of_part_is_reached(shell, settings):
         ("test.fraction=0.1", "has its own test part"),
         ("sampler.size=5", "sampler: cannot sample 5"),
         ("privacy.delta=1e-5", "not differentially private"),
-        ("early_stopping.patience=0", "early_stopping: patience must be"),
+        ("early_stopping.patience=0", "early_stopping: `patience` must be"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_recorded(shell, setting, message):

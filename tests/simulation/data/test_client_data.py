@@ -6,6 +6,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.simulation import ClientData, partition_iid
+from tests.refusals import refused
 
 IDS = ["b", "007", "b", "7", "b", "007", "b"]
 ROWS = {"007": [1, 5], "7": [3], "b": [0, 2, 4, 6]}
@@ -170,7 +171,7 @@ def test_callers_cannot_change_the_data(data):
         (lambda data: data.datasets("b"), "list of client ids"),
         (lambda data: data.preprocess(lambda d: None).datasets()[0], "must return an `ft.Dataset`"),
         (lambda data: data.preprocess(3), "needs a function"),
-        (lambda data: data.train_test_split(1), "below 1"),
+        (lambda data: data.train_test_split(1), r"a number in \(0, 1\)"),
         (lambda data: data.train_test_split(0.01), "too few examples"),
         (lambda data: data.train_test_client_split(3), "leaves none"),
         (lambda _: ClientData.from_arrays(np.arange(3), ["a"]), "1 client ids for 3 rows"),
@@ -186,5 +187,5 @@ def test_callers_cannot_change_the_data(data):
     ],
 )
 def test_wrong_use_is_refused(data, call, message):
-    with pytest.raises(ft.FedtypesError, match=message):
+    with refused(ft.FedtypesError, message):
         call(data)

@@ -11,6 +11,7 @@ from fedtypes.simulation import (
     partition_power_law,
     partition_shards,
 )
+from tests.refusals import refused
 
 LABELS = np.arange(6000) % 10
 each_partitioner = pytest.mark.parametrize(
@@ -119,8 +120,8 @@ def test_sizes_follow_the_power_law():
         (lambda: partition_iid(LABELS, 2.0), "must be an integer"),
         (lambda: partition_iid(LABELS, 2, seed=None), "`seed` must be an integer"),
         (lambda: partition_iid({"y": LABELS}, 2), "labels"),
-        (lambda: partition_dirichlet(LABELS, 2, 0), "above 0"),
-        (lambda: partition_dirichlet(LABELS, 2, np.nan), "above 0"),
+        (lambda: partition_dirichlet(LABELS, 2, 0), r"a number in \(0, inf\)"),
+        (lambda: partition_dirichlet(LABELS, 2, np.nan), r"a number in \(0, inf\)"),
         (lambda: partition_dirichlet(np.eye(3), 2), "argmax"),
         (lambda: partition_dirichlet([0.5, 1.0], 2), "whole numbers"),
         (lambda: partition_dirichlet([np.nan, 1.0], 2), "whole numbers"),
@@ -129,5 +130,5 @@ def test_sizes_follow_the_power_law():
     ],
 )
 def test_wrong_arguments_are_refused(call, message):
-    with pytest.raises(ft.FedtypesError, match=message):
+    with refused(ft.FedtypesError, message):
         call()
