@@ -45,7 +45,10 @@ class Placement(enum.Enum):
     __repr__ = __str__
 
 
-SERVER, CLIENTS = Placement.SERVER, Placement.CLIENTS
+SERVER = Placement.SERVER
+"""The placement of a value at the server."""
+CLIENTS = Placement.CLIENTS
+"""The placement of a value at each client."""
 
 
 def invalid(message: str, hint: str | None = None) -> FedtypesTypeError:
