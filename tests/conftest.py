@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fedtypes as ft
+from fedtypes.core.spans import Span
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -14,6 +15,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """Keeps the tests' kernels out of the user's cache. `pytest --cache-clear` deletes them."""
     os.environ["FEDTYPES_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "d" / "fedtypes")
+    config.addinivalue_line("markers", "quotes_source: errors show their source line, as they do for users")
 
 
 @pytest.fixture(params=["numpy", "numba"])
@@ -21,3 +23,10 @@ def backend(request):
     """Runs a test on each backend."""
     with ft.LocalExecutor(backend=request.param):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def unquoted_errors(request, monkeypatch):
+    """An error quotes its source line, where `match=` would find a test's own words and never fail."""
+    if request.node.get_closest_marker("quotes_source") is None:
+        monkeypatch.setattr(Span, "source", "")

@@ -18,6 +18,8 @@ import fedtypes as ft
 from fedtypes.cli import main
 from fedtypes.core.errors import Code, MissingExtraError
 
+pytestmark = pytest.mark.quotes_source
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r'^( *)```(?P<language>\w*)(?: title="(?P<file>.*)")?.*\n(?P<body>(?s:.*?))^\1```$', re.M)

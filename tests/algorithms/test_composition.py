@@ -6,7 +6,6 @@ from fedtypes import algorithms
 from fedtypes.algorithms import ClientResult, aggregators
 from fedtypes.learning.optimizers import build_sgdm
 from tests.algorithms.linear import CLIENTS, MODEL, START, assert_weights, fed_avg_round, run
-from tests.refusals import refused
 
 WEIGHTS = ft.learning.weights_type_from_model(MODEL)
 
@@ -79,7 +78,7 @@ def test_parts_of_ones_own_with_stateful_clients():
     ],
 )
 def test_parts_that_do_not_fit(changes, text):
-    with refused(TypeError, text):
+    with pytest.raises(TypeError, match=text):
         algorithms.compose_learning_process(**fed_avg_parts(**changes))
 
 
@@ -105,5 +104,5 @@ def test_templates_check_placements():
 def test_a_learning_process_checks_its_signatures(step, text):
     next_fn = ft.federated_computation(step, "<>@SERVER", "{int32*}@CLIENTS")
     getter = ft.numpy_computation(lambda state: state, "<>")
-    with refused(TypeError, text):
+    with pytest.raises(TypeError, match=text):
         algorithms.LearningProcess(STATELESS, next_fn, getter, getter)

@@ -10,7 +10,6 @@ from fedtypes.learning import layers, optimizers
 from tests.algorithms import linear
 from tests.algorithms.linear import CLIENTS, DIVERGING, MODEL, START, assert_weights, flat, iterates
 from tests.algorithms.on_clock import column, fixed, run, select
-from tests.refusals import refused
 
 SGD = optimizers.build_sgdm(0.1)
 PATH = topologies.from_edges([(0, 1), (1, 2)], 3)
@@ -105,7 +104,7 @@ def test_ten_thousand_clients_on_a_ring_need_no_dense_matrix():
     ],
 )
 def test_every_client_must_take_part(options, message):
-    with refused(ValueError, message):
+    with pytest.raises(ValueError, match=message):
         run(algorithms.build_decentralized_sgd(MODEL, SGD, PATH), 3, **options)
 
 
@@ -128,7 +127,7 @@ def test_the_template_checks_its_parts(name, stand_in, message):
     parts = {
         key: getattr(good, key) for key in ("initialize_client", "observe", "get_model_weights", "topology")
     }
-    with refused(TypeError, message):
+    with pytest.raises(TypeError, match=message):
         algorithms.DecentralizedProcess(
             good.initialize, **{"next_fn": good.next, **parts, name: getattr(good, stand_in)}
         )

@@ -27,7 +27,6 @@ from tests.algorithms.linear import (
     iterates,
     run,
 )
-from tests.refusals import refused
 
 SGD = build_sgdm(0.1)
 PLATEAU = algorithms.create_reduce_lr_on_plateau(0.1, window_size=1, patience=0, cooldown=0)
@@ -207,7 +206,7 @@ def test_constant_schedules_keep_the_rest_of_their_optimizers():
     ],
 )
 def test_bad_arguments(options, error, text):
-    with refused(error, text) as caught:
+    with pytest.raises(error, match=text) as caught:
         build_weighted_fed_avg(**{"model": MODEL, "client_optimizer": SGD, **options})
     assert isinstance(caught.value, ft.FedtypesError)
 

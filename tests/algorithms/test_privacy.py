@@ -15,7 +15,6 @@ from fedtypes.algorithms.aggregators import DifferentiallyPrivateFactory as Priv
 from fedtypes.learning import layers
 from fedtypes.learning.optimizers import build_sgdm
 from tests.algorithms.linear import CLIENTS, MODEL, START, assert_same, build_model, flat, run
-from tests.refusals import refused
 
 dp = pytest.importorskip("dp_accounting")
 SGD, POISSON, GAUSSIAN = build_sgdm(0.1), PoissonSampling(0.05), Private.gaussian_fixed(1.3, 10, 0.5)
@@ -91,7 +90,7 @@ def test_no_noise_is_no_privacy():
 )
 def test_an_epsilon_that_would_not_hold_is_refused(build, sampling, text):
     process = build()
-    with refused(ValueError, text):
+    with pytest.raises(ValueError, match=text):
         privacy_spent(process, sampling, 0, 1e-5)
 
 

@@ -10,6 +10,8 @@ import pytest
 import fedtypes as ft
 from fedtypes.cli import main
 
+pytestmark = pytest.mark.quotes_source
+
 HEADER = "import numpy as np\nimport fedtypes as ft\n"
 MEAN = """
 @ft.federated_computation("{float32[4]}@CLIENTS")

@@ -8,6 +8,8 @@ import pytest
 import fedtypes as ft
 from fedtypes.cli import main
 
+pytestmark = pytest.mark.quotes_source
+
 SOURCE = """
 import fedtypes as ft
 

@@ -7,6 +7,8 @@ import pytest
 import fedtypes as ft
 from fedtypes.core.extras import require
 
+pytestmark = pytest.mark.quotes_source
+
 
 def frames_of(function, kind=ft.FedtypesError):
     with pytest.raises(kind) as caught:

@@ -9,6 +9,8 @@ import pytest
 
 import fedtypes as ft
 
+pytestmark = pytest.mark.quotes_source
+
 MISTAKES = []
 
 

@@ -6,7 +6,6 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.learning import layers
-from tests.refusals import refused
 
 KEY = ft.ops.random.key(0)
 MASK = np.array([[True, False, True, False], [False, True, True, True]])
@@ -283,5 +282,5 @@ def test_an_lstm_starts_orthogonal_and_remembering():
     ],
 )
 def test_mistakes(mistake, message):
-    with refused(ft.FedtypesError, message):
+    with pytest.raises(ft.FedtypesError, match=message):
         mistake()

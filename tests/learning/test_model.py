@@ -7,7 +7,6 @@ import pytest
 import fedtypes as ft
 from fedtypes.learning import ForwardOutput, Model, ModelWeights, from_layers, layers, losses, metrics
 from tests import corpus
-from tests.refusals import refused
 
 CROSS_ENTROPY = losses.SparseCategoricalCrossentropy(from_logits=True)
 BATCH_TYPE = {"x": "float32[?,2]", "y": "int32[?]"}
@@ -239,5 +238,5 @@ def test_a_label_or_token_out_of_range_names_the_client(batch, backend):
     ],
 )
 def test_mistakes(mistake, message):
-    with refused(ft.FedtypesError, message):
+    with pytest.raises(ft.FedtypesError, match=message):
         mistake()

@@ -4,7 +4,6 @@ import pytest
 import fedtypes as ft
 from fedtypes.learning import optimizers
 from tests import corpus
-from tests.refusals import refused
 
 BUILDERS = [getattr(optimizers, name) for name in optimizers.__all__ if name.startswith("build_")]
 
@@ -86,6 +85,6 @@ def test_a_schedule_counts_steps_from_zero(backend):
     ],
 )
 def test_mistakes(mistake, kind, message):
-    with refused(ft.FedtypesError, message) as raised:
+    with pytest.raises(ft.FedtypesError, match=message) as raised:
         mistake()
     assert isinstance(raised.value, kind)

@@ -5,7 +5,6 @@ import fedtypes as ft
 from fedtypes import simulation
 from fedtypes.learning.optimizers import build_sgdm
 from tests.algorithms.linear import MODEL, assert_same
-from tests.refusals import refused
 
 
 @pytest.fixture(autouse=True)
@@ -69,5 +68,5 @@ def test_a_computation_whose_only_parameter_is_the_data():
 )
 def test_a_mismatch_is_a_type_error_at_once(step, parameter, text):
     parts = ft.numpy_computation(step, "int64*"), ft.federated_computation(lambda x: x, parameter)
-    with refused(TypeError, text):
+    with pytest.raises(TypeError, match=text):
         simulation.compose_dataset_computation_with_computation(*parts)

@@ -29,7 +29,7 @@ def simplify(graph: Graph) -> Graph:
         params = {name: simplify(x) if isinstance(x, Graph) else x for name, x in params.items()}
         if node.op is SCAN:
             return hoist_products(inputs, **params)
-        if node.op.name in ("add", "subtract") and (sparse := _sparse_update(node.op.name, *inputs, made)):
+        if node.op.name in ("add", "subtract") and (sparse := _sparse_update(node.op.name, inputs, made)):
             return sparse
         while node.op is sequences.REDUCE and (source := _made_by("sequence_map", inputs[0], made)):
             inputs, params["body"] = _absorb_map(
@@ -54,8 +54,9 @@ def _is_zeros(var: Var, made: Mapping[Var, Node]) -> bool:
     return constant is not None and not var.type.shape and constant.params["value"] == 0
 
 
-def _sparse_update(name: str, table: Var, step: Var, made: Mapping[Var, Node]) -> Sequence[Var]:
+def _sparse_update(name: str, inputs: Sequence[Var], made: Mapping[Var, Node]) -> Sequence[Var]:
     """`table - rate * gradient` as a scatter, if the gradient is one, as an embedding's is."""
+    table, step = inputs
     scaled = _made_by("multiply", step, made)
     if scaled is None or table.type != step.type or table.type.dtype.kind != "f":
         return ()

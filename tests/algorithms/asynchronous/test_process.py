@@ -6,7 +6,6 @@ from fedtypes import algorithms
 from fedtypes.cli import main
 from fedtypes.learning import optimizers
 from tests.algorithms.linear import MODEL
-from tests.refusals import refused
 
 local = ft.numpy_computation
 PARTS = {
@@ -55,7 +54,7 @@ def taking(*types, gives=lambda first: first):
     ],
 )
 def test_parts_are_checked_against_one_another(name, part, message):
-    with refused(TypeError, message):
+    with pytest.raises(TypeError, match=message):
         algorithms.AsynchronousProcess(**PARTS | {name: part}, buffer_size=2)
 
 

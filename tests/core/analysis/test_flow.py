@@ -3,6 +3,8 @@ import pytest
 import fedtypes as ft
 from fedtypes.core.analysis import Rules
 
+pytestmark = pytest.mark.quotes_source
+
 COUNTS = "{int32}@CLIENTS"
 
 

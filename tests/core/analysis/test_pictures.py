@@ -1,10 +1,13 @@
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 
 import fedtypes as ft
 from fedtypes.core.analysis.diagram import to_mermaid
 from fedtypes.core.analysis.listing import to_listing
+
+pytestmark = pytest.mark.quotes_source
 
 
 @ft.federated_computation("float32[2]@SERVER", "{float32[2]}@CLIENTS")

@@ -215,7 +215,7 @@ def test_a_dataset_pickles():
         (lambda d: d.batch(0), "at least 1"),
         (lambda d: d.batch(2.0), "one integer"),
         (lambda d: d.take(-1), "at least 0"),
-        (lambda d: d.take(2**70), "int64 cannot hold"),
+        (lambda d: d.take(2**70), "does not fit in int64"),
         (lambda d: d.shuffle(), "needs a seed"),
         (lambda d: d.shuffle(buffer_size=5), "needs a seed"),
         (lambda d: d.filter(lambda x: x), "one boolean"),

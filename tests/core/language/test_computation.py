@@ -288,6 +288,7 @@ def test_python_code_takes_and_returns_datasets_and_runs_at_each_call(backend):
     assert split([])["call"] == 1
 
 
+@pytest.mark.quotes_source
 def test_a_clients_error_has_its_position_and_traceback(backend):
     @ft.python_computation(np.int32, returns=np.float32)
     def invert(x):

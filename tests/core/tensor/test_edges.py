@@ -52,6 +52,7 @@ def test_dtypes(function, expected):
     assert result_type(function, "float32[?]", "int32[?]") == expected
 
 
+@pytest.mark.quotes_source
 def test_a_dtype_mismatch_names_the_line_that_widened():
     def scale(x, counts):
         widened = x * counts
@@ -225,7 +226,7 @@ def test_an_index_out_of_range_raises_and_names_the_client(function, outside, ba
 def test_mistakes_are_found_when_the_computation_is_defined(function, message):
     with pytest.raises(ft.FedtypesError, match=message) as raised:
         ft.numpy_computation(function, "float32[2,3]")
-    assert f"{__file__}:{function.__code__.co_firstlineno}\n" in str(raised.value)
+    assert f"{__file__}:{function.__code__.co_firstlineno}" in str(raised.value).splitlines()
 
 
 def test_softmax_survives_huge_logits():

@@ -10,7 +10,6 @@ from fedtypes.simulation import GroupDelay, LogNormalDelay, ProportionalDelay, T
 from tests.algorithms import linear, on_clock
 from tests.algorithms.linear import CLIENTS, MODEL, SIZES, START
 from tests.algorithms.on_clock import column, fixed, run
-from tests.refusals import refused
 
 local, SGD = ft.numpy_computation, optimizers.build_sgdm(0.1)
 
@@ -91,7 +90,7 @@ def test_a_trace_is_read_and_starts_again(tmp_path):
 )
 def test_a_bad_trace(tmp_path, text, message):
     (tmp_path / "trace.csv").write_text(text)
-    with refused(ValueError, message):
+    with pytest.raises(ValueError, match=message):
         called(1, VirtualClock(TraceDelay.from_csv(tmp_path / "trace.csv")), 2)
 
 

@@ -6,7 +6,6 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.simulation import ClientData, partition_iid
-from tests.refusals import refused
 
 IDS = ["b", "007", "b", "7", "b", "007", "b"]
 ROWS = {"007": [1, 5], "7": [3], "b": [0, 2, 4, 6]}
@@ -187,5 +186,5 @@ def test_callers_cannot_change_the_data(data):
     ],
 )
 def test_wrong_use_is_refused(data, call, message):
-    with refused(ft.FedtypesError, message):
+    with pytest.raises(ft.FedtypesError, match=message):
         call(data)

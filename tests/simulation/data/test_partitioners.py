@@ -11,7 +11,6 @@ from fedtypes.simulation import (
     partition_power_law,
     partition_shards,
 )
-from tests.refusals import refused
 
 LABELS = np.arange(6000) % 10
 each_partitioner = pytest.mark.parametrize(
@@ -130,5 +129,5 @@ def test_sizes_follow_the_power_law():
     ],
 )
 def test_wrong_arguments_are_refused(call, message):
-    with refused(ft.FedtypesError, message):
+    with pytest.raises(ft.FedtypesError, match=message):
         call()

@@ -33,7 +33,6 @@ from fedtypes.simulation import (
     save_weights,
 )
 from tests.boards import read_board
-from tests.refusals import refused
 
 RANDOM = np.random.default_rng(0)
 LABELS = np.array([0, 0, 1, 2, 2, 2, 1, 0, 1, 1], np.int32)
@@ -207,7 +206,7 @@ def test_no_epsilon_is_given_where_none_holds():
         (private(tree, restart_every=3), epochs, "twice in one tree"),
         (ADDING, ClientSelection(DATA), "not differentially private"),
     ]:
-        with refused(ValueError, message):
+        with pytest.raises(ValueError, match=message):
             run_training_process(process, select, 3, delta=1e-3)
     assert run_training_process(private(tree, restart_every=2), epochs, 3, delta=1e-3).round_num == 3
 
