@@ -1,5 +1,6 @@
 """Gives the API reference the signatures that exist only at run time, as those of attrs classes do."""
 
+import enum
 import inspect
 
 import griffe
@@ -12,6 +13,7 @@ NOT_CONSTRUCTED = {"ClientData", "Computation", "Dataset", "DifferentiallyPrivat
 
 def parameter_of(parameter):
     default, kind = parameter.default, griffe.ParameterKind[parameter.kind.name.lower()]
+    default = default.value if isinstance(default, enum.Enum) else default
     text = None if default is parameter.empty else getattr(default, "__name__", None) or repr(default)
     return griffe.Parameter(parameter.name, kind=kind, default=text)
 
