@@ -189,27 +189,28 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
     A struct type counts as a struct of types, so this also builds a value from its type.
     """
+    return _map_at(function, "", tree, others)
 
-    def visit(path: str, first: Any, rest: Sequence[Any]) -> Any:
-        first = _opened(first)
-        fields = fields_of(first)
-        if fields is None:
-            return function(first, *rest)
-        names = [name for name, _ in fields]
-        columns = []
-        for other in map(_opened, rest):
-            matched = match_fields(other, names)
-            if matched is None:
-                where = f" at {path}" if path else ""
-                raise FedtypesTypeError(f"the structs differ{where}: {describe(first)} and {describe(other)}")
-            columns.append(matched)
-        mapped = [
-            visit(child_path(path, name, i), item, [column[i] for column in columns])
-            for i, (name, item) in enumerate(fields)
-        ]
-        return build(container_of(first), names, mapped)
 
-    return visit("", tree, others)
+def _map_at(function: Callable[..., Any], path: str, first: Any, rest: Sequence[Any]) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would keep arrays alive until the next collection.
+    first = _opened(first)
+    fields = fields_of(first)
+    if fields is None:
+        return function(first, *rest)
+    names = [name for name, _ in fields]
+    columns = []
+    for other in map(_opened, rest):
+        matched = match_fields(other, names)
+        if matched is None:
+            where = f" at {path}" if path else ""
+            raise FedtypesTypeError(f"the structs differ{where}: {describe(first)} and {describe(other)}")
+        columns.append(matched)
+    mapped = [
+        _map_at(function, child_path(path, name, i), item, [column[i] for column in columns])
+        for i, (name, item) in enumerate(fields)
+    ]
+    return build(container_of(first), names, mapped)
 
 
 def tree_leaves(tree: Any) -> list[Any]:

@@ -1,6 +1,8 @@
 import collections
 import dataclasses
+import gc
 import types
+import weakref
 
 import attrs
 import numpy as np
@@ -92,3 +94,15 @@ def test_type_from_tensors():
     assert str(ft.type_from_tensors(value)) == "<x=float64[2,3],rest=<int32,float32,bool,str,uint8,int64*>>"
     with pytest.raises(TypeError, match="a set has no type"):
         ft.type_from_tensors({1})
+
+
+def test_tree_map_keeps_nothing_alive():
+    array = np.zeros(3)
+    watch = weakref.ref(array)
+    gc.disable()
+    try:
+        ft.tree_map(array.__add__, {"a": [1.0]})
+        del array
+        assert watch() is None
+    finally:
+        gc.enable()
