@@ -9,7 +9,6 @@ NAMES = (
     "devices",
     "algorithms",
     "cohorts",
-    "converted_torch",
     "fed_buff",
     "dask_workers",
     "csv_load",

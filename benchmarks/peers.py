@@ -87,6 +87,17 @@ def main(names):
             flush=True,
         )
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f} times as fast as the fastest peer.")
+    if "cnn" in names:
+        compare_converted()
+
+
+def compare_converted():
+    scripts = {"fedtypes": "converted_torch.py", "torch": "run_torch.py"}
+    results = [
+        run(system, script, "cnn", ROUNDS)[0] for _ in range(REPEATS) for system, script in scripts.items()
+    ]
+    own, peer = median_by_system(results, "round_s").values()
+    print(f"A PyTorch module trains `cnn` {peer / own:.1f} times as fast through fedtypes as in PyTorch.")
 
 
 if __name__ == "__main__":

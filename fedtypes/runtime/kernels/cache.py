@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import platformdirs
@@ -11,6 +12,7 @@ import platformdirs
 from fedtypes.core.errors import FedtypesValueError
 
 DEFAULT_LIMIT_MB = 256
+_DAY = 86_400
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
@@ -41,7 +43,8 @@ def read(name: str) -> bytes | None:
     if stored[:_DIGEST_SIZE] != _digest(name, stored[_DIGEST_SIZE:]):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)
+        if time.time() - path.stat().st_mtime > _DAY:  # That is exact enough to tell what is in use.
+            os.utime(path)
     return stored[_DIGEST_SIZE:]
 
 
