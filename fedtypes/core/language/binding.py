@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fedtypes.core.containers import Name, Struct, fields_of
 from fedtypes.core.errors import Code, FedtypesTypeError
@@ -37,6 +38,9 @@ class Parameters:
     def of(function: Callable[..., Any]) -> "Parameters":
         if isinstance(own := getattr(function, "_parameters", None), Parameters):
             return own
+        if isinstance(function, np.ufunc):  # Older NumPy gives these no signature.
+            names = ("x",) if function.nin == 1 else tuple(f"x{n + 1}" for n in range(function.nin))
+            return Parameters(names, function.nin, False)
         try:
             found = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):

@@ -364,3 +364,11 @@ def test_an_index_outside_an_array_in_a_numba_function_is_our_error_and_pythons(
 @pytest.mark.parametrize("types", [(), ("int32",)])
 def test_a_parameter_may_be_named_self(types):
     assert ft.numpy_computation(lambda self: self, *types)(self=3) == 3
+
+
+def test_a_ufunc_takes_its_operands_from_a_struct():
+    add = ft.federated_computation(lambda x: ft.federated_map(np.add, (x, x)), "{int32}@CLIENTS")
+    assert add([1, 2]) == [2, 4]
+    assert (
+        str(ft.numpy_computation(np.add, "int32", "int32").type_signature.parameter) == "<x1=int32,x2=int32>"
+    )
