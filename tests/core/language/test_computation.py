@@ -353,6 +353,7 @@ def test_a_misused_function_or_placed_value_is_explained(mistake, message):
         ft.federated_computation(mistake, "{<a=float32>}@CLIENTS")
 
 
+@pytest.mark.quotes_source
 def test_an_index_outside_an_array_in_a_numba_function_is_our_error_and_pythons():
     pick = ft.numba_computation(lambda x, i: x[i], "float32[?]", "int32", returns="float32")
     with ft.LocalExecutor(backend="numpy"), pytest.raises(IndexError, match=r"FT102.*index 9") as raised:
