@@ -63,6 +63,6 @@ for name, others in (("softmax", hand_written), ("mlp", baselines)):
     workload = WORKLOADS[name]
     clients = models.datasets(workload)
     fed_avg = one_round(models.fed_avg(workload, clients), workload, clients)
-    seconds = alternate({"FedAvg": fed_avg, **others(workload, clients)}, 31)
+    seconds = alternate({"FedAvg": fed_avg, **others(workload, clients)})
     for algorithm, time in seconds.items():
         print(f"| {algorithm} | `{name}` | {1e3 * time:.1f} ms | {time / seconds['FedAvg']:.2f} |")

@@ -15,7 +15,7 @@ def compare(title, call, **options):
             call()
 
     one, two = ft.LocalExecutor(1), ft.LocalExecutor(2, **options)
-    seconds = alternate({"one": lambda: on(one), "two": lambda: on(two)}, 31)
+    seconds = alternate({"one": lambda: on(one), "two": lambda: on(two)})
     print(f"| {title} | {1e3 * seconds['one']:.1f} ms | {1e3 * seconds['two']:.1f} ms "
           f"| {seconds['one'] / seconds['two']:.2f} |", flush=True)  # fmt: skip
 

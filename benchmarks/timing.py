@@ -1,15 +1,16 @@
 """Compares ways of doing something in one process."""
 
 import statistics
-import time
+import timeit
 
 
-def alternate(ways, repeats=15):
-    """The median seconds of each function in the dict `ways`. They take turns, after a call to compile."""
+def alternate(ways, turns=7, calls=5):
+    """The median seconds of each function in the dict `ways`.
+
+    They take turns of several calls, as rounds follow one another. The first of a turn is not counted.
+    """
     seconds = {name: [] for name in ways}
-    for _ in range(repeats + 1):
+    for _ in range(turns):
         for name, way in ways.items():
-            start = time.perf_counter()
-            way()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+            seconds[name] += timeit.repeat(way, number=1, repeat=1 + calls)[1:]
+    return {name: statistics.median(times) for name, times in seconds.items()}

@@ -15,7 +15,6 @@ from fedtypes.runtime.kernels.numba_support import (
 )
 
 _CALLS_BETWEEN_CLOCKS = 16
-_SPINS = 200_000
 
 
 @helper
@@ -45,10 +44,10 @@ def _run_shared(team: Pointer, kernel: int, registers: int, operands: int) -> No
             _run_part(team, part)
 
 
-def assist(team: Pointer, unused: Pointer, part: int, parts: int) -> int:
-    """Does one helper's parts until it has long had none. Returns its state."""
+def assist(team: Pointer, unused: Pointer, part: int, patience: int) -> int:
+    """Does one helper's parts until it has looked `patience` times in vain. Returns its state."""
     idle, state = 0, p.IDLE
-    while idle < _SPINS and state != p.DISMISSED:
+    while idle < patience and state != p.DISMISSED:
         idle, state = idle + 1, observe(team, part * p.LINE)
         if state == p.POSTED:
             _run_part(team, part)

@@ -62,6 +62,8 @@ class _LoopWriter(NestWriter):
         # Several vectors at once hide the latency of a sum, and the cost of looping over a short body.
         is_short = len(self.nest.steps) <= 12 and not any(step.function in COSTLY for step in self.nest.steps)
         self.group = (4 if reduced else 2) if is_short else 1
+        if shared is not None and shared == self.axis:
+            self.group = max(1, min(self.group, estimate(self.nest.sizes[shared]) // self.lanes // 2))
         outer = [axis for axis in range(len(self.sizes)) if axis != self.axis and axis not in reduced]
         with self.loops(outer, {}, shared) as position:
             if self.axis in reduced:

@@ -56,7 +56,8 @@ def tile(nest: Nest, summed: int, dot: bool, target: Target, shareable: Sequence
 
     # Columns come before rows, so that a weight's forward pass and its update keep it in the same caches.
     choices = [axis for axis in outer if estimate(nest.sizes[axis]) >= _ENOUGH]
-    choices += [axis for axis in (column if vectors >= 4 else None, row, column, *outer) if axis is not None]
+    preferred = column if vectors >= 4 else row if estimate(rows) >= _ENOUGH else None
+    choices += [axis for axis in (preferred, *outer, row, column) if axis is not None]
     if len(shareable) < len(kept):  # The sums of overlapping tiles depend on where the tiles are cut.
         choices = list(outer)
     shared = next((axis for axis in choices if axis in shareable), None)

@@ -16,6 +16,7 @@ from fedtypes.runtime.machine.frame import driver_function
 from fedtypes.runtime.machine.memory import address_of
 
 _NAP_SECONDS = 2e-4
+_SHORT_SPIN, _LONG_SPIN = 100_000, 50_000_000
 
 
 @functools.cache
@@ -43,9 +44,11 @@ def team(size: int) -> Iterator[int]:
         return
     mailbox, assist = np.zeros(size * p.LINE, np.int64), driver_function("assist")
     mailbox[p.TEAM_SIZE] = size
+    # A helper that naps may wake on the leader's core, so one with a core of its own keeps it for longer.
+    patience = _LONG_SPIN if size <= count_cores() else _SHORT_SPIN
 
     def stand_by(part: int) -> None:
-        while assist(address_of(mailbox), 0, part, size) != p.DISMISSED:
+        while assist(address_of(mailbox), 0, part, patience) != p.DISMISSED:
             time.sleep(_NAP_SECONDS)
 
     try:
