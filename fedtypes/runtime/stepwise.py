@@ -53,7 +53,7 @@ def run_stepwise(
 def _in_order(run: Callable[[int], Outcome], firsts: range, devices: int) -> Iterator[Outcome]:
     running: collections.deque[Future[Outcome]] = collections.deque()
     for first in firsts:
-        running.append(threads.start(run, first))
+        running.append(threads.start(devices, run, first))
         if len(running) == devices:
             yield running.popleft().result()
     while running:

@@ -80,7 +80,7 @@ class Round:
         frame.driver_function("drive")  # Compiles it before the devices start.
         try:
             others = [
-                threads.start(self._work, team_size)
+                threads.start(devices, self._work, team_size, limit=devices - 1)
                 for _ in range(min(devices // team_size, self.blocks) - 1)
             ]
             self._work(team_size)

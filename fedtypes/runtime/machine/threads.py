@@ -2,8 +2,10 @@
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,20 +22,38 @@ _SHORT_SPIN, _LONG_SPIN = 100_000, 50_000_000
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(4096, "fedtypes-device")  # It starts a thread only when none is idle.
+def _pool(limit: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(limit, "fedtypes-device")  # It starts a thread only when none is idle.
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+# Linux alone tells and limits where a thread runs. Elsewhere that is left to the system.
+_current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
+
+
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(os.getpid())) if _current_core else os.cpu_count() or 1
 
 
-def start(function: Callable[..., Any], *args: Any) -> Future[Any]:
-    return _pool().submit(contextvars.copy_context().run, function, *args)
+def start(devices: int, function: Callable[..., Any], *args: Any, limit: int = 4096) -> Future[Any]:
+    """Runs `function` on another thread, as one of so many `devices`. Past `limit` threads it waits.
+
+    If each can have a core, it stays off the caller's. Linux may otherwise wake it there, round after round.
+    """
+    cores = os.sched_getaffinity(os.getpid()) if _current_core else set()
+    if _current_core and devices <= len(cores):
+        cores.discard(_current_core())
+    return _pool(limit).submit(contextvars.copy_context().run, _run_on, cores, function, *args)
+
+
+def _run_on(cores: set[int], function: Callable[..., Any], *args: Any) -> Any:
+    if cores:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cores)
+    return function(*args)
 
 
 @contextlib.contextmanager
@@ -44,7 +64,7 @@ def team(size: int) -> Iterator[int]:
         return
     mailbox, assist = np.zeros(size * p.LINE, np.int64), driver_function("assist")
     mailbox[p.TEAM_SIZE] = size
-    # A helper that naps may wake on the leader's core, so one with a core of its own keeps it for longer.
+    # A helper that naps misses its parts, so one with a core of its own spins for longer.
     patience = _LONG_SPIN if size <= count_cores() else _SHORT_SPIN
 
     def stand_by(part: int) -> None:
@@ -53,7 +73,7 @@ def team(size: int) -> Iterator[int]:
 
     try:
         for part in range(1, size):
-            start(stand_by, part)
+            start(size, stand_by, part)
         yield address_of(mailbox)
     finally:
         mailbox[p.LINE :: p.LINE] = p.DISMISSED
