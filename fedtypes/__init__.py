@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from fedtypes import ops
 from fedtypes.core.analysis import analyze_flow, analyze_traffic
 from fedtypes.core.containers import tree_leaves, tree_map, update_struct
-from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import FedtypesError
 from fedtypes.core.federated.aggregation import (
     federated_aggregate,
@@ -32,6 +31,7 @@ from fedtypes.core.federated.secure import (
 from fedtypes.core.federated.selection import federated_secure_select, federated_select
 from fedtypes.core.federated.sequences import federated_collect, sequence_map, sequence_reduce, sequence_sum
 from fedtypes.core.language.computation import Computation, federated_computation, numpy_computation
+from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.language.executor import set_default_executor
 from fedtypes.core.language.jax_functions import jax_computation
 from fedtypes.core.language.opaque import numba_computation, python_computation
@@ -157,4 +157,4 @@ def __dir__() -> list[str]:
     return __all__
 
 
-set_default_executor(lambda: importlib.import_module("fedtypes.runtime.executor").default_executor())
+set_default_executor(lambda: importlib.import_module("fedtypes.runtime.executors").default_executor())

@@ -10,8 +10,8 @@ import numpy as np
 
 from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import describe
-from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.types import FederatedType, type_at_clients
 
 

@@ -1,6 +1,6 @@
 """Runs a checked graph fast: planner, compiler, kernels and devices."""
 
-from fedtypes.runtime.executor import DaskExecutor, LocalExecutor, Mesh
+from fedtypes.runtime.executors import DaskExecutor, LocalExecutor, Mesh
 from fedtypes.runtime.explanation import explain
 from fedtypes.runtime.profiling import profile
 

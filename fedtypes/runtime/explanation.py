@@ -9,8 +9,8 @@ from fedtypes.core.graph.builder import NOTE
 from fedtypes.core.graph.nodes import Graph, Var, public_type
 from fedtypes.core.language.computation import Computation
 from fedtypes.core.spans import Span
-from fedtypes.runtime import compiled
-from fedtypes.runtime.machine.program import Options, Program, Site
+from fedtypes.runtime import memo as compiled
+from fedtypes.runtime.cpu.vm.program import Options, Program, Site
 from fedtypes.runtime.planner.schedule import Plan
 from fedtypes.runtime.planner.stages import Exchange, ServerStage, Stage, is_per_client
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fedtypes.runtime.machine.program import Site
+from fedtypes.runtime.cpu.vm.program import Site
 
 _active: contextvars.ContextVar[tuple[Profile, ...]] = contextvars.ContextVar("profiles", default=())
 active_profiles = _active.get

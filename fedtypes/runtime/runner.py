@@ -7,20 +7,20 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedtypes.core.federated.primitives import COHORT, PerClient
+from fedtypes.core.federated.primitives import COHORT
 from fedtypes.core.graph.dims import Symbol
+from fedtypes.core.graph.evaluator import PerClient, Sizes, bind_shapes, run_node, size_of
 from fedtypes.core.graph.evaluator import Runner as RunGraph
-from fedtypes.core.graph.evaluator import Sizes, bind_shapes, run_node, size_of
 from fedtypes.core.graph.nodes import Graph
 from fedtypes.core.language.arguments import fetch_all, owned
-from fedtypes.runtime import compiled
-from fedtypes.runtime.machine import frame, threads
-from fedtypes.runtime.machine.clients import Round, Share, block_size
-from fedtypes.runtime.machine.feed import Column
-from fedtypes.runtime.machine.program import Options
-from fedtypes.runtime.partials import Outcome
+from fedtypes.runtime import memo as compiled
+from fedtypes.runtime.cpu.stepwise import run_stepwise
+from fedtypes.runtime.cpu.vm import frame, threads
+from fedtypes.runtime.cpu.vm.clients import Round, Share, block_size
+from fedtypes.runtime.cpu.vm.prefetcher import Column
+from fedtypes.runtime.cpu.vm.program import Options
 from fedtypes.runtime.planner.stages import ClientStage, ServerStage
-from fedtypes.runtime.stepwise import run_stepwise
+from fedtypes.runtime.reduction_tree import Outcome
 
 # From a stage, its shared and own inputs and the sizes, to the outcome of all its clients.
 RunCohort = Callable[[ClientStage, Sequence[Any], Sequence[Column], Sizes], Outcome]

@@ -10,8 +10,8 @@ import attrs
 import numpy as np
 
 from fedtypes.cli.sources import Source
-from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.language.computation import Computation
+from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.language.higher_order import HigherOrder
 from fedtypes.core.language.recovery import POISON, Poisoned
 from fedtypes.core.spans import Span

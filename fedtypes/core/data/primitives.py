@@ -11,8 +11,8 @@ from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.graph.evaluator import Subgraph
 from fedtypes.core.graph.nodes import Graph, Op, Shaped, Var, VarType, public_type
 from fedtypes.core.tensor import random
+from fedtypes.core.tensor.control import check_types, types_of
 from fedtypes.core.tensor.operands import ranked, shape_error
-from fedtypes.core.tensor.primitives.control import check_types, types_of
 from fedtypes.core.types import SequenceType, TensorType
 from fedtypes.core.types.leaves import flat_sequence, tensor_types
 from fedtypes.core.types.relations import check_assignable

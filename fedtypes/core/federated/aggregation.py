@@ -16,8 +16,8 @@ from fedtypes.core.federated.intrinsics import (
     run_at,
     zipped,
 )
-from fedtypes.core.federated.placed import Placed
 from fedtypes.core.graph.builder import Closure, emit, new_scope, share_captures
+from fedtypes.core.language.placed import Placed
 from fedtypes.core.language.values import check_returned, declare, to_vars, type_of
 from fedtypes.core.tensor.creation import full
 from fedtypes.core.tensor.primitives.effects import check

@@ -10,11 +10,12 @@ import numpy as np
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, from_client
 from fedtypes.core.federated import totals
 from fedtypes.core.federated.intrinsics import zipped
-from fedtypes.core.federated.placed import Placed
-from fedtypes.core.federated.primitives import COHORT, PerClient, check_cohort, member_at
+from fedtypes.core.federated.primitives import COHORT, check_cohort, member_at
 from fedtypes.core.graph.builder import emit
 from fedtypes.core.graph.dims import Dim
+from fedtypes.core.graph.evaluator import PerClient
 from fedtypes.core.graph.nodes import Op, VarType
+from fedtypes.core.language.placed import Placed
 from fedtypes.core.types import CLIENTS, FederatedType, StructType, TensorType, Type
 
 _BLOCK = 1 << 16  # How many elements are mixed at once, so that the temporaries stay in the cache.

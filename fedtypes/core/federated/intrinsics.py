@@ -6,9 +6,9 @@ from typing import Any
 from fedtypes.core.containers import container_of, fields_of, tree_leaves
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.federated import primitives
-from fedtypes.core.federated.placed import Placed
 from fedtypes.core.graph.builder import emit, is_tracing, new_scope
 from fedtypes.core.language.binding import call_with, name_of, signature_error, takes
+from fedtypes.core.language.placed import Placed
 from fedtypes.core.language.values import declare, flatten, flatten_result, type_of
 from fedtypes.core.tensor import random
 from fedtypes.core.types import (

@@ -8,26 +8,18 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from fedtypes.core.errors import Code, FedtypesTypeError, from_client
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
-from fedtypes.core.graph.evaluator import COHORT_SIZE, Subgraph
+from fedtypes.core.graph.evaluator import COHORT_SIZE, PerClient, Subgraph
 from fedtypes.core.graph.nodes import Graph, Op, Var, VarType, public_type
 from fedtypes.core.tensor.primitives.effects import current_client
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, StructType, TensorType
 from fedtypes.core.types.relations import check_assignable
 
 COHORT = dims.of(COHORT_SIZE)  # As a param, it reaches a reference as the number of clients.
-
-
-@attrs.frozen(eq=False)
-class PerClient:
-    """One leaf's value at each client, in the cohort's order."""
-
-    values: Sequence[Any]
 
 
 def at_client(position: int, inputs: Sequence[Any]) -> list[Any]:

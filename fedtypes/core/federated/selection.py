@@ -8,7 +8,6 @@ import numpy as np
 from fedtypes.core.data import streams
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.federated.intrinsics import as_declared, declared_result, require_binary, zipped
-from fedtypes.core.federated.placed import Placed
 from fedtypes.core.federated.primitives import (
     COHORT,
     PerClient,
@@ -23,6 +22,7 @@ from fedtypes.core.graph.builder import emit, new_scope
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.evaluator import Subgraph
 from fedtypes.core.graph.nodes import Graph, Op, VarType, public_type
+from fedtypes.core.language.placed import Placed
 from fedtypes.core.language.values import declare, flatten_result
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, SequenceType, TensorType, Type
 from fedtypes.core.types.leaves import flat_sequence

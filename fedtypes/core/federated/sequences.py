@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from fedtypes.core.data import streams
-from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.federated import totals
 from fedtypes.core.federated.intrinsics import declared_result, require_binary, run_at, zipped
-from fedtypes.core.federated.placed import Placed
 from fedtypes.core.federated.primitives import COHORT, at_client, check_cohort, member_at
 from fedtypes.core.graph.builder import emit
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Op, VarType
+from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.placed import Placed
 from fedtypes.core.language.values import type_of
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, SequenceType, Type
 from fedtypes.core.types.classes import contains

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError, relocate
@@ -15,6 +16,13 @@ Sizes = dict[Symbol, int]
 Runner = Callable[[Graph, Sequence[Any], Mapping[Symbol, int]], list[Any]]
 
 COHORT_SIZE = Symbol("clients")
+
+
+@attrs.frozen(eq=False)
+class PerClient:
+    """One leaf's value at each client, in the cohort's order."""
+
+    values: Sequence[Any]
 
 
 def evaluate(graph: Graph, args: Sequence[Any], sizes: Mapping[Symbol, int] | None = None) -> list[Any]:

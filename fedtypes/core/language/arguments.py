@@ -9,9 +9,9 @@ import attrs
 import numpy as np
 
 from fedtypes.core.containers import describe
-from fedtypes.core.data.dataset import Dataset, to_stream
 from fedtypes.core.errors import Code, FedtypesValueError, from_client
-from fedtypes.core.federated.primitives import PerClient
+from fedtypes.core.graph.evaluator import PerClient
+from fedtypes.core.language.dataset import Dataset, to_stream
 from fedtypes.core.language.tensors import (
     parts_of,
     to_tensor,

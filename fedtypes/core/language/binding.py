@@ -9,7 +9,7 @@ import numpy as np
 
 from fedtypes.core.containers import Name, Struct, fields_of
 from fedtypes.core.errors import Code, FedtypesTypeError
-from fedtypes.core.federated.placed import unzip
+from fedtypes.core.language.placed import unzip
 from fedtypes.core.types import StructType, Type
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 from fedtypes.core.containers import fields_of
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, FieldError, user_frames
-from fedtypes.core.federated.placed import unzip
 from fedtypes.core.graph.builder import Closure, check_local, check_visible, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import COHORT_SIZE
 from fedtypes.core.graph.nodes import Graph, Var
@@ -16,6 +15,7 @@ from fedtypes.core.graph.replay import inline
 from fedtypes.core.language.binding import Parameters, Tracer, name_of, pack, pack_argument, signature_error
 from fedtypes.core.language.executor import current_executor
 from fedtypes.core.language.higher_order import HigherOrder
+from fedtypes.core.language.placed import unzip
 from fedtypes.core.language.recovery import POISON, attempt
 from fedtypes.core.language.values import check_returned, declare, flatten, from_vars, to_vars, type_of
 from fedtypes.core.spans import Span, definition_span, return_span, user_code

@@ -16,8 +16,8 @@ from fedtypes.core.language.binding import signature_error
 from fedtypes.core.language.values import LoopState, flatten, from_vars, match_shapes, to_vars, type_of
 from fedtypes.core.tensor.array import Array, TracedArray, as_dim
 from fedtypes.core.tensor.backward import is_float, linearize
+from fedtypes.core.tensor.control import COND, SCAN, WHILE
 from fedtypes.core.tensor.operands import lift, shape_error
-from fedtypes.core.tensor.primitives.control import COND, SCAN, WHILE
 from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.tensor.primitives.layout import ensure_shape, zeros_as
 from fedtypes.core.tensor.promotion import common_size, default_dtype, is_weak, strong

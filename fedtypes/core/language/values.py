@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-import fedtypes.core.data.dataset as dataset  # Each of the two modules uses the other, but not on import.
+import fedtypes.core.language.dataset as dataset  # Each of the two modules uses the other, but not on import.
 from fedtypes.core.containers import (
     child_path,
     container_of,
@@ -20,10 +20,10 @@ from fedtypes.core.containers import (
 )
 from fedtypes.core.data.primitives import REORDER
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError
-from fedtypes.core.federated.placed import Placed, unzip
 from fedtypes.core.graph.builder import Scope, emit
 from fedtypes.core.graph.nodes import Shaped, Var
 from fedtypes.core.language.binding import name_of
+from fedtypes.core.language.placed import Placed, unzip
 from fedtypes.core.language.tensors import column_order, to_tensor
 from fedtypes.core.spans import definition_span
 from fedtypes.core.tensor.array import TracedArray

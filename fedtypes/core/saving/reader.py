@@ -35,7 +35,7 @@ from fedtypes.core.saving.validation import (
 )
 from fedtypes.core.saving.values import Arrays, Sizes, read_dtype
 from fedtypes.core.spans import Span
-from fedtypes.core.tensor.primitives.control import SCAN
+from fedtypes.core.tensor.control import SCAN
 from fedtypes.core.tensor.primitives.effects import OPAQUE
 from fedtypes.core.types import FederatedType, FunctionType, SequenceType, StructType, TensorType, parse_type
 from fedtypes.core.types.classes import children, contains

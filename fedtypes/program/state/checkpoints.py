@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from fedtypes.core.containers import tree_leaves, tree_map
-from fedtypes.core.data.dataset import Dataset, to_stream
 from fedtypes.core.data.streams import Element
 from fedtypes.core.language.arguments import to_leaves
+from fedtypes.core.language.dataset import Dataset, to_stream
 from fedtypes.core.language.tensors import to_tensor
 from fedtypes.core.language.values import type_of
 from fedtypes.core.types import FederatedType, SequenceType, Type, parse_type

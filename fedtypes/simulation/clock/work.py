@@ -13,7 +13,7 @@ from fedtypes.algorithms import AsynchronousProcess
 from fedtypes.algorithms.placement import first_key
 from fedtypes.core.language.executor import current_executor
 from fedtypes.program.state.checkpoints import LazySequence
-from fedtypes.runtime.machine.threads import count_cores
+from fedtypes.runtime.cpu.vm.threads import count_cores
 from fedtypes.simulation.clock.timeline import Flight, Ticket
 from fedtypes.simulation.training.census import sizes_of
 from fedtypes.simulation.training.selection import ClientSelection

@@ -11,8 +11,8 @@ import numpy as np
 
 from fedtypes.core.checks import check_integer, check_number, choices
 from fedtypes.core.data import streams
-from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.types.leaves import unflatten
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.common import data_error, generator

@@ -9,9 +9,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.data.streams import Table
 from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.types import Type
 from fedtypes.simulation.data.tables.encoding import RawTable
 from fedtypes.simulation.data.tables.schema import TableSchema

@@ -10,8 +10,8 @@ import numpy as np
 
 from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import describe
-from fedtypes.core.data.dataset import Dataset
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.language.dataset import Dataset
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.data.common import generator
 from fedtypes.simulation.data.samplers import UniformSampler

@@ -8,10 +8,10 @@ import numpy as np
 from fedtypes.core.graph.builder import build_graph, emit
 from fedtypes.core.graph.nodes import Shaped, Var
 from fedtypes.core.tensor.array import Array, TracedArray
+from fedtypes.core.tensor.control import SCAN
 from fedtypes.core.tensor.creation import as_operand
 from fedtypes.core.tensor.numpy_api.shapes import flat_or_axis, on_array, require_elements
 from fedtypes.core.tensor.operands import apply, lift, to_axes
-from fedtypes.core.tensor.primitives.control import SCAN
 from fedtypes.core.tensor.primitives.layout import broadcast, iota, reshape
 from fedtypes.core.tensor.primitives.reductions import CUMSUM, REDUCE, REDUCING_UFUNCS, identity_of
 from fedtypes.core.tensor.promotion import convert

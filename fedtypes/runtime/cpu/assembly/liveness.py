@@ -1,0 +1,66 @@
+"""When buffers need memory, and which of them can have the same."""
+
+from collections.abc import Container
+
+import attrs
+
+from fedtypes.runtime.cpu.codegen.kernel_spec import describe, estimate_size
+from fedtypes.runtime.cpu.ir.statements import Alias, Block, Chunks, Loop, Statement
+from fedtypes.runtime.cpu.ir.views import Buffer
+from fedtypes.runtime.cpu.native.abi import ALIGNMENT
+
+
+def _is_local_to_one_block(buffer: Buffer, statement: Statement) -> bool:
+    if isinstance(statement, Chunks):
+        return buffer in statement.scratch
+    touches = (
+        any(buffer in inner.reads or buffer in inner.writes for inner in block) for block in statement.blocks
+    )
+    return sum(touches) == 1
+
+
+def lifetimes(block: Block, placed: Container[object]) -> list[tuple[list[Buffer], list[Buffer]]]:
+    """For each statement, the buffers that it is the first to touch, and those that it is the last to.
+
+    Left out are those that outer blocks have `placed`, and those that an inner block can place.
+    """
+    aliased = {statement.buffer for statement in block if isinstance(statement, Alias)}
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for i, statement in enumerate(block):
+        for buffer in (statement.reads | statement.writes) - aliased:
+            if buffer.size is not None and buffer not in placed:
+                first.setdefault(buffer, i)
+                last[buffer] = i
+    found: list[tuple[list[Buffer], list[Buffer]]] = [([], []) for _ in block]
+    for buffer, i in first.items():
+        if i != last[buffer] or not _is_local_to_one_block(buffer, block[i]):
+            found[i][0].append(buffer)
+            found[last[buffer]][1].append(buffer)
+    return found
+
+
+def size_class(buffer: Buffer) -> tuple[bool, int]:
+    """Buffers share memory only with others of about their size, which is known for all or for none."""
+    assert buffer.size is not None
+    size = max(ALIGNMENT, estimate_size(buffer.size) * buffer.dtype.itemsize)
+    return isinstance(buffer.size, int), size.bit_length()
+
+
+def may_overwrite(statement: Statement, old: Buffer, new: Buffer) -> bool:
+    """Whether the statement reads each element of `old` only to write the same one of `new`."""
+    if not isinstance(statement, Loop) or old in statement.writes or old in statement.factor_buffers:
+        return False
+    if (old.size, old.dtype) != (new.size, new.dtype) or new.in_parts:
+        return False
+    targets = [
+        attrs.evolve(store.target, buffer=old) for store in statement.stores if store.target.buffer is new
+    ]
+    if not all(view in targets for view in statement.loads if view.buffer is old):
+        return False
+    # The load of a row that fills no whole vectors would overlap the store of the one before, and wait.
+    described = describe(statement)
+    assert described is not None
+    return (
+        len(described.sizes) < 2 or estimate_size(described.sizes[-1]) * new.dtype.itemsize % ALIGNMENT == 0
+    )

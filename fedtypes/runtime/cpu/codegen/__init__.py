@@ -1,0 +1,1 @@
+"""From one loop of the IR to a vector kernel, as LLVM text."""

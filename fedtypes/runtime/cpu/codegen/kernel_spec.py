@@ -1,0 +1,63 @@
+"""Describes a `Loop` as a kernel, in which sizes that are unknown and addresses are operands."""
+
+import attrs
+
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.dims import Dim
+from fedtypes.runtime.cpu.codegen.loop_nest import ASSUMED_SIZE, Access, Extent, Nest, Output, Step, Unknown
+from fedtypes.runtime.cpu.ir.statements import Loop
+from fedtypes.runtime.cpu.ir.views import Expression, View, common_loops
+
+
+def estimate_size(size: Dim) -> int:
+    assumed = dims.substitute(size, dict.fromkeys(dims.symbols(size), ASSUMED_SIZE))
+    assert isinstance(assumed, int)
+    return max(1, assumed)
+
+
+@attrs.frozen
+class Description:
+    """`summed` is the number of the nest's last axes that a product sums over."""
+
+    nest: Nest
+    sizes: tuple[Dim, ...]
+    summed: int
+    operands: tuple[View | Dim, ...]
+
+
+def describe(loop: Loop) -> Description | None:
+    """None if no nest of loops walks all of the statement's views."""
+    factors = [loop.factors.left, loop.factors.right] if loop.factors else []
+    others = list(dict.fromkeys([*loop.loads, *(store.target for store in loop.stores)]))
+    depth = ((loop.factors.depth, 0),) if loop.factors else ()
+    found = common_loops([view.modes for view in factors] + [view.modes + depth for view in others])
+    if found is None:
+        return None
+    unknown: dict[Dim, Unknown] = {}
+
+    def extent(size: Dim) -> Extent:
+        return (
+            size
+            if isinstance(size, int)
+            else unknown.setdefault(size, Unknown(len(unknown), estimate_size(size)))
+        )
+
+    sizes = tuple(map(extent, found[0]))
+    arrays = tuple(
+        Access(view.dtype, tuple(map(extent, strides)), view.buffer is None)
+        for view, strides in zip(factors + others, found[1])
+    )
+    array_of = {view: len(factors) + i for i, view in enumerate(others)}
+    steps: dict[Step, int] = {}
+    step_of: dict[Expression, int] = {}
+    for term in loop.terms:
+        if isinstance(term, View):
+            step = Step("load", term.dtype, (array_of[term],))
+        else:
+            step = Step(term.function, term.dtype, tuple(step_of[arg] for arg in term.args))
+        step_of[term] = steps.setdefault(step, len(steps))
+    outputs = tuple(Output(array_of[s.target], step_of[s.value], s.combine, s.adds) for s in loop.stores)
+    summed = sum(stride == 0 for stride in arrays[outputs[0].array].strides) if loop.factors else 0
+    return Description(
+        Nest(sizes, arrays, tuple(steps), outputs), tuple(found[0]), summed, (*factors, *others, *unknown)
+    )

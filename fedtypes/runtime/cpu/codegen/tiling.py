@@ -1,0 +1,122 @@
+"""How a product is cut into tiles. The arrays 0 and 1 of its nest are the factors, A and B."""
+
+import itertools
+from collections.abc import Sequence
+
+import attrs
+
+from fedtypes.runtime.cpu.codegen.loop_nest import Extent, Nest, estimate, lanes_for
+from fedtypes.runtime.cpu.native.target import Target
+
+A, B = 0, 1
+_TALLEST = 12
+_ENOUGH = 8  # Steps along an axis, to fill tiles or to share out.
+
+
+@attrs.frozen
+class Tiling:
+    """A tile is up to `tallest` rows by `width` vectors of `lanes` columns.
+
+    Attributes:
+        row, column: The axes along which only A, and only B, moves. The other axes are `outer` or `summed`.
+        stacked: A short axis that is unrolled into tiles that would otherwise be too low to be fast.
+        dot: Vectors run along the sum, for factors that are both contiguous there.
+        rows_outside: The order of the loops. The factor that is read again for each tile is the smaller.
+        shared: The axis that a mesh splits.
+    """
+
+    row: int | None
+    column: int | None
+    stacked: int | None
+    outer: tuple[int, ...]
+    summed: tuple[int, ...]
+    dot: bool
+    tallest: int
+    width: int
+    lanes: int
+    rows_outside: bool
+    shared: int | None
+
+
+def vector_lanes(nest: Nest, target: Target) -> int:
+    return max(2, min(target.lanes, target.lanes * 4 // nest.arrays[A].dtype.itemsize))
+
+
+def tile(nest: Nest, summed: int, dot: bool, target: Target, shareable: Sequence[int] = ()) -> Tiling:
+    """The last `summed` axes are summed. A mesh splits one of the axes `shareable`."""
+    kept = range(len(nest.sizes) - summed)
+    a, b = nest.arrays[A].strides, nest.arrays[B].strides
+    column = next((axis for axis in reversed(kept) if a[axis] == 0 and (b[axis] == 1 or dot)), None)
+    candidates = [axis for axis in reversed(kept) if b[axis] == 0 and axis != column]
+    row = max(candidates, key=lambda axis: _merit_as_rows(nest, axis, column), default=None)
+    outer = tuple(axis for axis in kept if axis not in (row, column))
+    rows, columns = (1 if axis is None else nest.sizes[axis] for axis in (row, column))
+    lanes = lanes_for(columns, vector_lanes(nest, target))
+    vectors = -(-estimate(columns) // lanes)
+
+    # Columns come before rows, so that a weight's forward pass and its update keep it in the same caches.
+    choices = [axis for axis in outer if estimate(nest.sizes[axis]) >= _ENOUGH]
+    preferred = column if vectors >= 4 else row if estimate(rows) >= _ENOUGH else None
+    choices += [axis for axis in (preferred, *outer, row, column) if axis is not None]
+    if len(shareable) < len(kept):  # Stripes, or overlapping tiles, whose sums depend on where they are cut.
+        choices = list(outer)
+    shared = next((axis for axis in choices if axis in shareable), None)
+    if dot:
+        width, lanes = 1, min(lanes, 8 if row is None else 4)
+        tallest = min(6, (target.registers - 1 - lanes) // lanes)
+    else:
+        parts = 2 if shared is not None and shared == column else 1
+        tallest, width = _best_shape(rows, vectors, target.registers, parts)
+    rows_outside = estimate(rows) > estimate(columns)
+    depth = tuple(range(len(kept), len(nest.sizes)))
+    stacked = None
+    if not dot and summed > 1 and isinstance(rows, int) and rows * width < _ENOUGH:
+        room = range((target.registers - 2 - width) // (rows * width) + 1)
+        stacked = next((a for a in candidates if a not in (row, shared) and nest.sizes[a] in room), None)
+    outer = tuple(axis for axis in outer if axis != stacked)
+    return Tiling(row, column, stacked, outer, depth, dot, tallest, width, lanes, rows_outside, shared)
+
+
+def _merit_as_rows(nest: Nest, axis: int, column: int | None) -> tuple[int, bool]:
+    """Rows should be many, and not overlap in the output, where each would wait for the one before."""
+    stride = nest.arrays[nest.outputs[0].array].strides[axis]
+    is_apart = column is None or estimate(stride) >= estimate(nest.sizes[column])
+    return min(estimate(nest.sizes[axis]), _ENOUGH), is_apart
+
+
+def heights_used(rows: int, tallest: int) -> list[int]:
+    """The heights of the last tiles. The last two share their rows, since a low tile is a slow one."""
+    used, remaining = [], rows if rows < 2 * tallest else 2 * tallest + rows % tallest
+    while remaining:
+        used.append(remaining if remaining <= tallest else min(tallest, (remaining + 1) // 2))
+        remaining -= used[-1]
+    return used
+
+
+def _cycles(rows: Extent, panels: Sequence[int], tallest: int) -> float:
+    """For one row and one step of the sum. A batch of unknown size is tried at several."""
+    counts = [rows] if isinstance(rows, int) else [max(1, rows.estimate * n // 16) for n in (4, 10, 20, 32)]
+    total = 0.0
+    for count, panel in itertools.product(counts, panels):
+        heights = heights_used(count, tallest)
+        # Two products in a cycle, four cycles from one product to the next, and a little for each load.
+        total += sum(max(h * panel, 8) + 0.3 * (h + 2 * panel) for h in heights) / sum(heights)
+    return total / len(counts) / 2
+
+
+def _panels(vectors: int, width: int, parts: int = 1) -> list[int]:
+    """The vectors in each panel of the last part, which has the most."""
+    return [width] * -(-(vectors // width) // parts) + [vectors % width] * (vectors % width > 0)
+
+
+def _best_shape(rows: Extent, vectors: int, registers: int, parts: int) -> tuple[int, int]:
+    widths = range(1, min(vectors, registers // 6 + 1) + 1)
+    shapes = [(min(_TALLEST, (registers - 1 - width) // width), width) for width in widths]
+    return min(shapes, key=lambda shape: _cycles(rows, _panels(vectors, shape[1], parts), shape[0]))
+
+
+def cost(nest: Nest, tiling: Tiling) -> float:
+    """Roughly the cycles for one element of the result and one step of its sum."""
+    rows, columns = (1 if axis is None else nest.sizes[axis] for axis in (tiling.row, tiling.column))
+    panels = _panels(-(-estimate(columns) // tiling.lanes), tiling.width)
+    return _cycles(rows, panels, tiling.tallest) / estimate(columns)

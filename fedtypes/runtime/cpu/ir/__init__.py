@@ -1,0 +1,1 @@
+"""The loop IR: statements over strided views of buffers."""

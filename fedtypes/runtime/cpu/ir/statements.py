@@ -1,0 +1,306 @@
+"""What a graph is lowered to. Control flow depends on sizes alone, which `Bind` can read from memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.dims import Dim, Shape, Symbol
+from fedtypes.core.graph.nodes import symbols_of_param
+from fedtypes.core.spans import Span
+from fedtypes.runtime.cpu.ir.views import Buffer, Expression, View, terms_of, views_of
+from fedtypes.runtime.cpu.native.loader import Kernel
+
+
+@attrs.frozen(eq=False)
+class Tensor:
+    shape: Shape
+    expression: Expression
+
+    @property
+    def count(self) -> Dim:
+        return dims.product(self.shape)
+
+
+@attrs.frozen(eq=False)
+class Handle:
+    """A value that only Python can hold: a sequence, or an array of strings, of float16 or of unknown rank.
+
+    Attributes:
+        record: Describes a sequence to kernels, if that has been prepared already.
+    """
+
+    record: Buffer | None = None
+
+
+Value = Tensor | Handle
+Block = tuple["Statement", ...]
+
+
+def _buffers(values: Iterable[Any]) -> frozenset[Buffer]:
+    expressions = [value.expression if isinstance(value, Tensor) else value for value in values]
+    views = views_of(x for x in expressions if isinstance(x, Expression))
+    return frozenset(view.buffer for view in views if view.buffer is not None)
+
+
+class Statement:
+    """`reads` and `writes` include those of the blocks inside it."""
+
+    blocks: tuple[Block, ...] = ()
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset().union(*(inner.reads for block in self.blocks for inner in block))
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset().union(*(inner.writes for block in self.blocks for inner in block))
+
+    @property
+    def binds(self) -> Iterable[Symbol]:
+        """The symbols that the statements after it may use."""
+        return ()
+
+
+@attrs.frozen
+class Store:
+    """With `combine` the value is reduced over the target's modes of stride 0. With `adds` it is added."""
+
+    target: View
+    value: Expression
+    combine: str | None = None
+    adds: bool = False
+
+
+@attrs.frozen
+class Factors:
+    """A product. Both views run over the statement's elements, and for each of them over `depth` terms."""
+
+    left: View
+    right: View
+    depth: Dim
+    dot: bool
+
+
+@attrs.frozen(eq=False, slots=False)
+class Loop(Statement):
+    """One vector kernel over `count` elements. A `commit` copies a loop's new state over the old."""
+
+    count: Dim
+    stores: tuple[Store, ...]
+    spans: tuple[Span | None, ...]
+    factors: Factors | None = None
+    commit: bool = False
+
+    @functools.cached_property
+    def terms(self) -> list[Expression]:
+        return terms_of(store.value for store in self.stores)
+
+    @functools.cached_property
+    def loads(self) -> list[View]:
+        return [term for term in self.terms if isinstance(term, View)]
+
+    @functools.cached_property
+    def factor_buffers(self) -> frozenset[Buffer]:
+        return _buffers([self.factors.left, self.factors.right] if self.factors else [])
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return (
+            _buffers([*self.loads, *(store.target for store in self.stores if store.adds)])
+            | self.factor_buffers
+        )
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return _buffers(store.target for store in self.stores)
+
+    @functools.cached_property
+    def views(self) -> list[View]:
+        factors = [self.factors.left, self.factors.right] if self.factors else []
+        return [*factors, *self.loads, *(store.target for store in self.stores)]
+
+    @functools.cached_property
+    def symbols(self) -> set[Symbol]:
+        return symbols_of_param((self.count, *((view.offset, view.modes) for view in self.views)))
+
+
+@attrs.frozen(eq=False, slots=False)
+class Call(Statement):
+    """A scalar kernel. Views reach it as pointers, and it may change the first `changes` of them."""
+
+    name: str
+    kernel: Kernel
+    operands: tuple[View | Dim, ...]
+    changes: int
+    span: Span | None = None
+    result: Symbol = attrs.field(factory=Symbol)
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return _buffers(self.operands)
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return _buffers(self.operands[: self.changes])
+
+    @property
+    def binds(self) -> Iterable[Symbol]:
+        return [self.result]
+
+
+@attrs.frozen(eq=False, slots=False)
+class Host(Statement):
+    """Returns to Python for `action(job, *inputs)`, whose results become the outputs.
+
+    Tensors are contiguous. An output binds the symbols in its shape that have no value yet. A buffer
+    is pointed at a sequence's record.
+
+    Attributes:
+        reason: Why it is not native, if it is work that the user asked for.
+    """
+
+    action: Callable[..., Sequence[Any]]
+    inputs: tuple[Value | Dim, ...] = ()
+    outputs: tuple[Value | Symbol | Buffer, ...] = ()
+    name: str = ""
+    reason: str | None = None
+    span: Span | None = None
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return _buffers(self.inputs)
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return _buffers(self.outputs) | {x for x in self.outputs if isinstance(x, Buffer)}
+
+    @property
+    def binds(self) -> Iterable[Symbol]:
+        shapes = tuple(output.shape for output in self.outputs if isinstance(output, Tensor))
+        return symbols_of_param(shapes) | {output for output in self.outputs if isinstance(output, Symbol)}
+
+
+@attrs.frozen(eq=False, slots=False)
+class Bind(Statement):
+    """Gives a symbol the value of an int64 in memory."""
+
+    symbol: Symbol
+    source: Buffer
+    index: Dim
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset([self.source])
+
+    @property
+    def binds(self) -> Iterable[Symbol]:
+        return [self.symbol]
+
+
+@attrs.frozen(eq=False, slots=False)
+class Point(Statement):
+    """Points a buffer that has no memory of its own at an address."""
+
+    buffer: Buffer
+    address: Dim
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset([self.buffer])
+
+
+@attrs.frozen(eq=False, slots=False)
+class Alias(Statement):
+    """Gives a buffer the memory of another, instead of a copy."""
+
+    buffer: Buffer
+    owner: Buffer
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset([self.buffer, self.owner])
+
+    @functools.cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return self.writes
+
+
+@attrs.frozen(eq=False, slots=False)
+class Fence(Statement):
+    """Does nothing, but counts as changing the buffers: they stay alive, and no access moves across it."""
+
+    buffers: frozenset[Buffer]
+
+    @functools.cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return self.buffers
+
+
+@attrs.frozen(eq=False, slots=False)
+class Branch(Statement):
+    """Runs the first block if `condition` is positive, and otherwise the second."""
+
+    condition: Dim
+    blocks: tuple[Block, ...]
+
+
+@attrs.frozen(eq=False, slots=False)
+class Repeat(Statement):
+    """Runs its one block `count` times. In a loop over clients, `position` says which is at work."""
+
+    index: Symbol
+    count: Dim
+    blocks: tuple[Block, ...]
+    position: Dim | None = None
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        return dims.symbols(self.count)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Chunks(Statement):
+    """Cuts `size` rows into `count` chunks, and runs its one block for each: in any order, or at once.
+
+    Attributes:
+        index, first, rows: The chunk at work, its first row and its number of rows.
+        scratch: The buffers that no chunk leaves anything in.
+    """
+
+    size: Dim
+    count: Dim
+    index: Symbol
+    first: Symbol
+    rows: Symbol
+    scratch: frozenset[Buffer]
+    blocks: tuple[Block, ...]
+
+
+@attrs.frozen(eq=False, slots=False)
+class While(Statement):
+    """Runs the first block, which binds `condition`, and while that is positive the second and the first."""
+
+    condition: Dim
+    blocks: tuple[Block, ...]
+
+
+def with_blocks(original: Statement, change: Callable[[Block], Iterable[Statement]]) -> Statement:
+    if not isinstance(original, Branch | Repeat | While):
+        return original
+    return attrs.evolve(original, blocks=tuple(tuple(change(block)) for block in original.blocks))
+
+
+def walk(block: Iterable[Statement]) -> Iterator[Statement]:
+    for each in block:
+        yield each
+        for inner in each.blocks:
+            yield from walk(inner)
+
+
+def loops_in(block: Iterable[Statement]) -> list[Loop]:
+    return [statement for statement in walk(block) if isinstance(statement, Loop)]

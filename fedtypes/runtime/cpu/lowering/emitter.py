@@ -1,0 +1,250 @@
+"""Collects statements while a graph is lowered, and decides which tensors get memory."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.dims import Dim, Shape, Symbol
+from fedtypes.core.graph.evaluator import run_node
+from fedtypes.core.graph.nodes import Node, Shaped, Var, VarType, symbols_of_param
+from fedtypes.core.spans import Span
+from fedtypes.runtime.cpu.codegen.elementwise import COSTLY
+from fedtypes.runtime.cpu.ir.statements import (
+    Bind,
+    Branch,
+    Call,
+    Handle,
+    Host,
+    Loop,
+    Point,
+    Statement,
+    Store,
+    Tensor,
+    Value,
+)
+from fedtypes.runtime.cpu.ir.views import (
+    Apply,
+    Buffer,
+    Expression,
+    Tangled,
+    View,
+    common_loops,
+    replace_views,
+    terms_of,
+    views_of,
+    whole,
+)
+from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
+
+WORD = np.dtype(np.int64)
+_LONGEST_EXPRESSION = 48
+_LONGEST_REPEATED = 8
+_SLOW = {*COSTLY, "divide", "reciprocal", "sqrt"}
+
+
+def is_native_dtype(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype != np.float16
+
+
+def is_native(type_: VarType) -> bool:
+    """Whether kernels can hold a value of the type."""
+    return isinstance(type_, Shaped) and type_.ranked and is_native_dtype(type_.dtype)
+
+
+def in_buffer(buffer: Buffer, shape: Shape, offset: Dim = 0) -> Tensor:
+    return Tensor(shape, whole(buffer, dims.product(shape), offset))
+
+
+def allocate(dtype: np.dtype[Any], shape: Shape, *, in_parts: bool = False) -> Tensor:
+    return in_buffer(Buffer(dtype, dims.product(shape), in_parts=in_parts), shape)
+
+
+def external(var: Var) -> Value:
+    """A place for a value that comes from outside."""
+    return in_buffer(Buffer(var.type.dtype), var.type.shape) if is_native(var.type) else Handle()
+
+
+def view_of(tensor: Tensor) -> View:
+    assert isinstance(tensor.expression, View)
+    return tensor.expression
+
+
+def buffer_of(tensor: Tensor) -> Buffer:
+    buffer = view_of(tensor).buffer
+    assert buffer is not None
+    return buffer
+
+
+def is_cheap(expression: Expression) -> bool:
+    """Whether to compute it in each place that reads it."""
+    terms = terms_of([expression])
+    is_scalar = all(term.is_uniform for term in terms if isinstance(term, View))
+    is_quick = len(terms) <= _LONGEST_REPEATED and _SLOW.isdisjoint(
+        t.function for t in terms if isinstance(t, Apply)
+    )
+    return len(terms) == 1 or (is_scalar and is_quick)
+
+
+def fits_one_loop(expressions: Sequence[Expression]) -> bool:
+    return common_loops(list({view.modes for view in views_of(expressions)})) is not None
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self.span: Span | None = None
+        self._spans: dict[Expression, Span | None] = {}
+        self._stored: dict[Expression, View] = {}
+
+    def add(self, statement: Statement) -> None:
+        self.statements.append(statement)
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[list[Statement]]:
+        outer = self.statements, self._stored
+        self.statements, self._stored = [], dict(self._stored)
+        yield self.statements
+        self.statements, self._stored = outer
+
+    def apply(self, function: str, dtype: np.dtype[Any], shape: Shape, *operands: Tensor) -> Tensor:
+        """An elementwise function of scalars, and of tensors of `shape`."""
+        spread = [x if x.shape == shape else self.repeated(x, shape) for x in operands]
+        args = [x.expression for x in spread]
+        if not fits_one_loop(args) or len(terms_of(args)) > _LONGEST_EXPRESSION:
+            args = [(self.contiguous(x) if x in operands else x).expression for x in spread]
+        result = Apply(function, dtype, tuple(args))
+        self._spans[result] = self.span
+        return Tensor(shape, result)
+
+    def repeated(self, scalar: Tensor, shape: Shape) -> Tensor:
+        modes = ((dims.product(shape), 0),)
+        return self.move(
+            self.shared(scalar), shape, lambda view: View(view.buffer, view.dtype, view.offset, modes)
+        )
+
+    def zeros(self, dtype: np.dtype[Any], shape: Shape) -> Tensor:
+        return self.repeated(in_buffer(Buffer(dtype, constant=np.zeros((), dtype)), ()), shape)
+
+    def move(self, x: Tensor, shape: Shape, change: Callable[[View], View]) -> Tensor:
+        """`x` with each of its views rearranged alike."""
+        with contextlib.suppress(Tangled):
+            (moved,) = replace_views([x.expression], change)
+            if fits_one_loop([moved]):
+                self._spans.setdefault(moved, self._spans.get(x.expression))
+                return Tensor(shape, moved)
+        return Tensor(shape, change(view_of(self.contiguous(x))))
+
+    def store(self, target: View, x: Tensor, combine: str | None = None, *, adds: bool = False) -> None:
+        if x.count == 0:
+            return
+        if not fits_one_loop([target, x.expression]):
+            x = self.contiguous(x)
+        span = self.span if combine else self._spans.get(x.expression) or self.span
+        self.add(Loop(x.count, (Store(target, x.expression, combine, adds),), (span,)))
+
+    def copy(self, x: Tensor) -> Tensor:
+        result = allocate(x.expression.dtype, x.shape)
+        self.store(view_of(result), x)
+        return result
+
+    def contiguous(self, x: Tensor) -> Tensor:
+        if isinstance(x.expression, View) and x.expression.is_contiguous:
+            return x
+        if x.expression not in self._stored:
+            self._stored[x.expression] = view_of(self.copy(x))
+        return Tensor(x.shape, self._stored[x.expression])
+
+    def in_memory(self, x: Tensor) -> Tensor:
+        return x if isinstance(x.expression, View) and x.expression.buffer is not None else self.contiguous(x)
+
+    def shared(self, x: Tensor) -> Tensor:
+        """`x` in a form that may be read many times."""
+        return x if is_cheap(x.expression) else self.contiguous(x)
+
+    def read_word(self, source: Buffer, index: Dim) -> Dim:
+        symbol = Symbol()
+        self.add(Bind(symbol, source, index))
+        return dims.of(symbol)
+
+    def pointed(self, dtype: np.dtype[Any], address: Dim) -> Buffer:
+        buffer = Buffer(dtype)
+        self.add(Point(buffer, address))
+        return buffer
+
+    def read_tensor(self, type_: Shaped, words: Buffer, index: int, unbound: set[Symbol]) -> Tensor:
+        """The tensor whose pointer and sizes start at `index`. Its sizes bind the symbols still `unbound`."""
+        for axis, size in enumerate(type_.shape):
+            if (symbol := dims.as_symbol(size)) is not None and symbol in unbound:
+                unbound.remove(symbol)
+                self.add(Bind(symbol, words, index + 1 + axis))
+        return in_buffer(self.pointed(type_.dtype, self.read_word(words, index)), type_.shape)
+
+    def truth(self, flag: Tensor) -> Dim:
+        """A boolean scalar as 0 or 1."""
+        return self.read_word(buffer_of(self.copy(self.apply("cast", WORD, (), flag))), 0)
+
+    def call(self, kernel: ScalarKernel, *operands: View | Dim, changes: int = 1) -> Dim:
+        call = Call(kernel.name, kernel, operands, changes, self.span)
+        self.add(call)
+        return dims.of(call.result)
+
+    @contextlib.contextmanager
+    def when(self, condition: Dim) -> Iterator[None]:
+        with self.block() as inside:
+            yield
+        self.add(Branch(condition, (tuple(inside), ())))
+
+    def host(
+        self,
+        action: Callable[..., Sequence[Any]],
+        inputs: Sequence[Value | Dim],
+        outputs: Sequence[Value | Symbol | Buffer] = (),
+        name: str = "",
+        reason: str | None = None,
+    ) -> None:
+        given = tuple(self.contiguous(x) if isinstance(x, Tensor) else x for x in inputs)
+        self.add(Host(action, given, tuple(outputs), name, reason, self.span))
+
+    def run_in_python(self, node: Node, inputs: Sequence[Value], reason: str | None) -> list[Value]:
+        """Runs the op's reference. The graphs inside it are compiled."""
+        symbols = list(symbols_of_param(tuple(node.params.values())))
+
+        def action(job: Any, *given: Any) -> list[Any]:
+            sizes = dict(zip(symbols, given[len(inputs) :]))
+            return run_node(node, given[: len(inputs)], sizes, job.run_graph)
+
+        outputs = [external(var) for var in node.outputs]
+        name = node.params["code"].name if node.op.name == "opaque" else node.op.name
+        self.host(action, [*inputs, *map(dims.of, symbols)], outputs, name, reason)
+        return outputs
+
+    def fail_if(
+        self, condition: Dim, node: Node, tensors: Sequence[Tensor], culprit: Tensor | None = None
+    ) -> None:
+        """If `condition` is positive the node has met bad data, and its reference knows what to raise.
+
+        That gets the values of the input `culprit`, and only the shapes of the others.
+        """
+        if dims.never_negative(-condition):
+            return
+        symbols = list(symbols_of_param(tuple(node.params.values())))
+        values = [] if culprit is None else [culprit]
+        sizes = [size for x in tensors for size in x.shape]
+
+        def action(job: Any, *given: Any) -> list[Any]:
+            arrays, numbers = dict(zip(values, given)), iter(given[len(values) :])
+            blanks = [
+                np.broadcast_to(np.zeros((), x.expression.dtype), [next(numbers) for _ in x.shape])
+                for x in tensors
+            ]
+            run_node(node, list(map(arrays.get, tensors, blanks)), dict(zip(symbols, numbers)))
+            raise FedtypesValueError(
+                f"the sizes that `{node.op.name}` meets do not fit", Code.SHAPE, span=node.span
+            )
+
+        with self.when(condition):
+            self.host(action, [*values, *sizes, *map(dims.of, symbols)])

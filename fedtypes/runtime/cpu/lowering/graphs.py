@@ -1,0 +1,209 @@
+"""Lowers a graph to statements, node by node. Control flow is here, and the rest in `tensor_rules`."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fedtypes.core.data.primitives import columns_of
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.dims import Dim, Symbol
+from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var
+from fedtypes.core.types import SequenceType
+from fedtypes.runtime.cpu.codegen import elementwise
+from fedtypes.runtime.cpu.ir.statements import (
+    Branch,
+    Fence,
+    Handle,
+    Repeat,
+    Tensor,
+    Value,
+    While,
+)
+from fedtypes.runtime.cpu.ir.views import Buffer
+from fedtypes.runtime.cpu.lowering import user_code
+from fedtypes.runtime.cpu.lowering.emitter import (
+    WORD,
+    Emitter,
+    allocate,
+    buffer_of,
+    in_buffer,
+    is_native,
+    is_native_dtype,
+    view_of,
+)
+from fedtypes.runtime.cpu.lowering.loop_carry import commit, final_state, start_state
+from fedtypes.runtime.cpu.lowering.tensor_rules import RULES, region
+from fedtypes.runtime.cpu.native import abi as protocol
+from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
+from fedtypes.runtime.cpu.vm import sequences as records
+
+
+def lower(e: Emitter, graph: Graph, args: Sequence[Value]) -> list[Any]:
+    """Emits the statements of `graph`, and gives its outputs."""
+    uses = collections.Counter([*(var for node in graph.nodes for var in node.inputs), *graph.outputs])
+    values = dict(zip(graph.params, args, strict=True))
+    outer_span = e.span
+    for node in graph.nodes:
+        e.span = node.span
+        results = _lower_node(e, node, [values[var] for var in node.inputs])
+        for var, value in zip(node.outputs, results, strict=True):
+            values[var] = e.shared(value) if isinstance(value, Tensor) and uses[var] > 1 else value
+    e.span = outer_span
+    return [values[var] for var in graph.outputs]
+
+
+def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Value]:
+    if node.op.name == "note":
+        return []
+    if reason := _why_not_native(node):
+        return e.run_in_python(node, inputs, reason)
+    name = node.op.name
+    if name in _CONTROL:
+        outer = [e.shared(x) if isinstance(x, Tensor) else x for x in inputs]
+        return _CONTROL[name](e, node, outer, **node.params)
+    if name == "opaque":
+        return user_code.call(e, node, inputs)
+    if any(0 in var.type.shape for var in node.outputs) and not (
+        node.has_effect or node.op.multiple or name == "reshape"
+    ):
+        return [allocate(var.type.dtype, var.type.shape) for var in node.outputs]
+    if any(0 in var.type.shape for var in (*node.inputs, *node.outputs)):
+        return e.run_in_python(node, inputs, "it works on an empty array")
+    if name not in RULES:
+        return [e.apply(name, node.outputs[0].type.dtype, node.outputs[0].type.shape, *inputs)]
+    result = RULES[name](e, node, *inputs, **node.params)
+    return result if node.op.multiple else [result]
+
+
+def _why_not_native(node: Node) -> str | None:
+    """This depends on the program alone."""
+    name = node.op.name
+    if name == "opaque" and (reason := user_code.why_not_native(node)):
+        return reason
+    if name.startswith("sequence_") and name != "sequence_reduce":
+        return "it is a step of a dataset's pipeline"
+    types = [var.type for var in node.outputs]
+    if name == "sequence_reduce":
+        types += [Shaped(x.dtype, (), x.shape is not None) for x in columns_of(node.inputs[0].type)]
+        types += [var.type for var in node.params["body"].params[len(node.outputs) : len(types)]]
+    elif name == "scan":
+        types += [var.type for var in node.inputs[: node.params["carries"] + node.params["sliced"]]]
+    elif name not in _CONTROL:
+        types += [var.type for var in node.inputs]
+    if foreign := [type_ for type_ in types if not is_native(type_)]:
+        return f"kernels cannot hold a {foreign[0]}"
+    if name in RULES or name in _CONTROL or name == "opaque":
+        return None
+    if node.op.elementwise and elementwise.is_supported(name, [var.type.dtype for var in node.inputs]):
+        return None
+    return "it has no kernel"
+
+
+def _scan(
+    e: Emitter,
+    node: Node,
+    inputs: list[Any],
+    *,
+    body: Graph,
+    carries: int,
+    sliced: int,
+    length: Dim,
+    reverse: bool,
+) -> list[Tensor]:
+    state, index = start_state(e, body, inputs[:carries]), Symbol()
+    step = length - 1 - dims.of(index) if reverse else dims.of(index)
+    stacks = [allocate(var.type.dtype, var.type.shape) for var in node.outputs[carries:]]
+    sources = [_by_rows(e, x) for x in inputs[carries : carries + sliced]]
+    with e.block() as block:
+        rows = [
+            Tensor(x.shape[1:], region(e, x, 0, step, 1).expression)
+            if x.count != 0
+            else allocate(x.expression.dtype, x.shape[1:])
+            for x in sources
+        ]
+        results = lower(e, body, [*state, *rows, *inputs[carries + sliced :]])
+        for stack, row in zip(stacks, results[carries:]):
+            e.store(view_of(in_buffer(buffer_of(stack), row.shape, step * row.count)), row)
+        commit(e, state, results)
+    e.add(Repeat(index, length, (tuple(block),)))
+    return final_state(e, state) + stacks
+
+
+def _by_rows(e: Emitter, x: Tensor) -> Tensor:
+    """`x` in a form of which one row is a view."""
+    with e.block() as copies:
+        if x.count != 0:
+            region(e, x, 0, 1, 1)
+    return e.contiguous(x) if copies else x
+
+
+def _cond(e: Emitter, node: Node, inputs: list[Any], *, if_true: Graph, if_false: Graph) -> list[Tensor]:
+    results = [allocate(var.type.dtype, var.type.shape) for var in node.outputs]
+    condition, blocks = e.truth(inputs[0]), []
+    for graph in (if_true, if_false):
+        with e.block() as block:
+            for result, x in zip(results, lower(e, graph, inputs[1:])):
+                e.store(view_of(result), x)
+        blocks.append(tuple(block))
+    e.add(Branch(condition, tuple(blocks)))
+    return results
+
+
+def _while(e: Emitter, node: Node, inputs: list[Any], *, condition: Graph, body: Graph) -> list[Tensor]:
+    state = start_state(e, body, inputs[: len(node.outputs)])
+    args = [*state, *inputs[len(state) :]]
+    with e.block() as head:
+        goes_on = e.truth(lower(e, condition, args)[0])
+    with e.block() as block:
+        commit(e, state, lower(e, body, args))
+    e.add(While(goes_on, (tuple(head), tuple(block))))
+    return final_state(e, state)
+
+
+def is_native_sequence(var: Var) -> bool:
+    return isinstance(var.type, SequenceType) and all(
+        is_native_dtype(column.dtype) and column.shape is not None for column in columns_of(var.type)
+    )
+
+
+def _open(e: Emitter, sequence: Handle, type_: SequenceType) -> Buffer:
+    if sequence.record is not None:
+        return sequence.record
+    record = Buffer(WORD)
+    e.host(lambda job, stream: [records.open_stream(stream, type_)], [sequence], [record])
+    return record
+
+
+def _reduce(e: Emitter, node: Node, inputs: list[Any], *, body: Graph) -> list[Tensor]:
+    carries, record, index = len(node.outputs), _open(e, inputs[0], node.inputs[0].type), Symbol()
+    state = start_state(e, body, inputs[1 : 1 + carries])
+    columns = [param.type for param in body.params[carries : carries + len(columns_of(node.inputs[0].type))]]
+    with e.block() as piece:
+        length, scratch = (
+            e.read_word(record, protocol.LENGTH),
+            allocate(WORD, (e.read_word(record, protocol.SCRATCH),)),
+        )
+        with e.block() as block:
+            words = allocate(WORD, (sum(1 + len(column.shape) for column in columns),))
+            operands = view_of(words), view_of(scratch), view_of(in_buffer(record, ())), dims.of(index)
+            e.call(ScalarKernel("feeding", "next_element"), *operands, changes=2)
+            element, unbound, at = [], set(body.binds), 0
+            for column in columns:
+                element.append(e.read_tensor(column, buffer_of(words), at, unbound))
+                at += 1 + len(column.shape)
+            commit(e, state, lower(e, body, [*state, *element, *inputs[1 + carries :]]))
+        e.add(Repeat(index, length, (tuple(block),)))
+        e.add(Fence(frozenset([buffer_of(scratch)])))  # The element may lie in it.
+        with e.when(token := e.read_word(record, protocol.TOKEN)):
+            e.host(lambda job, token: records.advance(token), [token])
+        has_more = e.read_word(record, protocol.HAS_MORE)
+    e.add(While(has_more, (tuple(piece), ())))
+    return final_state(e, state)
+
+
+_CONTROL: dict[str, Callable[..., list[Tensor]]] = {
+    "scan": _scan,
+    "cond": _cond,
+    "while_loop": _while,
+    "sequence_reduce": _reduce,
+}

@@ -1,0 +1,135 @@
+"""Merges loops over the same elements, so that what passes between them stays in registers."""
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from fedtypes.runtime.cpu.codegen import tiling
+from fedtypes.runtime.cpu.codegen.elementwise import COSTLY
+from fedtypes.runtime.cpu.codegen.kernel_spec import Description, describe
+from fedtypes.runtime.cpu.codegen.loops import axis_cost, vector_axis
+from fedtypes.runtime.cpu.codegen.transposition import transposed_axes
+from fedtypes.runtime.cpu.ir.statements import Block, Loop, Statement, with_blocks
+from fedtypes.runtime.cpu.ir.views import Apply, replace_views
+from fedtypes.runtime.cpu.native.target import Target
+
+_REACH = 200  # How many statements back a partner is sought.
+_MOST_ARRAYS, _MOST_TERMS = 28, 120
+_MOST_EPILOGUE_TERMS = 28  # A product's tile repeats them for each of its registers.
+_TRANSPOSITION_COST = 0.5
+_MODEL = Target(lanes=16, registers=32, fused=True, masks=True)  # Every machine fuses as this one would.
+
+
+def fuse(block: Block) -> list[Statement]:
+    done: list[Statement] = []
+    for statement in block:
+        done.append(with_blocks(statement, fuse))
+        position: int | None = len(done) - 1
+        while position is not None:
+            position = _merge_backwards(done, position)
+    return done
+
+
+def _merge_backwards(done: list[Statement], position: int) -> int | None:
+    """Merges the statement at `position` with an earlier one, if it can, and says where the result is."""
+    later = done[position]
+    if not isinstance(later, Loop) or later.commit:
+        return None
+    for index, earlier in _partners(done, position, later):
+        between = done[index + 1 : position]
+        # Sinking the earlier one is preferred: an update then follows all readers of the old weights.
+        sinks = _may_cross(earlier, between)
+        lifts = (
+            not sinks
+            and _may_cross(later, between)
+            and not any(later.symbols.intersection(s.binds) for s in between)
+        )
+        if (sinks or lifts) and (merged := _merged(earlier, later)) is not None:
+            done[position if sinks else index] = merged
+            del done[index if sinks else position]
+            return position - 1 if sinks else index
+    return None
+
+
+def _partners(done: Sequence[Statement], position: int, later: Loop) -> Iterator[tuple[int, Loop]]:
+    """First the loops that make what it reads, and then those that read the same."""
+    indices = range(position - 1, max(-1, position - _REACH), -1)
+    loops = [
+        (i, s) for i in indices if isinstance(s := done[i], Loop) and not s.commit and s.count == later.count
+    ]
+    yield from ((i, loop) for i, loop in loops if loop.writes & later.reads)
+    shared = {view for view in later.loads if view.buffer is not None and not view.is_uniform}
+    for i, loop in loops:
+        is_sibling = later.count == 1 or not shared.isdisjoint(loop.loads)
+        if is_sibling and not (loop.writes & later.reads or loop.factors or later.factors):
+            yield i, loop
+
+
+def _may_cross(loop: Loop, others: Sequence[Statement]) -> bool:
+    own = {buffer for buffer in loop.writes if not buffer.in_parts}
+    return all(
+        loop.writes.isdisjoint(other.reads)
+        and own.isdisjoint(other.writes)
+        and loop.reads.isdisjoint(other.writes)
+        for other in others
+    )
+
+
+def _merged(earlier: Loop, later: Loop) -> Loop | None:
+    stores, factors = earlier.stores + later.stores, earlier.factors or later.factors
+    patterns = {tuple((size, stride == 0) for size, stride in s.target.modes) for s in stores if s.combine}
+    if len(patterns) > 1 or (factors and patterns) or any(store.adds for store in earlier.stores):
+        return None
+    if any(store.adds for store in later.stores) and not earlier.factors:
+        return None
+    if (
+        (earlier.factors and later.factors)
+        or earlier.writes & later.factor_buffers
+        or later.writes & earlier.reads
+    ):
+        return None
+    if any(not buffer.in_parts for buffer in earlier.writes & later.writes):
+        return None
+    made = {store.target: store.value for store in earlier.stores if store.combine is None}
+    if any(view.buffer in earlier.writes and view not in made for view in later.loads):
+        return None
+    values = replace_views([store.value for store in later.stores], lambda view: made.get(view, view))
+    stores = earlier.stores + tuple(
+        attrs.evolve(store, value=value) for store, value in zip(later.stores, values)
+    )
+    spans = later.spans + earlier.spans if later.factors else earlier.spans + later.spans
+    merged = Loop(later.count, stores, spans, factors)
+    return merged if _is_better(merged, earlier, later) else None
+
+
+def _is_better(merged: Loop, earlier: Loop, later: Loop) -> bool:
+    if len(merged.loads) + len(merged.stores) > _MOST_ARRAYS or len(merged.terms) > _MOST_TERMS:
+        return False
+    if (described := describe(merged)) is None:
+        return False
+    if merged.factors is None:
+        return _cost(merged) <= 1.2 * (_cost(earlier) + _cost(later))
+    if len(merged.terms) > _MOST_EPILOGUE_TERMS or any(
+        isinstance(t, Apply) and t.function in COSTLY for t in merged.terms
+    ):
+        return False
+    nest, tiles = described.nest, _tiling(merged, described)
+    jumps = tiles.column is not None and any(a.strides[tiles.column] not in (0, 1) for a in nest.arrays[2:])
+    # Adding at once saves a whole array's way through memory, which is worth smaller tiles.
+    allowance = 1.4 if any(store.adds for store in merged.stores) else 1.1
+    return not jumps and _cost(merged) <= allowance * _cost(earlier if earlier.factors else later)
+
+
+def _tiling(loop: Loop, described: Description) -> tiling.Tiling:
+    return tiling.tile(described.nest, described.summed, bool(loop.factors and loop.factors.dot), _MODEL)
+
+
+def _cost(loop: Loop) -> float:
+    described = describe(loop)
+    assert described is not None
+    if loop.factors:
+        return tiling.cost(described.nest, _tiling(loop, described))
+    if transposed_axes(described.nest):
+        return _TRANSPOSITION_COST
+    axis = vector_axis(described.nest, _MODEL.lanes)
+    return 1 if axis is None else axis_cost(described.nest, axis, _MODEL.lanes)

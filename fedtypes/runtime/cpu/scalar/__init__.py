@@ -1,0 +1,1 @@
+"""The kernels that are written in Python, and compiled by Numba."""

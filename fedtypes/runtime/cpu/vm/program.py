@@ -1,0 +1,198 @@
+"""An assembled program, and the places where it returns to Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from fedtypes.core.federated.primitives import as_client
+from fedtypes.core.graph.dims import Symbol
+from fedtypes.core.spans import Span
+from fedtypes.runtime.cpu.native.target import Target, current_target
+from fedtypes.runtime.cpu.vm.memory import address_of, as_native, copy_from
+
+if TYPE_CHECKING:
+    from fedtypes.runtime.cpu.vm.frame import Frame
+
+
+@attrs.frozen(cache_hash=True)
+class Options:
+    """All that a program depends on besides its graph.
+
+    Attributes:
+        team: The number of devices that share large kernels.
+        guarded: Each buffer has memory of its own, between guard bytes that are checked after each run.
+    """
+
+    target: Target
+    team: int
+    guarded: bool
+
+    @staticmethod
+    def current(team: int = 1) -> Options:
+        return Options(current_target(), team, os.environ.get("FEDTYPES_GUARD_BYTES") == "1")
+
+
+@attrs.frozen
+class Site:
+    """A kernel, or with a `reason` a step that runs in Python, as users see it."""
+
+    name: str
+    span: Span | None
+    is_float64: bool = False
+    reason: str | None = None
+
+
+@attrs.frozen
+class NumberPort:
+    register: int
+
+    def read(self, frame: Frame) -> int:
+        return frame.registers[self.register]
+
+    def write(self, frame: Frame, value: Any) -> None:
+        frame.registers[self.register] = value
+
+
+@attrs.frozen
+class ObjectPort:
+    register: int
+
+    def read(self, frame: Frame) -> Any:
+        return frame.objects[self.register]
+
+    def write(self, frame: Frame, value: Any) -> None:
+        frame.objects[self.register] = value
+
+
+@attrs.frozen
+class RecordPort(ObjectPort):
+    def write(self, frame: Frame, value: Any) -> None:
+        frame.objects[self.register], frame.registers[self.register] = value, value.address
+
+
+@attrs.frozen
+class ArrayPort:
+    """`shape` has the register of each size. For writing, it has 0 where the size is known already."""
+
+    register: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def read(self, frame: Frame) -> np.ndarray:
+        registers = frame.registers
+        return copy_from(registers[self.register], tuple([registers[i] for i in self.shape]), self.dtype)
+
+    def write(self, frame: Frame, value: Any) -> None:
+        array = frame.objects[self.register] = as_native(value, self.dtype)
+        frame.registers[self.register] = address_of(array)
+        if any(self.shape):
+            for register, size in zip(self.shape, array.shape):
+                if register:
+                    frame.registers[register] = size
+
+
+Port = NumberPort | ObjectPort | ArrayPort
+
+
+@attrs.frozen
+class Action:
+    """Calls Python. `position` is the register that says for which client, if it is for one."""
+
+    function: Callable[..., Sequence[Any]]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    position: int | None
+
+    def run(self, frame: Frame, job: Any) -> None:
+        inputs = [port.read(frame) for port in self.inputs]
+        if self.position is None:
+            results = self.function(job, *inputs)
+        else:
+            with as_client(frame.registers[self.position]):
+                results = self.function(job, *inputs)
+        for port, value in zip(self.outputs, results, strict=True):
+            port.write(frame, value)
+
+
+@attrs.frozen
+class Grow:
+    """A slot is too small for a buffer whose size was unknown."""
+
+    slot: int
+    capacity: int
+    wanted: int
+
+    def run(self, frame: Frame, job: Any) -> None:
+        frame.grow(self.slot, self.capacity, frame.registers[self.wanted])
+
+
+@attrs.frozen
+class Finish:
+    """The end of the program."""
+
+
+Stop = Action | Grow | Finish
+
+
+@attrs.frozen(eq=False)
+class Program:
+    """Instructions for the driver.
+
+    Attributes:
+        registers: Their first values.
+        static_slots: The bytes to point each of these registers at.
+        stops, sites: By their address in the code.
+        constants: The arrays that `registers` point at.
+        can_share: Whether a team would have any work.
+        idle_frames: Frames of earlier runs, whose memory the next ones reuse.
+    """
+
+    code: np.ndarray
+    registers: np.ndarray
+    static_slots: Mapping[int, int]
+    stops: Mapping[int, Stop]
+    sites: Mapping[int, Site]
+    constants: tuple[np.ndarray, ...]
+    options: Options
+    can_share: bool
+    idle_frames: list[Frame] = attrs.field(factory=list)
+
+
+@attrs.frozen
+class LocalProgram:
+    """One call of a graph. Its job's `inputs` are the sizes `symbols` and then the arguments.
+
+    Attributes:
+        sources: For each output, its index in the arguments followed by the results.
+    """
+
+    program: Program
+    symbols: tuple[Symbol, ...]
+    sources: tuple[int, ...]
+
+
+@attrs.frozen
+class ClientProgram:
+    """Takes blocks of clients until none is left, and merges their accumulators.
+
+    Attributes:
+        row_types: The type of each per-client input that stands in the client's row of words: a tensor as
+            its pointer and sizes, and a sequence as the pointer to its record. Otherwise None.
+        needs_objects: Whether Python needs some of those inputs.
+        stacked: The type of each kept value that is stored in one array for all clients. Otherwise None.
+        state, offsets: The leaves of an accumulator, and where each starts. The last offset is its size.
+    """
+
+    program: Program
+    symbols: tuple[Symbol, ...]
+    row_types: tuple[Any, ...]
+    needs_objects: bool
+    stacked: tuple[Any, ...]
+    state: tuple[Any, ...]
+    offsets: tuple[int, ...]
+    idle_accumulators: list[Any] = attrs.field(factory=list)

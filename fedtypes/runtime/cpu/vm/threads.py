@@ -1,0 +1,79 @@
+"""The threads that serve as devices. The caller's own is always the first, so work never waits for one."""
+
+import contextlib
+import contextvars
+import ctypes
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from fedtypes.runtime.cpu.native import abi as p
+from fedtypes.runtime.cpu.vm.frame import driver_function
+from fedtypes.runtime.cpu.vm.memory import address_of
+
+_NAP_SECONDS = 2e-4
+_SHORT_SPIN, _LONG_SPIN = 100_000, 50_000_000
+
+
+@functools.cache
+def _pool(limit: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(limit, "fedtypes-device")  # It starts a thread only when none is idle.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+# Linux alone tells and limits where a thread runs. Elsewhere that is left to the system.
+_current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(os.getpid())) if _current_core else os.cpu_count() or 1
+
+
+def start(devices: int, function: Callable[..., Any], *args: Any, limit: int = 4096) -> Future[Any]:
+    """Runs `function` on another thread, as one of so many `devices`. Past `limit` threads it waits.
+
+    If each can have a core, it stays off the caller's. Linux may otherwise wake it there, round after round.
+    """
+    cores = os.sched_getaffinity(os.getpid()) if _current_core else set()
+    if _current_core and devices <= len(cores):
+        cores.discard(_current_core())
+    return _pool(limit).submit(contextvars.copy_context().run, _run_on, cores, function, *args)
+
+
+def _run_on(cores: set[int], function: Callable[..., Any], *args: Any) -> Any:
+    if cores:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cores)
+    return function(*args)
+
+
+@contextlib.contextmanager
+def team(size: int) -> Iterator[int]:
+    """Has `size - 1` helpers stand by for parts of the caller's kernels. Gives their mailbox's address."""
+    if size == 1:
+        yield 0
+        return
+    mailbox, assist = np.zeros(size * p.LINE, np.int64), driver_function("assist")
+    mailbox[p.TEAM_SIZE] = size
+    # A helper that naps misses its parts, so one with a core of its own spins for longer.
+    patience = _LONG_SPIN if size <= count_cores() else _SHORT_SPIN
+
+    def stand_by(part: int) -> None:
+        while assist(address_of(mailbox), 0, part, patience) != p.DISMISSED:
+            time.sleep(_NAP_SECONDS)
+
+    try:
+        for part in range(1, size):
+            start(size, stand_by, part)
+        yield address_of(mailbox)
+    finally:
+        mailbox[p.LINE :: p.LINE] = p.DISMISSED

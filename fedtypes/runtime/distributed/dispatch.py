@@ -1,0 +1,145 @@
+"""Sends parcels and tasks to the workers, and again if a worker is lost with them."""
+
+import collections
+import concurrent.futures
+import threading
+import time
+import uuid
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import attrs
+import distributed
+
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.runtime.distributed.payloads import Parcel
+
+_POLL_SECONDS = 0.25
+_MOST_ATTEMPTS = 6
+_STAGES_KEPT = 8  # A parcel stays on the workers until this many stages have not used it.
+_SEND_SECONDS = 2  # Sending waits this long for a worker that has just left.
+
+
+@attrs.frozen(eq=False)
+class Job:
+    """`function` takes the parcels in order. Those that are `passing` serve this stage alone.
+
+    Attributes:
+        load: A guess at its work, in any unit.
+    """
+
+    function: Callable[..., Parcel]
+    parcels: tuple[Parcel, ...]
+    passing: tuple[Parcel, ...]
+    load: int
+
+
+class Dispatcher:
+    def __init__(self, client: Any, timeout: float) -> None:
+        self._client, self._timeout = client, timeout
+        self._sent: dict[str, Any] = {}  # Dask frees a parcel when its future is dropped.
+        self._recent: collections.deque[set[str]] = collections.deque(maxlen=_STAGES_KEPT)
+        self._lock = threading.Lock()
+
+    def threads(self) -> list[str]:
+        """The address of each thread's worker. It waits for the first."""
+        deadline = time.monotonic() + self._timeout
+        while self._client.status == "running":
+            if counts := sorted(self._client.nthreads().items()):
+                most = max(count for _, count in counts)
+                return [address for i in range(most) for address, count in counts if i < count]
+            if time.monotonic() >= deadline:
+                raise FedtypesValueError(
+                    f"the Dask cluster has had no worker for {self._timeout:g} seconds",
+                    Code.EXECUTOR,
+                    hint="start workers, or wait longer with `ft.DaskExecutor(client, timeout=...)`",
+                )
+            time.sleep(_POLL_SECONDS)
+        raise FedtypesValueError(f"the Dask client is {self._client.status}", Code.EXECUTOR)
+
+    def results(self, jobs: Sequence[Job], threads: Sequence[str]) -> Generator[Any, None, None]:
+        """The jobs' results in order, so the error raised is that of the first job that has one.
+
+        Dask runs a lost task again, but cancels it if a parcel was lost too. Then both are sent again.
+        """
+        running: dict[Job, Any] = dict.fromkeys(jobs)
+        attempts = 0
+        try:
+            for job in jobs:
+                while (result := _result(running[job])) is None:
+                    if lost := [each for each, future in running.items() if _is_lost(future)]:
+                        if attempts == _MOST_ATTEMPTS:
+                            raise _keeps_losing()
+                        time.sleep(attempts * _POLL_SECONDS)  # The scheduler learns of a loss a bit later.
+                        running.update(self._submit(lost, self.threads() if attempts else threads))
+                        attempts += 1
+                del running[job]
+                attempts = 1
+                yield result.value
+        finally:
+            for future in filter(None, running.values()):
+                future.release()
+            self._forget_all_but(jobs)
+
+    def _submit(self, jobs: Sequence[Job], threads: Sequence[str]) -> dict[Job, Any]:
+        """Starts as many as it can. A job goes to the worker that its new parcels go to."""
+        started = {}
+        with self._lock:
+            for job, worker in _assigned(jobs, threads).items():
+                try:
+                    inputs, key = self._send(job.parcels, worker), f"clients-{uuid.uuid4().hex}"
+                    started[job] = self._client.submit(
+                        job.function, *inputs, key=key, workers=[worker], allow_other_workers=True
+                    )
+                except (KeyError, OSError, concurrent.futures.CancelledError):  # The worker has left.
+                    break
+        return started
+
+    def _send(self, parcels: Sequence[Parcel], worker: str) -> list[Any]:
+        if new := {x.digest: x for x in parcels if _is_lost(self._sent.get(x.digest))}:
+            futures = self._client.scatter([*new.values()], [worker], hash=False, timeout=_SEND_SECONDS)
+            self._sent.update(zip(new, futures))
+        return [self._sent[parcel.digest] for parcel in parcels]
+
+    def _forget_all_but(self, jobs: Sequence[Job]) -> None:
+        with self._lock:
+            self._recent.append({x.digest for job in jobs for x in job.parcels if x not in job.passing})
+            wanted = set().union(*self._recent)
+            self._sent = {digest: future for digest, future in self._sent.items() if digest in wanted}
+
+
+def _assigned(jobs: Sequence[Job], threads: Sequence[str]) -> dict[Job, str]:
+    """A worker for each job, in their order. Dask moves jobs to idle workers where this guess is wrong."""
+    loads, workers = [0] * len(threads), dict.fromkeys(jobs, "")
+    for job in sorted(jobs, key=lambda job: -job.load):
+        least = loads.index(min(loads))
+        loads[least] += job.load
+        workers[job] = threads[least]
+    return workers
+
+
+def _is_lost(future: Any) -> bool:
+    return future is None or future.status in ("cancelled", "lost")
+
+
+def _result(future: Any) -> Any:
+    """None if it is not there yet, or is lost."""
+    if future is None:
+        return None
+    try:
+        future.exception(_POLL_SECONDS)  # It only waits, so the time to fetch the result is not limited.
+        return future.result()
+    except (TimeoutError, concurrent.futures.CancelledError):
+        if future.status == "error":
+            raise
+        return None
+    except distributed.KilledWorker as error:
+        raise _keeps_losing() from error
+
+
+def _keeps_losing() -> FedtypesValueError:
+    return FedtypesValueError(
+        "the Dask cluster's workers keep dying in this round",
+        Code.EXECUTOR,
+        hint="see their logs: they may have run out of memory",
+    )

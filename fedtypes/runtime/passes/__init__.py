@@ -1,0 +1,1 @@
+"""Rewrites of a local graph that every back end gains from."""

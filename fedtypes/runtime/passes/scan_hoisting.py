@@ -1,0 +1,118 @@
+"""Moves products and sums out of scans."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.builder import emit, needed_nodes
+from fedtypes.core.graph.nodes import Graph, Node, Var, symbols_of_param
+from fedtypes.core.tensor.array import TracedArray
+from fedtypes.core.tensor.control import SCAN
+from fedtypes.core.tensor.primitives.layout import RESHAPE, reshape, transpose
+from fedtypes.core.tensor.primitives.products import CONTRACT
+from fedtypes.core.tensor.primitives.reductions import REDUCE
+
+
+class _Step:
+    """What the rewrites of a scan ask about its body."""
+
+    def __init__(self, body: Graph, inputs: Sequence[Var], carries: int, sliced: int) -> None:
+        self.body, self.carries = body, carries
+        self.makers = {var: node for node in body.nodes for var in node.outputs}
+        self.uses = collections.Counter([*(var for node in body.nodes for var in node.inputs), *body.outputs])
+        self.stacks = dict(zip(body.params[carries : carries + sliced], inputs[carries:]))
+        self.outer = dict(zip(body.params[carries + sliced :], inputs[carries + sliced :]))
+        self.changing = set(body.params[: carries + sliced])
+        for node in body.nodes:
+            if not self.changing.isdisjoint(node.inputs):
+                self.changing.update(node.outputs)
+
+    def product(self, var: Var) -> Node | None:
+        node = self.makers.get(var)
+        return node if node is not None and node.op is CONTRACT and node.params["batch"] == 0 else None
+
+    def summed(self, carry: int) -> Node | None:
+        """The product, or the sum over some axes, of which this part of the state is only the running sum."""
+        before, after = self.body.params[carry], self.body.outputs[carry]
+        node = self.makers.get(after)
+        if node is None or node.op.name != "add" or before not in node.inputs:
+            return None
+        term = node.inputs[node.inputs[0] is before]
+        if any(self.uses[var] != 1 for var in (before, after, term)) or term.type != before.type:
+            return None
+        maker = self.product(term) or self.reshaped_sum(term)
+        if maker is None:
+            return None
+        known = symbols_of_param(tuple(var.type.shape for var in maker.inputs)) <= self.body.free_symbols
+        # What is the same in all steps, such as a weight, would be saved once for each.
+        return maker if known and self.changing.issuperset(maker.inputs) else None
+
+    def reshaped_sum(self, var: Var) -> Node | None:
+        """A reshape that may fail stays in the scan, where it does not fail if there are no steps."""
+        count = dims.product(var.type.shape)
+        while (node := self.makers.get(var)) is not None and node.op is RESHAPE:
+            var = node.inputs[0]
+        is_sum = node is not None and node.op is REDUCE and node.params["kind"] == "sum"
+        return node if is_sum and dims.product(var.type.shape) == count else None
+
+    def untransposed(self, var: Var) -> tuple[Var, tuple[int, ...]]:
+        node = self.makers.get(var)
+        if node is None or node.op.name != "transpose":
+            return var, tuple(range(len(var.type.shape)))
+        source, axes = self.untransposed(node.inputs[0])
+        return source, tuple(axes[i] for i in node.params["axes"])
+
+
+def hoist_from_scan(
+    inputs: list[Var], *, body: Graph, carries: int, sliced: int, **loop: Any
+) -> Sequence[Var]:
+    """Makes one large product of a scan's many small ones.
+
+    That is done before it for a row times an outer value, and after it for a sum of products, such as the
+    gradient of a recurrent weight. A sum of sums, such as that of a bias, goes after it too, if its
+    terms are kept anyway.
+    """
+    step = _Step(body, inputs, carries, sliced)
+    projected = {
+        var: emit(CONTRACT, [step.stacks[node.inputs[0]], step.outer[node.inputs[1]]], **node.params)[0]
+        for var in step.makers
+        if (node := step.product(var)) and node.inputs[0] in step.stacks and node.inputs[1] in step.outer
+    }
+    sums = {i: node for i in range(carries) if (node := step.summed(i))}
+    products = [node for node in sums.values() if node.op is CONTRACT]
+    sources = [step.untransposed(var)[0] for node in products for var in node.inputs]
+    at_hand = {*sources, *step.stacks, *body.outputs[carries:]}
+    sums = {i: node for i, node in sums.items() if step.untransposed(node.inputs[0])[0] in at_hand}
+    saved = [
+        var for var in dict.fromkeys(sources) if var not in step.stacks and var not in body.outputs[carries:]
+    ]
+    kept = [i for i in range(carries) if i not in sums]
+    stacks = {**step.stacks, **projected}
+    params = (*(body.params[i] for i in kept), *stacks, *step.outer)
+    outputs = (*(body.outputs[i] for i in kept), *body.outputs[carries:], *saved)
+    nodes = needed_nodes([node for node in body.nodes if projected.keys().isdisjoint(node.outputs)], outputs)
+    operands = [*(inputs[i] for i in kept), *stacks.values(), *step.outer.values()]
+    results = emit(
+        SCAN, operands, body=Graph(params, nodes, outputs), carries=len(kept), sliced=len(stacks), **loop
+    )
+    stacks |= zip(outputs[len(kept) :], results[len(kept) :])
+
+    def stacked(var: Var, steps_at: int) -> Var:
+        source, axes = step.untransposed(var)
+        order = [axis + 1 for axis in axes]
+        order.insert(steps_at, 0)
+        variable: Var = transpose(TracedArray(stacks[source]), tuple(order)).variable
+        return variable
+
+    state = dict(zip(kept, results))
+    for i, node in sums.items():
+        if node.op is REDUCE:
+            axes = (0, *(axis + 1 for axis in node.params["axes"]))
+            (total,) = emit(REDUCE, [stacked(node.inputs[0], 0)], kind="sum", axes=axes)
+        else:
+            (a, b), summed = node.inputs, node.params["summed"]
+            factors = [stacked(a, len(a.type.shape) - summed), stacked(b, 0)]
+            (total,) = emit(CONTRACT, factors, batch=0, summed=summed + 1)
+        state[i] = (TracedArray(inputs[i]) + reshape(TracedArray(total), inputs[i].type.shape)).variable
+    return [*(state[i] for i in range(carries)), *results[len(kept) : len(results) - len(saved)]]
