@@ -17,6 +17,7 @@ from fedtypes.core.language.tensors import (
     to_tensor,
     wrong_value,
 )
+from fedtypes.core.shared import find_shared
 from fedtypes.core.types import FederatedType, SequenceType, StructType, TensorType, Type
 from fedtypes.core.types.leaves import count_leaves, map_type
 
@@ -108,7 +109,13 @@ def from_leaves(type_: Type, leaves: Iterable[Any], cohort_size: Callable[[], in
 
 
 def owned(leaf: Any) -> Any:
-    """A leaf that shares no memory with any argument, constant or other result."""
+    """A leaf that no write to any argument, constant or other result can change."""
     if isinstance(leaf, PerClient):
         return PerClient(list(map(owned, leaf.values)))
+    shared = find_shared(leaf)
+    return copied(leaf) if shared is None else shared
+
+
+def copied(leaf: Any) -> Any:
+    """A leaf that may be written to."""
     return np.array(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf

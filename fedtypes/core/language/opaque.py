@@ -9,7 +9,7 @@ import numpy as np
 
 from fedtypes.core.errors import BoundsError, FedtypesError, relocate, user_frames
 from fedtypes.core.language import jitted
-from fedtypes.core.language.arguments import from_leaves, owned, to_leaves
+from fedtypes.core.language.arguments import copied, from_leaves, owned, to_leaves
 from fedtypes.core.language.binding import Parameters, name_of, signature_error
 from fedtypes.core.language.computation import Computation, define, trace
 from fedtypes.core.language.values import call_opaque
@@ -37,17 +37,22 @@ def opaque_computation(
     *,
     kind: str,
     reason: str = "",
+    writes_arguments: bool = True,
 ) -> Computation:
-    """A computation of one node, which calls `function` on ordinary arrays and checks its result."""
+    """A computation of one node, which calls `function` on ordinary arrays and checks its result.
+
+    Unless the function `writes_arguments`, it gets shared arrays as they are.
+    """
     name, parameters = name_of(function), Parameters.of(function)
     if returns is None:
         raise signature_error(f"`{name}` is not traced, so its result needs a type", "add `returns=`")
 
     checking = _bounds_errors if kind == "numba" else contextlib.nullcontext
+    take = copied if writes_arguments else owned
 
     def run(*leaves: Any) -> Sequence[Any]:
         # Copies both ways, since the function may change its arguments or keep its results.
-        args = [] if parameter is None else [from_leaves(parameter, map(owned, leaves))]
+        args = [] if parameter is None else [from_leaves(parameter, map(take, leaves))]
         # What is jitted already checks no bounds, and its errors have no traceback.
         plain = jitted.rebuilt(function) if kind == "numba" and jitted.is_function(function) else function
         with np.errstate(all="warn", under="ignore"), checking():

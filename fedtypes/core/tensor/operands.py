@@ -10,6 +10,7 @@ from fedtypes.core.graph.builder import check_visible, emit, is_tracing
 from fedtypes.core.graph.dims import Shape, show
 from fedtypes.core.graph.evaluator import resolve
 from fedtypes.core.graph.nodes import Op, Shaped
+from fedtypes.core.shared import find_shared
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.types.classes import to_dtype
 
@@ -34,11 +35,13 @@ def to_numpy(value: Any, dtype: Any = None) -> np.ndarray:
 
 
 def lift(value: Array, dtype: Any = None) -> TracedArray:
-    """`value` as a traced array. A constant is copied, so that later changes to it do not reach the graph."""
+    """`value` as a traced array. A constant that could change later is copied, so that the graph cannot."""
     if isinstance(value, TracedArray):
         return value
-    array = to_numpy(value, dtype).copy()
-    array.flags.writeable = False
+    given = to_numpy(value, dtype)
+    if (array := find_shared(given)) is None:
+        array = given.copy()
+        array.flags.writeable = False
     return TracedArray(emit(CONSTANT, [], value=array)[0], weak=dtype is None and type(value) in (int, float))
 
 
