@@ -39,18 +39,7 @@ def gelu(x: Array, approximate: bool = False) -> Array:
     """`x` times the normal distribution function of `x`, or with `approximate` its usual tanh form."""
     if approximate:
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return x * _normal_cdf(x)
-
-
-def _normal_cdf(x: Array) -> Array:
-    """Abramowitz and Stegun's formula 26.2.17, whose error is below 7.5e-8."""
-    is_positive = x > 0
-    t = 1 / (1 + 0.2316419 * np.where(is_positive, x, -x))
-    series = 0.0
-    for coefficient in (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530):
-        series = (series + coefficient) * t
-    tail = series * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-    return np.where(is_positive, 1 - tail, tail)
+    return 0.5 * x * (1 + ft.ops.erf(x * math.sqrt(0.5)))
 
 
 BY_NAME: dict[str, ActivationFunction] = {

@@ -78,6 +78,8 @@ class Op:
             a flag for each that needs a cotangent and one for each result that will get one, to the results
             and a function of their cotangents.
         effect: It can raise, print or introduce a symbol, so it stays even if nothing reads its results.
+        expand: Its meaning in simpler ops, from the traced inputs to the traced results. A back end that has
+            no kernel for the op runs this, and an op without a gradient rule is differentiated through it.
     """
 
     name: str
@@ -88,6 +90,7 @@ class Op:
     multiple: bool = False
     effect: bool = False
     elementwise: bool = False
+    expand: Callable[..., Any] | None = None
 
     def __attrs_post_init__(self) -> None:
         assert self.name not in OPS, f"two ops are named {self.name}"

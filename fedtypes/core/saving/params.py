@@ -1,5 +1,6 @@
 """How each param of an op is written, and what it may be when it is read. A param's name tells its kind."""
 
+import math
 import re
 import string
 from collections.abc import Callable
@@ -62,6 +63,12 @@ def _read_template(saved: Any) -> str:
     return str(saved)
 
 
+def _read_finite(saved: Any) -> float:
+    if not math.isfinite(expect(saved, float)):
+        raise invalid(f"expected a finite number, found {saved}")
+    return float(saved)
+
+
 def _read_sequence_type(saved: Any) -> Any:
     return var_type(expect(parse_type(saved), SequenceType))
 
@@ -75,18 +82,19 @@ _POSITIVE = _plain(int, lambda saved: integer(saved, 1))
 
 FUNCTIONS = frozenset({"accumulate", "body", "condition", "if_false", "if_true", "merge"})
 CODECS: dict[str, Codec] = {
-    **dict.fromkeys(["axis", "batch", "carries", "sliced", "summed", "values"], _COUNT),
-    **dict.fromkeys(["add", "drop_remainder", "reverse", "secure", "wrap"], _FLAG),
+    **dict.fromkeys(["axis", "batch", "carries", "groups", "sliced", "summed", "values"], _COUNT),
+    **dict.fromkeys(["add", "drop_remainder", "is_causal", "reverse", "secure", "wrap"], _FLAG),
     **dict.fromkeys(["kind", "message", "text"], _TEXT),
     **dict.fromkeys(["length", "size"], _SIZE),
-    **dict.fromkeys(["sizes", "starts"], _SIZES),
+    **dict.fromkeys(["after", "before", "sizes", "starts"], _SIZES),
     **dict.fromkeys(["axes", "order"], _tuple_of(_COUNT)),
-    **dict.fromkeys(["overlap_add.sizes", "windows.sizes"], _tuple_of(_POSITIVE)),
+    **dict.fromkeys(["dilation", "overlap_add.sizes", "windows.sizes"], _tuple_of(_POSITIVE)),
     "clients": _plain(bool, lambda saved: COHORT if expect(saved, bool) else None),
     "code": _plain(str, lambda saved: Code(expect(saved, str)).value),
     "dtype": _plain(write_dtype, read_dtype),
     "placement": _plain(str, lambda saved: Placement(expect(saved, str))),
     "rows": _plain(lambda rows: rows or 0, lambda saved: count(saved) or None),
+    "scale": _plain(float, _read_finite),
     "shape": Codec(_SIZES.write, _read_shape),
     "steps": _tuple_of(_plain(int, integer)),
     "stream": Codec(lambda c, stream: c.arrays.write_stream(stream), lambda c, x: c.arrays.read_stream(x)),

@@ -1,10 +1,10 @@
 """Reverse-mode differentiation of a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedtypes.core.errors import Code, FedtypesTypeError
-from fedtypes.core.graph.builder import attributed_to, emit
+from fedtypes.core.graph.builder import attributed_to, build_graph, emit
 from fedtypes.core.graph.nodes import Graph, Node, Op, Shaped, Var
 from fedtypes.core.graph.replay import inline
 from fedtypes.core.spans import Span
@@ -76,6 +76,9 @@ def linearize(graph: Graph, args: Sequence[Var], active: Flags, wanted: Flags) -
             return emit(node.op, inputs, **params)
         if node.op.linearize is not None:
             outputs, pull_back = node.op.linearize(inputs, [v in depends for v in inputs], needed, **params)
+        elif node.op.gradient is None and node.op.expand is not None:
+            expansion = build_graph([v.type for v in inputs], lambda *own: expand(node.op, own, params)).graph
+            outputs, pull_back = linearize(expansion, inputs, [v in depends for v in inputs], needed)
         else:
             outputs = emit(node.op, inputs, **params)
             pull_back = _by_gradient_rule(node, inputs, outputs, params)
@@ -103,6 +106,13 @@ def linearize(graph: Graph, args: Sequence[Var], active: Flags, wanted: Flags) -
         return [totals.get(var) for var in args]
 
     return results, pull_back_graph
+
+
+def expand(op: Op, inputs: Sequence[Var], params: Mapping[str, Any]) -> list[Var]:
+    """Emits the expansion of `op` in its place."""
+    assert op.expand is not None
+    results = op.expand(*map(TracedArray, inputs), **params)
+    return [result.variable for result in (results if op.multiple else [results])]
 
 
 def _alias(var: Var) -> Var:

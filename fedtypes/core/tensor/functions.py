@@ -11,20 +11,21 @@ from fedtypes.core.tensor.creation import as_operand, asarray
 from fedtypes.core.tensor.numpy_api.indexing import scatter, setitem
 from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, operand, shape_error, to_axes, to_axis
 from fedtypes.core.tensor.primitives import effects
-from fedtypes.core.tensor.primitives.elementwise import SIGMOID, STOP_GRADIENT
+from fedtypes.core.tensor.primitives.elementwise import ERF, RSQRT, SIGMOID, STOP_GRADIENT
 from fedtypes.core.tensor.primitives.gathers import GATHER, check_index
 from fedtypes.core.tensor.primitives.layout import iota
-from fedtypes.core.tensor.primitives.reductions import REDUCE
+from fedtypes.core.tensor.primitives.softmax import LOG_SOFTMAX, SOFTMAX
 from fedtypes.core.tensor.promotion import convert, is_weak, strong
 
 
-def _array(x: Array) -> Array:
+def as_array(x: Array) -> Array:
     """An array with a dtype of its own, from an array, a number or a list."""
     return asarray(x) if isinstance(x, list | tuple) else operand(strong(x))
 
 
-def _floats(x: Array) -> Array:
-    x = convert(x, np.float32) if is_weak(x) else _array(x)
+def as_floats(x: Array) -> Array:
+    """As `as_array`, where integers and booleans become floats."""
+    x = convert(x, np.float32) if is_weak(x) else as_array(x)
     return x if x.dtype.kind == "f" else convert(x, np.result_type(x.dtype, np.float32))
 
 
@@ -51,13 +52,23 @@ def logits_of(probabilities: Array, function: Callable[..., Array]) -> Array | N
 
 def relu(x: Array) -> Array:
     """`max(x, 0)`, whose gradient at 0 is 0."""
-    return np.maximum(_array(x), 0)
+    return np.maximum(as_array(x), 0)
 
 
 def sigmoid(x: Array) -> Array:
     """`1 / (1 + exp(-x))`, without overflow."""
-    x = _floats(x)
+    x = as_floats(x)
     return _with_logits(apply(SIGMOID, x), x, sigmoid)
+
+
+def erf(x: Array) -> Array:
+    """The error function."""
+    return apply(ERF, as_floats(x))
+
+
+def rsqrt(x: Array) -> Array:
+    """`1 / sqrt(x)`."""
+    return apply(RSQRT, as_floats(x))
 
 
 def stop_gradient(x: Any) -> Any:
@@ -65,23 +76,17 @@ def stop_gradient(x: Any) -> Any:
     return tree_map(lambda leaf: apply(STOP_GRADIENT, strong(leaf)), x)
 
 
-def _shifted(x: Array, axis: Any) -> Array:
-    largest = apply(REDUCE, x, kind="max", axes=tuple(sorted(to_axes(axis, x.ndim))))
-    return x - stop_gradient(largest)
-
-
 def softmax(x: Array, axis: Any = -1) -> Array:
     """Probabilities from logits."""
-    x = _floats(x)
-    exponentials = np.exp(_shifted(x, axis))
-    result = exponentials / np.sum(exponentials, axis, keepdims=True)
+    x = as_floats(x)
+    result = apply(SOFTMAX, x, axes=tuple(sorted(to_axes(axis, x.ndim))))
     return _with_logits(result, x, softmax) if to_axes(axis, x.ndim) == (x.ndim - 1,) else result
 
 
 def log_softmax(x: Array, axis: Any = -1) -> Array:
     """Log-probabilities from logits."""
-    shifted = _shifted(_floats(x), axis)
-    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+    x = as_floats(x)
+    return apply(LOG_SOFTMAX, x, axes=tuple(sorted(to_axes(axis, x.ndim))))
 
 
 def one_hot(indices: Array, depth: int, dtype: Any = np.float32) -> Array:
@@ -102,7 +107,7 @@ def divide_no_nan(x: Array, y: Array) -> Array:
 
 
 def _indexable(x: Array) -> Array:
-    x = _array(x)
+    x = as_array(x)
     if not x.ndim:
         raise shape_error("a scalar cannot be indexed")
     return x
@@ -125,12 +130,12 @@ def scatter_add(x: Array, indices: Array, updates: Array) -> Array:
 
 def index_update(x: Array, index: Any, value: Array) -> Array:
     """A copy of `x` after `x[index] = value`. Write slices as `np.s_[:, 0]`."""
-    return setitem(_array(x), index, value)
+    return setitem(as_array(x), index, value)
 
 
 def check(condition: Array, message: str) -> None:
     """Raises a `ValueError` with `message` when the computation runs, unless all of `condition` holds."""
-    condition = _array(condition)
+    condition = as_array(condition)
     if condition.dtype != bool:
         raise dtype_error("a check takes booleans", condition.dtype)
     effects.check(condition, str(message))

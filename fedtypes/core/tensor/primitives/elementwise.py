@@ -160,6 +160,12 @@ def _sigmoid(x: np.ndarray) -> Array:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
+def _erf(x: np.ndarray) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
+
+
+ERF = _define("erf", _float_dtype, _erf, lambda g, out, x: [g * (2 / math.sqrt(math.pi) * np.exp(-(x * x)))])
+RSQRT = _define("rsqrt", _float_dtype, lambda x: 1 / np.sqrt(x), lambda g, out, x: [g * (-0.5 * out / x)])
 SIGMOID = _define("sigmoid", _float_dtype, _sigmoid, lambda g, out, x: [g * out * (1 - out)])
 STOP_GRADIENT = _define("stop_gradient", lambda x: x.dtype, lambda x: x, _flat)
 

@@ -34,7 +34,8 @@ def _contract(a: np.ndarray, b: np.ndarray, *, batch: int, summed: int) -> Any:
     return (a.reshape(n, m, k) @ b.reshape(n, k, p)).reshape(shared + rows + columns)
 
 
-def _swap_groups(x: Array, batch: int, first: int) -> Array:
+def swap_groups(x: Array, batch: int, first: int) -> Array:
+    """Moves the `first` axes that follow the batch axes to the end."""
     axes = tuple(range(x.ndim))
     return transpose(x, axes[:batch] + axes[batch + first :] + axes[batch : batch + first])
 
@@ -42,8 +43,8 @@ def _swap_groups(x: Array, batch: int, first: int) -> Array:
 def _contract_gradient(g: Array, out: Array, a: Array, b: Array, *, batch: int, summed: int) -> list[Array]:
     rows, columns = a.ndim - batch - summed, b.ndim - batch - summed
     return [
-        apply(CONTRACT, g, _swap_groups(b, batch, summed), batch=batch, summed=columns),
-        apply(CONTRACT, _swap_groups(a, batch, rows), g, batch=batch, summed=rows),
+        apply(CONTRACT, g, swap_groups(b, batch, summed), batch=batch, summed=columns),
+        apply(CONTRACT, swap_groups(a, batch, rows), g, batch=batch, summed=rows),
     ]
 
 

@@ -128,12 +128,12 @@ def _double_sigmoid(w: Writer, x: Value) -> Value:
 
 _C_NAMES = {
     **{name: name for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "fmod")},
-    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot")},
+    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "erf")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     "power": "pow",
 }
 # These take so long that fusing them into a product saves nothing, and only grows its code.
-COSTLY = {*_C_NAMES, "sigmoid", "threefry", "floor_divide", "remainder", "logaddexp"}
+COSTLY = {*_C_NAMES, "rsqrt", "sigmoid", "threefry", "floor_divide", "remainder", "logaddexp"}
 
 
 def _logaddexp(w: Writer, a: Value, b: Value) -> Value:
@@ -164,6 +164,7 @@ _FLOAT: dict[str, Emitter] = {
     "negative": lambda w, x: w.emit(x, f"fneg {x}"),
     "square": lambda w, x: w.binary("fmul", x, x),
     "reciprocal": lambda w, x: w.binary("fdiv", constant(x, 1), x),
+    "rsqrt": lambda w, x: w.binary("fdiv", constant(x, 1), w.intrinsic("sqrt", x)),
     "sign": _float_sign,
     "sigmoid": _double_sigmoid,
     "logaddexp": _logaddexp,

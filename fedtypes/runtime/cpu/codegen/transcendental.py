@@ -10,6 +10,11 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a small float's nearest integer in the low bits.
 
+# A minimax fit of erf(x) / x by a ratio of polynomials in x**2, up to where erf rounds to 1.
+_ERF_NUMERATOR = (1.1283791, 0.19040741, 0.052748855, 0.0037656592, 0.00028488392, 2.0500831e-06)
+_ERF_DENOMINATOR = (1.0, 0.5020769, 0.11410951, 0.0149693005, 0.0011625462, 3.8091737e-05)
+_ERF_IS_ONE = 3.92
+
 
 def _polynomial(w: Writer, x: Value, coefficients: Sequence[float]) -> Value:
     """The constant term comes first."""
@@ -75,4 +80,13 @@ def log(w: Writer, x: Value) -> Value:
     return w.select(w.compare("olt", x, 0), math.nan, w.select(w.compare("oeq", x, 0), -math.inf, result))
 
 
-FUNCTIONS = {"exp": exp, "log": log, "tanh": tanh, "sigmoid": sigmoid}
+def erf(w: Writer, x: Value) -> Value:
+    magnitude = w.intrinsic("fabs", x)
+    square = w.binary("fmul", x, x)
+    numerator = w.binary("fmul", magnitude, _polynomial(w, square, _ERF_NUMERATOR))
+    ratio = w.binary("fdiv", numerator, _polynomial(w, square, _ERF_DENOMINATOR))
+    is_one = w.compare("oge", magnitude, _ERF_IS_ONE)
+    return w.intrinsic("copysign", w.select(is_one, 1, w.select(w.compare("ogt", ratio, 1), 1, ratio)), x)
+
+
+FUNCTIONS = {"erf": erf, "exp": exp, "log": log, "tanh": tanh, "sigmoid": sigmoid}
