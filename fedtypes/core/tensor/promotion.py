@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from fedtypes.core.errors import Code
+from fedtypes.core.graph import dims
 from fedtypes.core.graph.builder import is_tracing
 from fedtypes.core.graph.dims import Dim, Shape
-from fedtypes.core.tensor.array import Array, TracedArray
-from fedtypes.core.tensor.operands import dims_of, dtype_error, lift, operand, shape_error, to_numpy
+from fedtypes.core.tensor.array import Array, Size, TracedArray
+from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, lift, operand, shape_error, to_numpy
+from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.tensor.primitives.elementwise import cast
-from fedtypes.core.tensor.primitives.layout import broadcast, surely_differ
+from fedtypes.core.tensor.primitives.layout import EMBED, broadcast, surely_differ
 from fedtypes.core.types.classes import to_dtype
 
 
@@ -64,15 +67,42 @@ def common_size(sizes: Iterable[Dim]) -> Dim:
     return min(sizes, key=lambda size: not isinstance(size, int))
 
 
+def _at_most_one(size: Dim) -> bool:
+    """Whether `size` is unknown, but 0 or 1, as that of `x[:1]` is."""
+    return not isinstance(size, int) and dims.never_negative(1 - size)
+
+
 def common_shape(*shapes: Shape) -> Shape:
-    """The shape that these broadcast to. An unknown size never stretches."""
+    """The shape that these broadcast to. An unknown size stretches only if it is at most 1."""
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        size = common_size([size for size in sizes if size != 1] or [1])
+        others = [size for size in sizes if size != 1]
+        size = common_size([size for size in others if not _at_most_one(size)] or others or [1])
         if any(other != 1 and surely_differ(size, other) for other in sizes):
             raise shape_error("these shapes do not broadcast together", *shapes)
         result.append(size)
     return tuple(reversed(result))
+
+
+def stretch(x: Array, shape: Shape) -> Array:
+    """As `broadcast`, and it also stretches an unknown size that is at most 1, as in `x - x[:1]`."""
+    own = dims_of(x)
+    filled = list(own)
+    for axis, (size, wanted) in enumerate(zip(own[::-1], shape[::-1])):
+        if _at_most_one(size) and not dims.never_negative(1 - wanted):
+            filled[-1 - axis] = 1
+            if size != (needed := dims.minimum(1, wanted)):
+                check(Size(size - needed, x.variable) >= 0, "an empty axis cannot broadcast", Code.SHAPE)
+    if tuple(filled) != own:
+        x = apply(
+            EMBED,
+            x,
+            np.zeros((), x.dtype),
+            starts=(0,) * len(own),
+            shape=tuple(filled),
+            steps=(1,) * len(own),
+        )
+    return broadcast(x, shape)
 
 
 def broadcast_operands(operands: Sequence[Array]) -> list[Array]:
@@ -80,4 +110,4 @@ def broadcast_operands(operands: Sequence[Array]) -> list[Array]:
     if any(isinstance(x, TracedArray) and not x.spec.ranked for x in operands):
         return list(operands)
     shape = common_shape(*map(dims_of, operands))
-    return [broadcast(x, shape) if dims_of(x) else x for x in operands]
+    return [stretch(x, shape) if dims_of(x) else x for x in operands]

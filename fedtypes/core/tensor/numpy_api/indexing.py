@@ -16,7 +16,7 @@ from fedtypes.core.tensor.numpy_api.shapes import flat_or_axis, on_array
 from fedtypes.core.tensor.operands import apply, dims_of, operand, shape_error
 from fedtypes.core.tensor.primitives.gathers import GATHER, SCATTER, check_index
 from fedtypes.core.tensor.primitives.layout import SLICE, broadcast, iota, reshape, transpose, with_size
-from fedtypes.core.tensor.promotion import common_shape, convert
+from fedtypes.core.tensor.promotion import common_shape, convert, stretch
 from fedtypes.core.tensor.refusals import untraceable
 
 
@@ -42,8 +42,22 @@ def _slice_bounds(piece: slice, size: Dim) -> tuple[Dim, Dim, int]:
 
     start = position(piece.start, low if step > 0 else high)
     stop = position(piece.stop, high if step > 0 else low)
-    distance = stop - start if step > 0 else start - stop
-    return start, dims.maximum(0, (distance + abs(step) - 1) // abs(step)), step
+    distance = _known_distance(piece, step, size)
+    if distance is None:
+        distance = stop - start if step > 0 else start - stop
+    return start, (dims.maximum(0, distance) + abs(step) - 1) // abs(step), step
+
+
+def _known_distance(piece: slice, step: int, size: Dim) -> Dim | None:
+    """How far a slice with known bounds reaches, in a form that names `size` once, and so simplifies."""
+    if isinstance(piece.start, Size) or isinstance(piece.stop, Size):
+        return None
+    # A slice that runs backwards is as long as its mirror image.
+    start, stop = (b if b is None else int(b) if step > 0 else ~int(b) for b in (piece.start, piece.stop))
+    start = start or 0
+    if stop is None or stop < 0:
+        return (size - start if start >= 0 else dims.minimum(size, -start)) + (stop or 0)
+    return dims.minimum(size, stop) - start if start >= 0 else None
 
 
 def _expanded(index: Any, rank: int) -> list[Any]:
@@ -157,7 +171,7 @@ def scatter(x: Array, rows: Array, values: Array, *, add: bool) -> Array:
     updates, shape = convert(as_operand(values), x.dtype), dims_of(rows) + dims_of(x)[1:]
     while updates.ndim > len(shape) and dims_of(updates)[0] == 1:
         updates = reshape(updates, dims_of(updates)[1:])
-    return apply(SCATTER, x, rows, broadcast(updates, shape), add=add)
+    return apply(SCATTER, x, rows, stretch(updates, shape), add=add)
 
 
 def setitem(x: Array, index: Any, values: Array) -> Array:

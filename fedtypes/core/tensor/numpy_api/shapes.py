@@ -14,7 +14,7 @@ from fedtypes.core.tensor.operands import apply, dims_of, shape_error, to_axes, 
 from fedtypes.core.tensor.primitives import layout
 from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.tensor.primitives.layout import with_size
-from fedtypes.core.tensor.promotion import common_shape, convert
+from fedtypes.core.tensor.promotion import common_shape, convert, stretch
 
 
 def on_array(*functions: Any) -> Callable[[F], F]:
@@ -138,13 +138,13 @@ implements(np.fliplr)(lambda m: np.flip(m, 1))
 
 @on_array(np.broadcast_to)
 def broadcast_to(array: Array, shape: Any) -> Array:
-    return layout.broadcast(array, as_shape(shape))
+    return stretch(array, as_shape(shape))
 
 
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Array) -> tuple[Array, ...]:
     shape = common_shape(*(as_traced(x).dims for x in args))
-    return tuple(layout.broadcast(as_traced(x), shape) for x in args)
+    return tuple(stretch(as_traced(x), shape) for x in args)
 
 
 @on_array(np.full_like)
