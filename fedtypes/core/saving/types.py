@@ -23,6 +23,12 @@ _BUILT_IN: dict[str, type | None] = {
     "defaultdict": collections.defaultdict,
     "dict": dict,
 }
+# Files name a class by its module. This leads from each module whose classes have moved to their present one.
+FORMER_PATHS = {
+    "fedtypes.algorithms.templates.composition": "fedtypes.algorithms.rounds.composition",
+    "fedtypes.algorithms.templates.parts": "fedtypes.algorithms.rounds.parts",
+    "fedtypes.algorithms.templates.process": "fedtypes.algorithms.rounds.process",
+}
 
 
 def write_type(type_: Type) -> dict[str, Any]:
@@ -73,7 +79,7 @@ def _write_container(struct: StructType) -> Any:
 def _read_container(saved: Any, names: Sequence[Name]) -> type | None:
     if isinstance(saved, list):
         kind, module, name = (expect(part, str) for part in saved)
-        found = _imported(module, name)
+        found = find_class(module, name)
         if isinstance(found, type) and (own := declared_names(found)) is not None and tuple(own) == names:
             return found
         return _named_tuple(name.rpartition(".")[2], tuple(names)) if kind == "namedtuple" else None
@@ -85,9 +91,9 @@ def _read_container(saved: Any, names: Sequence[Name]) -> type | None:
     return container
 
 
-def _imported(module: str, name: str) -> Any:
+def find_class(module: str, name: str) -> Any:
     """What has this name in a module that is imported already. It runs no code, not even a `__getattr__`."""
-    found: Any = sys.modules.get(module)
+    found: Any = sys.modules.get(module) or sys.modules.get(FORMER_PATHS.get(module, module))
     for part in name.split("."):
         found = vars(found).get(part) if issubclass(type(found), type | ModuleType) else None
     return found
