@@ -1,1 +1,0 @@
-"""The shapes of a learning process and of its parts, and how the parts compose."""
