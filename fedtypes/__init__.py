@@ -31,8 +31,9 @@ from fedtypes.core.federated.secure import (
 from fedtypes.core.federated.selection import federated_secure_select, federated_select
 from fedtypes.core.federated.sequences import federated_collect, sequence_map, sequence_reduce, sequence_sum
 from fedtypes.core.language.computation import Computation, federated_computation, numpy_computation
+from fedtypes.core.language.context import set_default_executor
 from fedtypes.core.language.dataset import Dataset
-from fedtypes.core.language.executor import set_default_executor
+from fedtypes.core.language.executor import Executor
 from fedtypes.core.language.jax_functions import jax_computation
 from fedtypes.core.language.opaque import numba_computation, python_computation
 from fedtypes.core.language.transforms import grad, value_and_grad
@@ -52,6 +53,7 @@ from fedtypes.core.types import (
     SERVER,
     FederatedType,
     FunctionType,
+    Placement,
     SequenceType,
     StructType,
     TensorType,
@@ -64,7 +66,7 @@ from fedtypes.core.types import (
 
 if TYPE_CHECKING:
     from fedtypes import algorithms, learning, program, simulation, testing
-    from fedtypes.runtime import DaskExecutor, LocalExecutor, Mesh, explain, profile
+    from fedtypes.runtime import DaskExecutor, LocalExecutor, Mesh, Profile, explain, profile
 
 __version__ = "0.1.0"
 
@@ -76,6 +78,7 @@ __all__ = [
     "DaskExecutor",
     "Dataset",
     "EstimationProcess",
+    "Executor",
     "FederatedType",
     "FedtypesError",
     "FunctionType",
@@ -84,6 +87,8 @@ __all__ = [
     "MeasuredProcess",
     "MeasuredProcessOutput",
     "Mesh",
+    "Placement",
+    "Profile",
     "SequenceType",
     "StructType",
     "TensorType",
@@ -142,7 +147,7 @@ __all__ = [
 
 # These load on first use, so that defining and checking computations never imports the compiler.
 _SUBPACKAGES = ("algorithms", "learning", "program", "simulation", "testing")
-_RUNTIME_NAMES = ("DaskExecutor", "LocalExecutor", "Mesh", "explain", "profile")
+_RUNTIME_NAMES = ("DaskExecutor", "LocalExecutor", "Mesh", "Profile", "explain", "profile")
 
 
 def __getattr__(name: str) -> Any:
@@ -158,3 +163,4 @@ def __dir__() -> list[str]:
 
 
 set_default_executor(lambda: importlib.import_module("fedtypes.runtime.executors").default_executor())
+Computation._repr_svg_ = lambda self: importlib.import_module("fedtypes.core.analysis.svg").to_svg(self)

@@ -19,7 +19,7 @@ from fedtypes.algorithms.baselines.plateau import ReduceLROnPlateau, create_redu
 from fedtypes.algorithms.baselines.scaffold import build_scaffold
 from fedtypes.algorithms.baselines.schedules import build_weighted_fed_avg_with_optimizer_schedule
 from fedtypes.algorithms.decentralized import DecentralizedProcess, build_decentralized_sgd
-from fedtypes.algorithms.evaluation import build_centralized_evaluation, build_fed_eval
+from fedtypes.algorithms.evaluation import EvaluationProcess, build_centralized_evaluation, build_fed_eval
 from fedtypes.algorithms.privacy.accounting import (
     DisjointSampling,
     FixedSizeSampling,
@@ -30,21 +30,21 @@ from fedtypes.algorithms.privacy.accounting import (
 )
 from fedtypes.algorithms.rounds.assembly import build_algorithm
 from fedtypes.algorithms.rounds.client_work import ClientWeighting, build_client_work
+from fedtypes.algorithms.rounds.composition import LearningAlgorithmState, compose_learning_process
 from fedtypes.algorithms.rounds.finalizers import build_apply_optimizer_finalizer
-from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
-from fedtypes.algorithms.templates.composition import LearningAlgorithmState, compose_learning_process
-from fedtypes.algorithms.templates.parts import (
+from fedtypes.algorithms.rounds.parts import (
     ClientResult,
     ClientWorkProcess,
     DistributionProcess,
     FinalizerProcess,
     build_broadcast_process,
 )
-from fedtypes.algorithms.templates.process import (
+from fedtypes.algorithms.rounds.process import (
     LearningProcess,
     LearningProcessOutput,
     StatefulLearningProcessOutput,
 )
+from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
 
 __all__ = [
     "AsynchronousProcess",
@@ -57,6 +57,7 @@ __all__ = [
     "DecentralizedProcess",
     "DisjointSampling",
     "DistributionProcess",
+    "EvaluationProcess",
     "FinalizerProcess",
     "FixedSizeSampling",
     "HingeDiscount",

@@ -10,15 +10,15 @@ from fedtypes.algorithms import trees
 from fedtypes.algorithms.learner import Learner, adopt, shared_part
 from fedtypes.algorithms.placement import at_server, first_key, initializer, member_type, next_key
 from fedtypes.algorithms.rounds.client_work import ClientWeighting
-from fedtypes.algorithms.rounds.rules import ClientRule
-from fedtypes.algorithms.templates.composition import weight_accessors
-from fedtypes.algorithms.templates.process import (
+from fedtypes.algorithms.rounds.composition import weight_accessors
+from fedtypes.algorithms.rounds.process import (
     LearningProcessOutput,
     StatefulLearningProcessOutput,
     check_client_states,
     field_names,
     require,
 )
+from fedtypes.algorithms.rounds.rules import ClientRule
 from fedtypes.algorithms.topologies import Mixing, Topology
 from fedtypes.core.checks import check_instance, check_integer
 from fedtypes.core.errors import user_frames

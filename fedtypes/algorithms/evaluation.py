@@ -10,12 +10,12 @@ from fedtypes.algorithms import trees
 from fedtypes.algorithms.placement import at_server, initializer, named_fields
 from fedtypes.algorithms.rounds.client_work import ClientWeighting
 from fedtypes.algorithms.rounds.local_weights import LocalWeights
-from fedtypes.algorithms.rounds.rules import evaluate_dataset
-from fedtypes.algorithms.templates.process import (
+from fedtypes.algorithms.rounds.process import (
     LearningProcess,
     LearningProcessOutput,
     StatefulLearningProcessOutput,
 )
+from fedtypes.algorithms.rounds.rules import evaluate_dataset
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 
 

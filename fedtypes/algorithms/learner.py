@@ -9,8 +9,8 @@ import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
 from fedtypes.algorithms.rounds.client_work import Client, Weighting
+from fedtypes.algorithms.rounds.composition import move_non_trainable
 from fedtypes.algorithms.rounds.rules import ClientRule
-from fedtypes.algorithms.templates.composition import move_non_trainable
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
 from fedtypes.learning.optimizers import Optimizer

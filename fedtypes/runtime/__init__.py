@@ -2,6 +2,6 @@
 
 from fedtypes.runtime.executors import DaskExecutor, LocalExecutor, Mesh
 from fedtypes.runtime.explanation import explain
-from fedtypes.runtime.profiling import profile
+from fedtypes.runtime.profiling import Profile, profile
 
-__all__ = ["DaskExecutor", "LocalExecutor", "Mesh", "explain", "profile"]
+__all__ = ["DaskExecutor", "LocalExecutor", "Mesh", "Profile", "explain", "profile"]

@@ -19,12 +19,12 @@ from fedtypes.simulation.data.partitioners import (
 )
 from fedtypes.simulation.data.readers.idx import read_idx
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
+from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.data.tables.schema import TableSchema
 from fedtypes.simulation.plots import plot_runs
 from fedtypes.simulation.training.board import TrainingBoard
 from fedtypes.simulation.training.export import load_weights, save_weights
 from fedtypes.simulation.training.loop import run_training_process
-from fedtypes.simulation.training.selection import ClientSelection
 from fedtypes.simulation.training.stopping import EarlyStopping
 
 __all__ = [

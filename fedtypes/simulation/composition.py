@@ -4,7 +4,7 @@ from typing import Any
 
 import fedtypes as ft
 from fedtypes.algorithms import LearningProcess
-from fedtypes.algorithms.templates.process import with_next
+from fedtypes.algorithms.rounds.process import with_next
 from fedtypes.core.checks import check_instance
 from fedtypes.core.containers import tree_like
 from fedtypes.core.errors import FedtypesTypeError

@@ -6,7 +6,7 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms.placement import at_server
-from fedtypes.algorithms.templates.process import LearningProcessOutput, check_accessors, field_names, require
+from fedtypes.algorithms.rounds.process import LearningProcessOutput, check_accessors, field_names, require
 from fedtypes.core.checks import check_integer, check_number
 from fedtypes.core.errors import FedtypesValueError, user_frames
 from fedtypes.core.templates.processes import require_computation

@@ -13,9 +13,9 @@ from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
 from fedtypes.algorithms.learner import Learner, Upload, adopt, shared_part
 from fedtypes.algorithms.rounds.assembly import server_optimizer_or_default
 from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting
+from fedtypes.algorithms.rounds.composition import accept_step, move_non_trainable, weight_accessors
 from fedtypes.algorithms.rounds.finalizers import apply_optimizer
 from fedtypes.algorithms.rounds.rules import ClientRule
-from fedtypes.algorithms.templates.composition import accept_step, move_non_trainable, weight_accessors
 from fedtypes.core.checks import check_integer, check_number
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer

@@ -14,9 +14,9 @@ from fedtypes.algorithms.baselines.schedules import Schedulable, to_schedulable
 from fedtypes.algorithms.placement import at_server, initializer, measured, named_fields
 from fedtypes.algorithms.rounds.assembly import RESEARCH_NAMES, Options, assemble, takes_options
 from fedtypes.algorithms.rounds.finalizers import apply_optimizer
+from fedtypes.algorithms.rounds.parts import FinalizerProcess
+from fedtypes.algorithms.rounds.process import LearningProcess, with_next
 from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
-from fedtypes.algorithms.templates.parts import FinalizerProcess
-from fedtypes.algorithms.templates.process import LearningProcess, with_next
 from fedtypes.core.checks import check_instance
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights

@@ -9,9 +9,9 @@ from fedtypes.algorithms.rounds.assembly import (
     takes_options,
 )
 from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting, build_client_work
+from fedtypes.algorithms.rounds.parts import ClientWorkProcess
+from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
-from fedtypes.algorithms.templates.parts import ClientWorkProcess
-from fedtypes.algorithms.templates.process import LearningProcess
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import Optimizer, check_optimizer

@@ -16,8 +16,8 @@ from fedtypes.algorithms.rounds.assembly import (
     optimizer_finalizer,
     takes_options,
 )
+from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
-from fedtypes.algorithms.templates.process import LearningProcess
 from fedtypes.core.checks import check_integer, integer_in, number_in
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights

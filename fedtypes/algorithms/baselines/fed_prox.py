@@ -7,8 +7,8 @@ import attrs
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
+from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
-from fedtypes.algorithms.templates.process import LearningProcess
 from fedtypes.core.checks import number_in
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import Optimizer

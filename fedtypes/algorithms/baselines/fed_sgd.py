@@ -3,8 +3,8 @@
 from typing import Any
 
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
+from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
-from fedtypes.algorithms.templates.process import LearningProcess
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm
 

@@ -10,15 +10,15 @@ from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators import SumFactory
 from fedtypes.algorithms.aggregators.factory import check_unweighted, to_value_type
 from fedtypes.algorithms.placement import first_key, initializer, measured
-from fedtypes.algorithms.templates.composition import compose_learning_process
-from fedtypes.algorithms.templates.parts import (
+from fedtypes.algorithms.rounds.composition import compose_learning_process
+from fedtypes.algorithms.rounds.parts import (
     ClientResult,
     ClientWorkProcess,
     DistributionProcess,
     FinalizerProcess,
     build_broadcast_process,
 )
-from fedtypes.algorithms.templates.process import LearningProcess
+from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.core.checks import check_integer
 
 

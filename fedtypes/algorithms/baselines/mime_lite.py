@@ -6,8 +6,8 @@ import attrs
 
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
+from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
-from fedtypes.algorithms.templates.process import LearningProcess
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer, check_optimizer
 

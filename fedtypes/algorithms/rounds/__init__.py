@@ -1,1 +1,1 @@
-"""What the gradient algorithms share: from a rule for one client to a whole round."""
+"""A round of learning: the templates of its parts, how they compose, and the parts that most share."""

@@ -15,16 +15,16 @@ from fedtypes.algorithms.aggregators.factory import check_factory, is_weighted
 from fedtypes.algorithms.aggregators.private import weighted_privacy_error
 from fedtypes.algorithms.privacy.mechanism import mechanism_of
 from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting, build_client_work
+from fedtypes.algorithms.rounds.composition import compose_learning_process
 from fedtypes.algorithms.rounds.finalizers import build_apply_optimizer_finalizer
-from fedtypes.algorithms.rounds.rules import ClientRule
-from fedtypes.algorithms.templates.composition import compose_learning_process
-from fedtypes.algorithms.templates.parts import (
+from fedtypes.algorithms.rounds.parts import (
     ClientWorkProcess,
     DistributionProcess,
     FinalizerProcess,
     build_broadcast_process,
 )
-from fedtypes.algorithms.templates.process import LearningProcess
+from fedtypes.algorithms.rounds.process import LearningProcess
+from fedtypes.algorithms.rounds.rules import ClientRule
 from fedtypes.core.checks import choices, warn
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.learning import Model, weights_type_from_model

@@ -13,8 +13,8 @@ from fedtypes.algorithms.aggregators import SumFactory
 from fedtypes.algorithms.aggregators.factory import check_unweighted
 from fedtypes.algorithms.placement import first_key, initializer, measured, next_key
 from fedtypes.algorithms.rounds.local_weights import LocalWeights
+from fedtypes.algorithms.rounds.parts import ClientResult, ClientWorkProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
-from fedtypes.algorithms.templates.parts import ClientResult, ClientWorkProcess
 from fedtypes.core.checks import check_instance, check_integer
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model

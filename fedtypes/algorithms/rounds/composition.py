@@ -10,8 +10,8 @@ import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.placement import at_server, initializer, member_type, named_fields
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
-from fedtypes.algorithms.templates.parts import ClientWorkProcess, DistributionProcess, FinalizerProcess
-from fedtypes.algorithms.templates.process import (
+from fedtypes.algorithms.rounds.parts import ClientWorkProcess, DistributionProcess, FinalizerProcess
+from fedtypes.algorithms.rounds.process import (
     LearningProcess,
     LearningProcessOutput,
     StatefulLearningProcessOutput,

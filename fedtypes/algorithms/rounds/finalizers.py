@@ -8,7 +8,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.placement import initializer, measured
-from fedtypes.algorithms.templates.parts import FinalizerProcess
+from fedtypes.algorithms.rounds.parts import FinalizerProcess
 from fedtypes.learning import ModelWeights
 from fedtypes.learning.optimizers import Optimizer, check_optimizer
 

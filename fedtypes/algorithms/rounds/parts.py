@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.placement import initializer, measured, member_type
-from fedtypes.algorithms.templates.process import check_client_states, field_names, is_at, require
+from fedtypes.algorithms.rounds.process import check_client_states, field_names, is_at, require
 
 
 class ClientResult(NamedTuple):

@@ -19,7 +19,7 @@ from fedtypes.cli.run.toml import inline, to_toml
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.files import accessing, write_atomically
 from fedtypes.program.release.tables import read_rows, write_rows
-from fedtypes.simulation.training.census import count_labels, fingerprint, sizes_of
+from fedtypes.simulation.data.census import count_labels, fingerprint, sizes_of
 from fedtypes.simulation.training.results import (
     CLIENTS,
     METRICS,

@@ -14,7 +14,7 @@ from fedtypes.cli.run.folder import CHECKPOINTS, WEIGHTS, claim, describe_run
 from fedtypes.program import CSVFileReleaseManager, FileProgramStateManager
 from fedtypes.program.release.managers import named_leaves
 from fedtypes.simulation import EarlyStopping, TrainingBoard, save_weights
-from fedtypes.simulation.training.census import count_examples
+from fedtypes.simulation.data.census import count_examples
 from fedtypes.simulation.training.results import METRICS
 from fedtypes.simulation.training.rounds import Outcome, Plan, run_rounds
 

@@ -11,8 +11,8 @@ from fedtypes.cli.run.parts import blaming, build, keywords_of, maker
 from fedtypes.cli.run.toml import Table, config_error
 from fedtypes.core.containers import describe
 from fedtypes.simulation import ClientData, TableSchema
+from fedtypes.simulation.data.census import count_classes, labels_of
 from fedtypes.simulation.data.readers.files import read_bytes
-from fedtypes.simulation.training.census import count_classes, labels_of
 
 _TEST_FRACTION = 0.2
 

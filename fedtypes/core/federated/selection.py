@@ -10,7 +10,6 @@ from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.federated.intrinsics import as_declared, declared_result, require_binary, zipped
 from fedtypes.core.federated.primitives import (
     COHORT,
-    PerClient,
     as_client,
     at_client,
     check_cohort,
@@ -20,7 +19,7 @@ from fedtypes.core.federated.primitives import (
 )
 from fedtypes.core.graph.builder import emit, new_scope
 from fedtypes.core.graph.dims import Dim
-from fedtypes.core.graph.evaluator import Subgraph
+from fedtypes.core.graph.evaluator import PerClient, Subgraph
 from fedtypes.core.graph.nodes import Graph, Op, VarType, public_type
 from fedtypes.core.language.placed import Placed
 from fedtypes.core.language.values import declare, flatten_result

@@ -11,7 +11,8 @@ import numpy as np
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesValueError, from_client
 from fedtypes.core.graph.evaluator import PerClient
-from fedtypes.core.language.dataset import Dataset, to_stream
+from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.sequence_value import to_stream
 from fedtypes.core.language.tensors import (
     parts_of,
     to_tensor,

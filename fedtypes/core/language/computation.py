@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from fedtypes.core.containers import fields_of
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, FieldError, user_frames
@@ -13,7 +13,7 @@ from fedtypes.core.graph.evaluator import COHORT_SIZE
 from fedtypes.core.graph.nodes import Graph, Var
 from fedtypes.core.graph.replay import inline
 from fedtypes.core.language.binding import Parameters, Tracer, name_of, pack, pack_argument, signature_error
-from fedtypes.core.language.executor import current_executor
+from fedtypes.core.language.context import current_executor
 from fedtypes.core.language.higher_order import HigherOrder
 from fedtypes.core.language.placed import unzip
 from fedtypes.core.language.recovery import POISON, attempt
@@ -28,6 +28,8 @@ MAX_NESTING = 32  # Of loops, branches and mapped functions inside one another.
 
 class Computation:
     """A typed function. Calling it runs it, or inside another computation becomes a part of that one."""
+
+    _repr_svg_: ClassVar[Callable[[Computation], str]]  # What a notebook shows. The package supplies it.
 
     def __init__(
         self,
@@ -58,12 +60,6 @@ class Computation:
 
     def __repr__(self) -> str:
         return f"<computation {self.__name__}: {self.type_signature}>"
-
-    def _repr_svg_(self) -> str:
-        """What a notebook shows."""
-        from fedtypes.core.analysis.svg import to_svg  # It builds on this module.
-
-        return to_svg(self)
 
 
 def _is_closed(graph: Graph) -> bool:

@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-import fedtypes.core.language.values as values  # Each of the two modules uses the other, but not on import.
 from fedtypes.core.containers import build, container_of, fields_of, tree_map
 from fedtypes.core.data import pipeline, primitives
-from fedtypes.core.data.streams import ENDLESS_HINT, Stream
+from fedtypes.core.data.streams import ENDLESS_HINT
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
-from fedtypes.core.graph.builder import check_visible, emit, is_tracing, new_scope
+from fedtypes.core.graph.builder import emit, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import resolve
-from fedtypes.core.graph.nodes import Op, Var, var_type
+from fedtypes.core.graph.nodes import Op, Var
+from fedtypes.core.language import values
 from fedtypes.core.language.binding import call_with, signature_error, takes
-from fedtypes.core.language.sequence_conversion import converted, from_iterable, is_ready
+from fedtypes.core.language.sequence_value import SequenceValue
 from fedtypes.core.language.tensors import cast_array
 from fedtypes.core.memo import memoize_by_identity
 from fedtypes.core.tensor import random
@@ -25,7 +25,6 @@ from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.creation import asarray
 from fedtypes.core.tensor.operands import dims_of, dtype_error, lift, operand, shape_error, to_numpy
 from fedtypes.core.tensor.promotion import convert, strong
-from fedtypes.core.tensor.refusals import untraceable
 from fedtypes.core.types import SequenceType, StructType, TensorType, Type
 from fedtypes.core.types.classes import DTYPES, to_dtype
 from fedtypes.core.types.leaves import replace_leaves, unflatten
@@ -34,24 +33,10 @@ from fedtypes.core.types.relations import check_assignable
 _PLAIN_DTYPES = frozenset(DTYPES.values())
 
 
-class Dataset:
+class Dataset(SequenceValue):
     """A sequence: a view of arrays, and a pipeline over them. Methods give new datasets."""
 
-    __slots__ = ("__weakref__", "_element_type", "_endless", "_source")
-
-    def __init__(self, element_type: Type, source: Stream | Var | None = None, endless: bool = False) -> None:
-        if not isinstance(source, (Stream, Var)):
-            raise FedtypesTypeError("make a dataset with `Dataset.from_tensor_slices` or `Dataset.range`")
-        self._element_type, self._source, self._endless = element_type, source, endless
-
-    @property
-    def element_type(self) -> Any:
-        """The type of each element."""
-        return self._element_type
-
-    @property
-    def type_signature(self) -> SequenceType:
-        return SequenceType(self._element_type)
+    __slots__ = ()
 
     @staticmethod
     def from_tensor_slices(tensors: Any) -> Dataset:
@@ -149,22 +134,6 @@ class Dataset:
         element_type = SequenceType(result_type).element if op is primitives.MAP else self._element_type
         return _apply(op, element_type, self, *body.captured, endless=self._endless, body=body.graph)
 
-    @property
-    def _variable(self) -> Var:
-        if isinstance(self._source, Var):
-            return self._source
-        return emit(primitives.CONSTANT, [], stream=self._source, type=var_type(self.type_signature))[0]
-
-    @property
-    def _stream(self) -> Stream:
-        if isinstance(self._source, Var):
-            check_visible([self._source])
-            raise untraceable(
-                "a dataset's elements are unknown while tracing, so Python cannot loop over or count them",
-                "write `dataset.reduce(initial_state, step)`",
-            )
-        return self._source
-
     def __iter__(self) -> Iterator[Any]:
         # Copies, so that a caller who changes an element does not change the dataset.
         return (unflatten(self._element_type, [np.array(x)[()] for x in leaves]) for leaves in self._stream)
@@ -190,13 +159,7 @@ class Dataset:
         return Dataset, (self._element_type, self._stream.finite())
 
 
-def to_stream(value: Any, expected: SequenceType, path: str) -> Stream:
-    """A dataset, or any iterable of elements, as a stream of the declared type."""
-    if not isinstance(value, Dataset):
-        return from_iterable(value, expected, path)
-    if is_ready(value._element_type, expected.element):
-        return value._stream
-    return converted(value._stream, value._element_type, expected.element, path)
+SequenceValue._public_class = Dataset
 
 
 def _apply(op: Op, element_type: Type, *operands: Any, endless: bool = False, **params: Any) -> Dataset:

@@ -1,20 +1,13 @@
-"""Who runs a computation when it is called. The language knows no more of the runtime than this."""
-
-from __future__ import annotations
+"""What runs computations: the base of all executors, and the one that evaluates a graph plainly."""
 
 import abc
-import contextvars
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.evaluator import COHORT_SIZE, evaluate, size_of
 from fedtypes.core.language.arguments import bind_argument, fetch_all, from_leaves, owned
-
-if TYPE_CHECKING:
-    from fedtypes.core.language.computation import Computation
-
-_installed: contextvars.ContextVar[tuple[Executor, ...]] = contextvars.ContextVar("executors", default=())
+from fedtypes.core.language.computation import Computation
+from fedtypes.core.language.context import installed
 
 
 class Executor(abc.ABC):
@@ -25,11 +18,11 @@ class Executor(abc.ABC):
         """The result of `computation` for its one argument, which is a struct if it has several."""
 
     def __enter__(self) -> Self:
-        _installed.set((*_installed.get(), self))
+        installed.set((*installed.get(), self))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _installed.set(_installed.get()[:-1])
+        installed.set(installed.get()[:-1])
 
 
 class GraphExecutor(Executor):
@@ -49,16 +42,3 @@ class GraphExecutor(Executor):
     def _run(self, computation: Computation, leaves: list[Any], sizes: dict[dims.Symbol, int]) -> list[Any]:
         """The leaves of the result, each in memory of its own."""
         return list(map(owned, evaluate(computation._graph, fetch_all(leaves), sizes)))
-
-
-_make_default: Callable[[], Executor] = GraphExecutor
-
-
-def set_default_executor(make: Callable[[], Executor]) -> None:
-    global _make_default
-    _make_default = make
-
-
-def current_executor() -> Executor:
-    installed = _installed.get()
-    return installed[-1] if installed else _make_default()

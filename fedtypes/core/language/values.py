@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-import fedtypes.core.language.dataset as dataset  # Each of the two modules uses the other, but not on import.
 from fedtypes.core.containers import (
     child_path,
     container_of,
@@ -24,6 +23,7 @@ from fedtypes.core.graph.builder import Scope, emit
 from fedtypes.core.graph.nodes import Shaped, Var
 from fedtypes.core.language.binding import name_of
 from fedtypes.core.language.placed import Placed, unzip
+from fedtypes.core.language.sequence_value import SequenceValue, to_stream
 from fedtypes.core.language.tensors import column_order, to_tensor
 from fedtypes.core.spans import definition_span
 from fedtypes.core.tensor.array import TracedArray
@@ -88,7 +88,7 @@ def from_vars(type_: Type, variables: Iterable[Var], *, declared: bool = False) 
         if isinstance(part, FederatedType):
             return Placed(part, [next(remaining) for _ in range(count_leaves(part))])
         if isinstance(part, SequenceType):
-            return dataset.Dataset(part.element, next(remaining))
+            return SequenceValue._public_class(part.element, next(remaining))
         array = TracedArray(next(remaining))
         return _Declared(array.variable, part) if declared and array.type_signature != part else array
 
@@ -141,7 +141,7 @@ def check_returned(result: Any, function: Any) -> None:
 def _is_constant_sequence(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return not any(isinstance(leaf, TracedArray | Placed) for leaf in tree_leaves(value))
-    return isinstance(value, dataset.Dataset)
+    return isinstance(value, SequenceValue)
 
 
 class _Binder:
@@ -159,10 +159,10 @@ class _Binder:
                 self.struct(unzip(value), StructType(fields), path)
             case FederatedType() if isinstance(value, Placed):
                 self.leaf(value._variables, expected, value.type_signature, path)
-            case SequenceType() if isinstance(value, dataset.Dataset) and isinstance(value._source, Var):
+            case SequenceType() if isinstance(value, SequenceValue) and isinstance(value._source, Var):
                 self.sequence(value, expected, path)
             case SequenceType() if _is_constant_sequence(value):
-                constant = dataset.Dataset(expected.element, dataset.to_stream(value, expected, path))
+                constant = SequenceValue(expected.element, to_stream(value, expected, path))
                 self.variables.append(constant._variable)
             case TensorType() if not isinstance(value, Placed):
                 self.tensor(as_operand(value), expected, path)
@@ -191,7 +191,7 @@ class _Binder:
             for span in (var.widened_at for var in variables if var.widened_at and len(dtypes) > 1):
                 self.notes.append(f"note: the dtype was widened at {span}: {span.source.strip()}")
 
-    def sequence(self, value: dataset.Dataset, expected: SequenceType, path: str) -> None:
+    def sequence(self, value: SequenceValue, expected: SequenceType, path: str) -> None:
         order = column_order(expected.element, value.element_type)
         if order is None or order == sorted(order):
             self.leaf([value._variable], expected, value.type_signature, path)

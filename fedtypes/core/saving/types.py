@@ -92,8 +92,14 @@ def _read_container(saved: Any, names: Sequence[Name]) -> type | None:
 
 
 def find_class(module: str, name: str) -> Any:
+    """What a file means by this name, wherever it is now, or None."""
+    found = _imported(module, name)
+    return find_class(FORMER_PATHS[module], name) if found is None and module in FORMER_PATHS else found
+
+
+def _imported(module: str, name: str) -> Any:
     """What has this name in a module that is imported already. It runs no code, not even a `__getattr__`."""
-    found: Any = sys.modules.get(module) or sys.modules.get(FORMER_PATHS.get(module, module))
+    found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = vars(found).get(part) if issubclass(type(found), type | ModuleType) else None
     return found

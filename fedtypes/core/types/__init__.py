@@ -5,6 +5,7 @@ from fedtypes.core.types.classes import (
     SERVER,
     FederatedType,
     FunctionType,
+    Operations,
     Placement,
     SequenceType,
     StructType,
@@ -13,6 +14,7 @@ from fedtypes.core.types.classes import (
 )
 from fedtypes.core.types.conversion import to_type, type_at_clients, type_at_server
 from fedtypes.core.types.notation import parse_type
+from fedtypes.core.types.relations import check_assignable, check_equivalent, differences
 
 __all__ = [
     "CLIENTS",
@@ -29,3 +31,6 @@ __all__ = [
     "type_at_clients",
     "type_at_server",
 ]
+
+Operations.to_type, Operations.differences = to_type, differences
+Operations.check_assignable, Operations.check_equivalent = check_assignable, check_equivalent

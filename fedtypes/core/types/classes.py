@@ -8,7 +8,7 @@ import itertools
 import json
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -92,12 +92,17 @@ def _to_shape(spec: Any) -> tuple[int | None, ...] | None:
     return shape
 
 
-def _to_type(spec: Any) -> Type:
-    if isinstance(spec, Type):
-        return spec
-    from fedtypes.core.types.conversion import to_type  # It builds the classes below.
+class Operations:
+    """What the methods of types need of the modules that build on them. The package supplies these."""
 
-    return to_type(spec)
+    to_type: ClassVar[Callable[[Any], Type]]
+    differences: ClassVar[Callable[[Type, Type], Iterator[Any]]]
+    check_assignable: ClassVar[Callable[[Type, Type, str], None]]
+    check_equivalent: ClassVar[Callable[[Type, Type, str], None]]
+
+
+def _to_type(spec: Any) -> Type:
+    return spec if isinstance(spec, Type) else Operations.to_type(spec)
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -118,9 +123,7 @@ class Type:
 
     def is_assignable_from(self, source_type: Any) -> bool:
         """Whether a value of `source_type` may be used where this type is expected."""
-        from fedtypes.core.types.relations import differences
-
-        return next(differences(self, _to_type(source_type)), None) is None
+        return next(Operations.differences(self, _to_type(source_type)), None) is None
 
     def is_equivalent_to(self, other: Any) -> bool:
         """Whether each of the two types is assignable from the other."""
@@ -132,15 +135,11 @@ class Type:
 
     def check_assignable_from(self, source_type: Any) -> None:
         """Raises, showing each difference, unless this type is assignable from `source_type`."""
-        from fedtypes.core.types.relations import check_assignable
-
-        check_assignable(self, _to_type(source_type), "the type is not assignable")
+        Operations.check_assignable(self, _to_type(source_type), "the type is not assignable")
 
     def check_equivalent_to(self, other: Any) -> None:
         """Raises, showing each difference, unless the types are equivalent."""
-        from fedtypes.core.types.relations import check_equivalent
-
-        check_equivalent(self, _to_type(other), "the types are not equivalent")
+        Operations.check_equivalent(self, _to_type(other), "the types are not equivalent")
 
     def check_identical_to(self, other: Any) -> None:
         """Raises unless the types are identical."""

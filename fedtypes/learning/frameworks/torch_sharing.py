@@ -26,6 +26,11 @@ def copy_module(module: Any) -> Any:
     copies = {}
     for parameter in filter(_is_frozen, module.parameters()):
         copies[id(parameter)] = torch.nn.Parameter(_clone(parameter.detach()), requires_grad=False)
+    # Pruning leaves results of autograd in attributes, which `deepcopy` refuses.
+    for part in module.modules():
+        for value in vars(part).values():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                copies[id(value)] = value.detach().clone()
     return copy.deepcopy(module, copies)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.language.computation import Computation
-from fedtypes.core.language.executor import Executor, current_executor
+from fedtypes.core.language.context import current_executor
+from fedtypes.core.language.executor import Executor
 from fedtypes.core.types import SERVER, FederatedType, FunctionType, StructType, Type, to_type
 from fedtypes.core.types.leaves import map_type
 from fedtypes.program.execution.calls import Call

@@ -12,7 +12,7 @@ from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.clock.settings import VirtualClock, transfer_seconds
 from fedtypes.simulation.clock.timeline import Fate, Flight, Ticket, Timeline, share_of
 from fedtypes.simulation.data.samplers import UniformSampler
-from fedtypes.simulation.training.selection import ClientSelection
+from fedtypes.simulation.data.selection import ClientSelection
 
 _MOST_LOSSES = 10_000  # In a row, beyond those in flight, before a round is taken to be endless.
 

@@ -15,7 +15,7 @@ from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.simulation.clock.delays import Visit, seconds_of
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.data.common import generator
-from fedtypes.simulation.training.selection import ClientSelection
+from fedtypes.simulation.data.selection import ClientSelection
 
 VIRTUAL_TIME = "virtual_time_in_seconds"
 _FORMAT_VERSION = 1

@@ -11,12 +11,12 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.algorithms import AsynchronousProcess
 from fedtypes.algorithms.placement import first_key
-from fedtypes.core.language.executor import current_executor
+from fedtypes.core.language.context import current_executor
 from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.runtime.cpu.vm.threads import count_cores
 from fedtypes.simulation.clock.timeline import Flight, Ticket
-from fedtypes.simulation.training.census import sizes_of
-from fedtypes.simulation.training.selection import ClientSelection
+from fedtypes.simulation.data.census import sizes_of
+from fedtypes.simulation.data.selection import ClientSelection
 
 _BATCH_BYTES, _MOST_CLIENTS = 64 << 20, 256
 _CLIENTS_PER_DEVICE = 4  # With fewer, the devices would mostly wait for the batch's largest client.

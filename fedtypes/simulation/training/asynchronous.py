@@ -11,7 +11,7 @@ from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.clock.pacing import Continuous, Quorum
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.clock.work import Workshop
-from fedtypes.simulation.training.selection import ClientSelection
+from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.training.trainer import Tally, Trainer, as_dict
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from fedtypes.program import TensorBoardReleaseManager
 from fedtypes.program.release.charts import Histogram, Point
 from fedtypes.simulation.clock.timeline import VIRTUAL_TIME
+from fedtypes.simulation.data.census import count_labels, sizes_of
 from fedtypes.simulation.data.client_data import ClientData
-from fedtypes.simulation.training.census import count_labels, sizes_of
 from fedtypes.simulation.training.rounds import WALL_CLOCK
 
 # The other axes for accuracy: a released total, the end of the tag, and a factor, since steps are integers.

@@ -7,12 +7,12 @@ from fedtypes.algorithms import AsynchronousProcess, DecentralizedProcess
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.simulation.client_states import ClientStateStore
-from fedtypes.simulation.clock.asynchronous import AsynchronousTrainer
 from fedtypes.simulation.clock.settings import VirtualClock
-from fedtypes.simulation.clock.synchronous import ClockedTrainer
+from fedtypes.simulation.data.selection import ClientSelection
+from fedtypes.simulation.training.asynchronous import AsynchronousTrainer
 from fedtypes.simulation.training.budget import Budget
 from fedtypes.simulation.training.gossip import GossipTrainer
-from fedtypes.simulation.training.selection import ClientSelection
+from fedtypes.simulation.training.synchronous import ClockedTrainer
 from fedtypes.simulation.training.trainer import ProcessTrainer, Trainer
 
 

@@ -6,15 +6,15 @@ from typing import Any
 from fedtypes.algorithms import AsynchronousProcess
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
-from fedtypes.core.language.executor import current_executor
+from fedtypes.core.language.context import current_executor
 from fedtypes.core.templates import IterativeProcess
 from fedtypes.program import AsyncExecutionContext, FederatedContext, ProgramStateManager, ReleaseManager
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.clock.settings import VirtualClock
+from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.training.budget import Budget
 from fedtypes.simulation.training.kinds import trainer_for
 from fedtypes.simulation.training.rounds import Plan, run_rounds
-from fedtypes.simulation.training.selection import ClientSelection
 from fedtypes.simulation.training.stopping import EarlyStopping
 
 

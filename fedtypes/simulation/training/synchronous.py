@@ -6,8 +6,8 @@ import fedtypes as ft
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.clock.settings import VirtualClock, loses_clients, transfer_seconds
 from fedtypes.simulation.clock.timeline import Fate, Ticket, Timeline, share_of
+from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.training.gossip import GossipTrainer
-from fedtypes.simulation.training.selection import ClientSelection
 from fedtypes.simulation.training.trainer import ProcessTrainer, Trainer
 
 

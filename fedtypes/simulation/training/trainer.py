@@ -12,9 +12,9 @@ from fedtypes.core.types import StructType, TensorType
 from fedtypes.program.release.managers import named_leaves
 from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.simulation.client_states import ClientStateStore
+from fedtypes.simulation.data.census import count_examples
+from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.training.budget import Budget
-from fedtypes.simulation.training.census import count_examples
-from fedtypes.simulation.training.selection import ClientSelection
 
 
 class Trainer(abc.ABC):
