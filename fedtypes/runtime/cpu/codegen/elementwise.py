@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from fedtypes.core.tensor.primitives.elementwise import THREEFRY_PARITY, THREEFRY_ROTATIONS
 from fedtypes.runtime.cpu.codegen import transcendental
+from fedtypes.runtime.cpu.codegen.transcendental import c_library
 from fedtypes.runtime.cpu.codegen.writer import Value, Writer, constant, element_of
 
 Emitter = Callable[..., Value]  # From a writer and the operands.
@@ -29,20 +29,6 @@ def _comparisons(predicates: str) -> dict[str, Emitter]:
 
     names = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
     return {name: emitter(predicate) for name, predicate in zip(names, predicates.split())}
-
-
-def _c_library(name: str) -> Emitter:
-    """Calls the C library for each lane."""
-
-    def emitter(w: Writer, *args: Value) -> Value:
-        result, scalar = attrs.evolve(args[0], name="poison"), attrs.evolve(args[0], lanes=None)
-        for lane in range(result.lanes or 0):
-            lanes = [w.emit(scalar, f"extractelement {arg}, i32 {lane}") for arg in args]
-            value = w.call(name + "f" * (scalar.element == "float"), scalar, *lanes)
-            result = w.emit(result, f"insertelement {result}, {value}, i32 {lane}")
-        return result
-
-    return emitter
 
 
 def _is_true(w: Writer, x: Value) -> Value:
@@ -66,7 +52,7 @@ def _float_sign(w: Writer, x: Value) -> Value:
 
 
 def _float_divmod(w: Writer, a: Value, b: Value) -> tuple[Value, Value]:
-    rest = _c_library("fmod")(w, a, b)
+    rest = c_library("fmod")(w, a, b)
     crosses = w.binary(
         "and", w.compare("une", rest, 0), w.binary("xor", w.compare("olt", b, 0), w.compare("olt", rest, 0))
     )
@@ -122,7 +108,7 @@ def _threefry(w: Writer, key: Value, counter: Value) -> Value:
 
 
 def _double_sigmoid(w: Writer, x: Value) -> Value:
-    small = _c_library("exp")(w, w.intrinsic("copysign", x, -1))
+    small = c_library("exp")(w, w.intrinsic("copysign", x, -1))
     return w.binary("fdiv", w.select(w.compare("olt", x, 0), small, 1), w.binary("fadd", small, 1))
 
 
@@ -138,7 +124,7 @@ COSTLY = {*_C_NAMES, "rsqrt", "sigmoid", "threefry", "floor_divide", "remainder"
 
 def _logaddexp(w: Writer, a: Value, b: Value) -> Value:
     gap = w.select(w.compare("oeq", a, b), 0, w.intrinsic("copysign", w.binary("fsub", a, b), -1))
-    return w.binary("fadd", _float_extreme("ogt", w, a, b), _c_library("log1p")(w, _c_library("exp")(w, gap)))
+    return w.binary("fadd", _float_extreme("ogt", w, a, b), c_library("log1p")(w, c_library("exp")(w, gap)))
 
 
 _ANY: dict[str, Emitter] = {
@@ -150,7 +136,7 @@ _FLOAT: dict[str, Emitter] = {
     **_ANY,
     **_comparisons("oeq une olt ole ogt oge"),
     **_divisions(_float_divmod),
-    **{name: _c_library(c_name) for name, c_name in _C_NAMES.items()},
+    **{name: c_library(c_name) for name, c_name in _C_NAMES.items()},
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "fabs", "copysign")},
     "add": _instruction("fadd"),
     "subtract": _instruction("fsub"),

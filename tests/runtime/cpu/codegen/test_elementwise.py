@@ -83,17 +83,50 @@ def test_signed_and_unsigned_compare_by_value():
     assert_backends_agree(compare, hard_values("uint64"), hard_values("int64"))
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("function", [np.exp, np.log, np.tanh, ft.ops.sigmoid])
-def test_float32_is_within_three_ulp_of_float64(function, width):
-    every_binade = np.arange(0, 2**32, 40_009).astype(np.uint32).view(np.float32)
-    dense = [np.linspace(*interval, 50_001, dtype=np.float32) for interval in [(-105, 90), (-2, 2)]]
-    x = np.concatenate([every_binade, *dense, hard_values("float32")])
+def assert_within(ulp, function, width, *args):
     with guarded(width), COMPILED:
-        found = ft.numpy_computation(lambda x: function(x), "float32[?]")(x)
+        found = ft.numpy_computation(lambda args: function(*args), ["float32[?]"] * len(args))(args)
     with np.errstate(all="ignore"):
-        exact = function(x.astype(np.float64))
+        exact = function(*(x.astype(np.float64) for x in args))
         rounded = exact.astype(np.float32)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
-    assert np.max(np.abs(found[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))) <= 3
+    np.testing.assert_array_equal(np.signbit(found[finite]), np.signbit(rounded[finite]))
+    spacing = np.spacing(np.minimum(np.abs(rounded[finite]), 2.0**127))
+    assert np.max(np.abs(found[finite] - exact[finite]) / spacing) <= ulp
+    return found
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize(
+    ("function", "ulp"),
+    [
+        *((function, 3) for function in (np.exp, np.log, np.tanh, ft.ops.sigmoid)),
+        *((ft.ops.erf, 7), (ft.ops.rsqrt, 2), (np.sin, 1), (np.cos, 1)),
+    ],
+)
+def test_float32_is_close_to_float64(function, ulp, width):
+    every_binade = np.arange(0, 2**32, 40_009).astype(np.uint32).view(np.float32)
+    dense = [np.linspace(*interval, 50_001, dtype=np.float32) for interval in [(-105, 90), (-4, 4)]]
+    quarter_turns = (np.arange(0, 800_000, 7) * (np.pi / 2)).astype(np.float32)
+    x = np.concatenate([every_binade, *dense, quarter_turns, hard_values("float32")])
+    found = assert_within(ulp, function, width, x)
+    if function in (ft.ops.erf, np.sin, np.cos):
+        assert np.nanmax(np.abs(found)) == 1
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_float32_power_is_close_to_float64(width):
+    rng = np.random.default_rng(0)
+    bases = np.concatenate([2.0 ** rng.uniform(-149, 128, 50_000), rng.uniform(0.7, 1.5, 50_000)])
+    spread = bases, rng.uniform(-155, 130, len(bases)) / np.log2(bases)  # The results fill every binade.
+    whole = rng.normal(0, 3, 20_000), rng.integers(-40, 40, 20_000)
+    hard = map(np.ravel, np.meshgrid(hard_values("float32"), hard_values("float32")))
+    assert_within(
+        1, np.power, width, *(np.concatenate(x).astype(np.float32) for x in zip(spread, whole, hard))
+    )
+
+
+def test_float64_erf_and_rsqrt():
+    both = ft.numpy_computation(lambda x: (ft.ops.erf(x), ft.ops.rsqrt(x)), "float64[?]")
+    assert_backends_agree(both, hard_values("float64"))
