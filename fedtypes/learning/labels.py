@@ -37,20 +37,25 @@ def _aligned(y_true: Array, shape: Shape, message: str, hint: str | None = None)
     return with_shape(y_true, shape, message, hint)
 
 
-def class_labels(y_true: Array, y_pred: Array) -> Array:
-    """One label for each row of scores in `y_pred`."""
+def class_labels(y_true: Array, y_pred: Array, mask: Array | None = None) -> Array:
+    """One label for each row of scores in `y_pred`. Where `mask` is False it is 0, whatever was given."""
     if len(dims_of(y_pred)) < 2:
         raise shape_error("predictions need a batch axis and a last axis of classes", dims_of(y_pred))
     hint = "one-hot labels go with `CategoricalCrossentropy` and `CategoricalAccuracy`"
     is_one_hot = dims_of(y_true)[1:] == dims_of(y_pred)[1:]
     message = "the labels must have the shape of the predictions less their last axis"
-    return _aligned(y_true, dims_of(y_pred)[:-1], message, hint if is_one_hot else None)
+    aligned = _aligned(y_true, dims_of(y_pred)[:-1], message, hint if is_one_hot else None)
+    return (
+        aligned
+        if mask is None
+        else np.where(expand_mask(mask, aligned), aligned, np.zeros((), aligned.dtype))
+    )
 
 
-def picker(y_true: Array, y_pred: Array) -> Callable[[Array], Array]:
+def picker(y_true: Array, y_pred: Array, mask: Array | None = None) -> Callable[[Array], Array]:
     """A function that takes each label's entry from an array like `y_pred`. A label out of range raises."""
     # A select and a sum fuse with their neighbours, which a gather and its scatter do not.
-    is_label = ft.ops.one_hot(class_labels(y_true, y_pred), y_pred.shape[-1], bool)
+    is_label = ft.ops.one_hot(class_labels(y_true, y_pred, mask), y_pred.shape[-1], bool)
     return lambda scores: np.sum(np.where(is_label, scores, 0), axis=-1)
 
 
@@ -77,6 +82,14 @@ def expand_mask(mask: Array, values: Array) -> Array:
     return np.broadcast_to(mask[(..., *[None] * (values.ndim - mask.ndim))], values.shape)
 
 
+def both(mask: Array | None, other: Array | None) -> Array | None:
+    """What two masks both keep. Each covers the first axes of the same values."""
+    if mask is None or other is None:
+        return other if mask is None else mask
+    short, long = sorted((ft.ops.asarray(mask, bool), ft.ops.asarray(other, bool)), key=lambda m: m.ndim)
+    return long & expand_mask(short, long)
+
+
 class MeanSums(NamedTuple):
     """A mean before its division, so that batches and clients can be added."""
 
@@ -100,7 +113,7 @@ def ratio(total: Array, size: Array) -> Array:
     """The mean that `MeanSums` stand for. It is 0 if nothing was counted."""
     total = ft.ops.asarray(total)
     dtype = total.dtype if total.dtype.kind == "f" else np.float32
-    return total.astype(dtype) / np.maximum(size, 1).astype(dtype)
+    return total.astype(dtype) / np.where(size == 0, 1, size).astype(dtype)[()]
 
 
 def count_rows(struct: Any) -> Array:

@@ -72,8 +72,15 @@ class MeanMetricWrapper(_Mean):
         return self.fn(y_true, y_pred)
 
 
+class _SparseMean(_Mean):
+    """A mean over integer labels. Those that the mask hides may be out of range, as ignored ones are."""
+
+    def sums(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> Any:
+        return super().sums(labels.class_labels(y_true, y_pred, mask), y_pred, mask)
+
+
 @attrs.frozen
-class SparseCategoricalAccuracy(_Mean):
+class SparseCategoricalAccuracy(_SparseMean):
     """How often the highest score is that of the integer label."""
 
     name: str = "accuracy"
@@ -84,7 +91,7 @@ class SparseCategoricalAccuracy(_Mean):
 
 
 @attrs.frozen
-class SparseTopKCategoricalAccuracy(_Mean):
+class SparseTopKCategoricalAccuracy(_SparseMean):
     """How often fewer than `k` classes score above the integer label."""
 
     k: int = validation.count(5)

@@ -16,7 +16,7 @@ _NEUTRAL_SETTINGS: dict[str, tuple[Any, ...]] = {
     "axis": (-1,),
     "ignore_index": (-100,),
     "label_smoothing": (0,),
-    "reduction": ("mean", "sum_over_batch_size"),
+    "reduction": ("mean", "mean_with_sample_weight", "sum_over_batch_size"),
 }
 
 
@@ -85,7 +85,7 @@ def _of_keras(thing: Any, namespace: ModuleType) -> Any:
     name = _own_name(thing)
     if name not in namespace.__all__ or not attrs.has(own_class := getattr(namespace, name or "")):
         raise _no_counterpart(thing)
-    fields, config = attrs.fields_dict(own_class), thing.get_config()
+    fields, config = attrs.fields_dict(own_class).keys() - {"reduction"}, thing.get_config()
     settings = {key: value for key, value in config.items() if key in fields and value is not None}
     _check_neutral(thing, {key: config[key] for key in config.keys() - {"name", "dtype", *fields}})
     return own_class(**settings)
