@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.graph import dims
-from fedtypes.core.graph.dims import Call, Dim, Shape
+from fedtypes.core.graph.dims import Shape
 
 T = TypeVar("T")
 
@@ -55,13 +55,8 @@ def check_shape(shape: Shape) -> None:
     if all(type(size) is int and abs(size) < 2**63 for size in shape):
         return
     check_limit(math.prod(len(dims.terms(size)) or 1 for size in shape), MAX_SIZE_TERMS, "terms in a shape")
-    pending: list[Dim] = list(shape)
-    factors = 0
-    while pending:
-        for monomial, coefficient in dims.terms(pending.pop()):
-            integer(coefficient)
-            factors += 1 + len(monomial)
-            check_limit(factors, MAX_SIZE_FACTORS, "factors in a shape")
-            pending += [
-                side for atom in monomial if isinstance(atom, Call) for side in (atom.left, atom.right)
-            ]
+    operands = [side for call in dims.calls(*shape) for side in (call.left, call.right)]
+    terms = [term for size in (*shape, *operands) for term in dims.terms(size)]
+    check_limit(sum(1 + len(monomial) for monomial, _ in terms), MAX_SIZE_FACTORS, "factors in a shape")
+    for _, coefficient in terms:
+        integer(coefficient)

@@ -14,6 +14,7 @@ from fedtypes.core.graph.nodes import Shaped, Var
 from fedtypes.core.saving.validation import (
     MAX_FILE_BYTES,
     MAX_NODES,
+    MAX_SIZE_FACTORS,
     MAX_SIZE_TERMS,
     check_limit,
     count,
@@ -125,34 +126,70 @@ class Sizes:
                     self._symbols.append(symbol)
 
     def write(self, size: Dim) -> Any:
-        """A number, or a list of terms: each a coefficient and then its factors."""
+        """A number, or a list of terms: each a coefficient and then its factors.
+
+        A factor is a symbol's position, or a call: a function's name and two sizes. Calls within calls may be
+        shared, so such a size is a table of `calls` and its `terms`, where `[i]` stands for call `i`.
+        """
+        calls = dims.calls(size)
+        if not calls or calls[-1].depth == 1:
+            return self._write_terms(size, {})
+        rows: dict[Call, int] = {}
+        table: list[Any] = []
+        for _, level in itertools.groupby(calls, key=lambda call: call.depth):
+            written = [(self._write_atom(call, rows), call) for call in level]
+            for row, call in sorted(written, key=lambda pair: str(pair[0])):
+                rows[call] = len(table)
+                table.append(row)
+        return {"calls": table, "terms": self._write_terms(size, rows)}
+
+    def _write_terms(self, size: Dim, rows: dict[Call, int]) -> Any:
         if not isinstance(size, dims.Poly):
             return int(size)
         # In an order that does not depend on the symbols' names, which differ from process to process.
-        terms = [[scale, *sorted(map(self._write_atom, atoms), key=str)] for atoms, scale in size.terms]
+        terms = [
+            [scale, *sorted((self._write_atom(atom, rows) for atom in atoms), key=str)]
+            for atoms, scale in size.terms
+        ]
         return sorted(terms, key=str)
 
-    def _write_atom(self, atom: Atom) -> Any:
+    def _write_atom(self, atom: Atom, rows: dict[Call, int]) -> Any:
         if isinstance(atom, Call):
-            return [atom.function, self.write(atom.left), self.write(atom.right)]
+            if atom in rows:
+                return [rows[atom]]
+            return [atom.function, self._write_terms(atom.left, rows), self._write_terms(atom.right, rows)]
         if atom not in self._positions:
             raise invalid("it uses an unknown size of the computation around it")
         return self._positions[atom]
 
     def read(self, saved: Any) -> Dim:
+        table: list[Dim] = []
+        if isinstance(saved, dict):
+            check_limit(len(expect(saved["calls"], list)), MAX_SIZE_FACTORS, "factors in a shape")
+            for row in saved["calls"]:
+                table.append(self._read_factor(row, table))
+            saved = saved["terms"]
+        return self._read_terms(saved, table)
+
+    def _read_terms(self, saved: Any, table: list[Dim]) -> Dim:
         if not isinstance(saved, list):
             return integer(saved)
         check_limit(len(saved), MAX_SIZE_TERMS, "terms in a shape")
         total: Dim = 0
         for scale, *atoms in saved:
             check_limit(len(atoms), MAX_SIZE_TERMS, "factors in a term")
-            total += integer(scale) * dims.product(dims.of(self._read_atom(atom)) for atom in atoms)
+            factors = tuple(self._read_factor(atom, table) for atom in atoms)
+            check_limit(math.prod(len(dims.terms(f)) for f in factors), MAX_SIZE_TERMS, "terms in a shape")
+            total += integer(scale) * dims.product(factors)
         return total
 
-    def _read_atom(self, saved: Any) -> Atom:
+    def _read_factor(self, saved: Any, table: list[Dim]) -> Dim:
         if not isinstance(saved, list):
-            return item(self._symbols, saved)
+            return dims.of(item(self._symbols, saved))
+        if len(saved) == 1:
+            return item(table, saved[0])
         function, left, right = saved
         if expect(function, str) not in dims.FUNCTIONS:
             raise invalid(f"{function[:40]!r} is no function of sizes")
-        return Call(function, self.read(left), self.read(right))
+        # Simplified as type rules simplify it today, so that it equals the sizes that they infer.
+        return dims.FUNCTIONS[function](self._read_terms(left, table), self._read_terms(right, table))
