@@ -82,14 +82,14 @@ class _Crossentropy(Loss):
 
     Attributes:
         class_weight: A weight for each class, or a dict of those that are not 1.
-        reduction: "sum_over_batch_size" or "mean" divides by the number of examples, as Keras does.
+        reduction: By default ("sum_over_batch_size") the mean divides by the number of examples, as in Keras.
             "mean_with_sample_weight" divides by the sum of their weights, as PyTorch does.
     """
 
     class_weight: Sequence[float] | Mapping[int, float] | None = attrs.field(
         default=None, converter=class_weights.to_class_weight, hash=False
     )
-    reduction: str = attrs.field(default="sum_over_batch_size", validator=_check_reduction)
+    reduction: str | None = attrs.field(default=None, validator=attrs.validators.optional(_check_reduction))
 
     @abc.abstractmethod
     def _classes(self, y_true: Array, y_pred: Array) -> tuple[Array, Any]:
@@ -119,7 +119,7 @@ class SparseCategoricalCrossentropy(_Crossentropy):
     ignore_class: int | None = attrs.field(
         default=None, converter=validation.to_python, validator=attrs.validators.optional(integer_in())
     )
-    label_smoothing: float = validation.unit(0.0)
+    label_smoothing: float | None = validation.unit(None)
 
     def kept_labels(self, y_true: Array, y_pred: Array) -> Array | None:
         return None if self.ignore_class is None else labels.class_labels(y_true, y_pred) != self.ignore_class

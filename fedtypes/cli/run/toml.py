@@ -7,6 +7,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from fedtypes.core.errors import Code, FedtypesValueError
 
 Table = dict[str, Any]
@@ -47,21 +49,8 @@ def _decode(content: bytes) -> str:
 
 
 def to_toml(table: Table) -> str:
-    """Text that `read_toml` reads back. The tables at the top become sections."""
-    sections = {name: value for name, value in table.items() if isinstance(value, dict)}
-    blocks = [_lines({name: value for name, value in table.items() if name not in sections})]
-    blocks += [f"[{_key(name)}]\n{_lines(section)}" for name, section in sections.items()]
-    return "\n".join(blocks)
-
-
-def _lines(table: Table) -> str:
-    return "".join(f"{_key(name)} = {_block(value)}\n" for name, value in table.items())
-
-
-def _block(value: Any) -> str:
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        return "[\n" + "".join(f"    {inline(item)},\n" for item in value) + "]"
-    return inline(value)
+    """Text that `read_toml` reads back."""
+    return tomli_w.dumps(table)
 
 
 def _key(name: str) -> str:
@@ -69,7 +58,7 @@ def _key(name: str) -> str:
 
 
 def inline(value: Any) -> str:
-    """One value as TOML, on one line."""
+    """One value as TOML, on one line. The folders of a sweep are named by it, so it must not change."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_key(name)} = {inline(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):

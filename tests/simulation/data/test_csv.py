@@ -2,6 +2,7 @@
 
 import gzip
 import unicodedata
+import warnings
 
 import numpy as np
 import pytest
@@ -89,6 +90,7 @@ def rows_by_client(data):
     }
 
 
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @pytest.mark.parametrize("form", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_data(read, form):
     data = read(SAVED[form])
@@ -135,8 +137,8 @@ def test_the_header_is_found_without_any_names(read, form):
         ("", r"has no header"),
         ("user,a\nx,1\0\n", r"row 2: there is a NUL"),
         (b"PK\x03\x04...", r"is a workbook"),
-        ("user,a\nМария,1\n".encode("cp1251"), r"row 2: the text is neither UTF-8 nor Windows-1252"),
-        ("user,a\nZoë,1\n".encode() + "Zoë,2\n".encode("cp1252"), r"row 3: the text is neither"),
+        ("user,a\nŤuhýk,1\n".encode("cp1250"), r"row 2: the text is neither Unicode nor Windows-1252"),
+        ('user,a\nx,"one\ntwo"\n"y,1\n', r"row 3: a quoted cell does not end"),
     ],
 )
 def test_what_is_ambiguous_or_missing_is_an_error_with_its_place(read, content, message):
@@ -174,6 +176,26 @@ def test_what_is_ambiguous_or_missing_is_an_error_with_its_place(read, content, 
 )
 def test_unusual_files_are_read_as_meant(read, content, options, expected):
     assert rows_by_client(read(content, **options)) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ("user,a\nPlzeň,1\n".encode("cp1250"), "Plzeò"),
+        ("user,a\nМария,1\n".encode("cp1251"), "Ìàðèÿ"),
+        ("user,a\nZoë,1\n".encode() + "Zoë,2\n".encode("cp1252"), "ZoÃ"),
+    ],
+)
+def test_windows_1252_is_a_guess_that_the_user_is_shown(read, content, shown):
+    with pytest.warns(UserWarning, match=f"read as Windows-1252. If '{shown}.*encoding="):
+        read(content)
+    with warnings.catch_warnings(action="error"):
+        read(content, encoding="cp1252")
+
+
+def test_rows_of_uneven_length_keep_their_order_in_a_long_file(read):
+    rows = (f"x,{i},{'.' * 200}{',' * (i % 3 == 0)}\n" + " \n" * (i % 1000 == 0) for i in range(25_000))
+    assert read("user,a,b\n" + "".join(rows)).to_arrays()["a"].tolist() == list(range(25_000))
 
 
 def test_what_shows_only_late_in_a_file_counts(read):

@@ -48,6 +48,7 @@ def file(tmp_path):
         PLAY.replace("\n\nROMÉO:\n", "\nROMÉO: ").strip().encode(),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 def test_a_play_is_split_by_speaker_and_loses_no_character(file, content, length):
     file.write_bytes(content)
     data = ClientData.from_play(file, length)

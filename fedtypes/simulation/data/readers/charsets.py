@@ -1,28 +1,21 @@
 """Reads text files in the encodings that editors and spreadsheets save."""
 
-import codecs
+import math
 import re
 
+import charset_normalizer
+
+from fedtypes.core.checks import warn
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.files import PathLike, read_bytes
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, with which it starts.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _BINARY_FORMATS = {
     b"PK\x03\x04": "a workbook or an archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
     b"PAR1": "Parquet",
 }
-# Western text has neither long runs of accented letters, nor these signs inside words, nor UTF-8's pairs.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{3}|[\x80-\xff]{4}|[\xa3\xa5\xb1\xb3\xb9\xbc-\xbf](?<=[a-z].)[a-z]|[\xc2\xc3][\x80-\xbf]"
-)
 _HINT = 'save it as UTF-8, or name its encoding, as in `encoding="cp1250"`'
 
 
@@ -43,28 +36,28 @@ def read_utf8(path: PathLike, encoding: str | None = None) -> bytes:
 
 
 def _decode(content: bytes, path: PathLike, encoding: str | None) -> str:
-    known = encoding or _evident_encoding(content)
     try:
-        return content.decode(known or "utf-8")
+        return content.decode(encoding or _encoding_of(content, path))
     except LookupError:
         raise FedtypesValueError(f"there is no text encoding {encoding!r}") from None
     except UnicodeDecodeError as error:
-        if known:
-            raise _undecodable(content, path, error.start, f"the text is not {known}") from None
-        if _NOT_WESTERN.search(content):
-            raise _undecodable(
-                content, path, error.start, "the text is neither UTF-8 nor Windows-1252"
-            ) from None
-    return _decode(content, path, "cp1252")
+        row = content.count(b"\n", 0, error.start) + 1
+        problem = f"not {encoding}" if encoding else "neither Unicode nor Windows-1252"
+        raise data_error(f"{path}, row {row}: the text is {problem}", _HINT) from None
 
 
-def _evident_encoding(content: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(b"\0", 0, 2))
+def _encoding_of(content: bytes, path: PathLike) -> str:
+    """The encoding that fits. If none does it is UTF-8, so that decoding shows where."""
+    # A table is no prose, so however odd its text looks, that counts against no encoding.
+    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    match = min(matches, key=_rank, default=None)
+    if match is not None and match.encoding == "cp1252":
+        word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", str(match))
+        warn(f"{path} is not UTF-8, and was read as Windows-1252. If {word and word[0]!r} is wrong, {_HINT}")
+    return "utf_8" if match is None else match.encoding
 
 
-def _undecodable(content: bytes, path: PathLike, position: int, problem: str) -> FedtypesValueError:
-    row = content.count(b"\n", 0, position) + 1
-    return data_error(f"{path}, row {row}: {problem}", _HINT)
+def _rank(match: charset_normalizer.CharsetMatch) -> tuple[int, ...]:
+    """Most bytes fit several encodings. A wrong width or byte order shows in the first characters."""
+    start = str(match)[:2]
+    return not match.bom, "\0" in start, not start[:1].isascii(), _ENCODINGS.index(match.encoding)

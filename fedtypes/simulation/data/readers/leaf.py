@@ -17,7 +17,9 @@ from fedtypes.simulation.data.readers.tokens import tokenize
 Examples = dict[str, np.ndarray]
 
 
-def read_leaf(path: PathLike, vocabulary: str | None) -> tuple[Examples, list[str], list[int]]:
+def read_leaf(
+    path: PathLike, vocabulary: str | None, encoding: str | None = None
+) -> tuple[Examples, list[str], list[int]]:
     """The examples in a file or a folder of files, user after user, with the users' names and sizes."""
     with reading(path) as root:
         files = sorted([*root.glob("*.json"), *root.glob("*.json.gz")]) if root.is_dir() else [root]
@@ -27,7 +29,7 @@ def read_leaf(path: PathLike, vocabulary: str | None) -> tuple[Examples, list[st
     sizes: list[int] = []
     parts: list[Examples] = []
     for file in files:
-        for user, fields in _read_users(file).items():
+        for user, fields in _read_users(file, encoding).items():
             users.append(user)
             sizes.append(len(fields["y"]))
             if fields["y"]:
@@ -41,8 +43,8 @@ def read_leaf(path: PathLike, vocabulary: str | None) -> tuple[Examples, list[st
     return {"x": narrowed(x), "y": narrowed(y)}, users, sizes
 
 
-def _read_users(file: Path) -> dict[str, dict[str, list[Any]]]:
-    content = read_utf8(file)
+def _read_users(file: Path, encoding: str | None) -> dict[str, dict[str, list[Any]]]:
+    content = read_utf8(file, encoding)
     try:
         document = json.loads(content, object_pairs_hook=functools.partial(_unique_keys, file))
     except json.JSONDecodeError as error:

@@ -2,9 +2,9 @@
 
 import csv
 import functools
-import io
 import re
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from fedtypes.simulation.data.tables.header import Header, find_header
 from fedtypes.simulation.data.tables.values import Places
 
 _SAMPLE_BYTES = 2**18
+_QUOTED = rb'"(?:[^"]++|"")*+"'
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 
 
@@ -47,14 +48,10 @@ def _split(
     start = content[: content.find(b"\n", _SAMPLE_BYTES) + 1 or None].decode()
     header = find_header(start, source, wanted, delimiter)
     offset = len("\n".join(start.split("\n")[: header.line]).encode()) + 1
-    body = memoryview(content)[offset:]
-    blank_row = re.compile(rb"\n[ \t%s]+(?=\n|\Z)" % re.escape(header.delimiter.encode()))
-    columns = (
-        _split_quickly(content, offset, header)
-        or _split_quickly(blank_row.sub(b"\n", body), 0, header)
-        or (_has_clean_quotes(body, header.delimiter) and _parse(body, header, has_line_breaks=True))
-        or _split_carefully(body, header, source)
-    )
+    body: bytes | memoryview = memoryview(content)[offset:]
+    if content.find(b'"', offset) >= 0:
+        body = _with_plain_quotes(content[offset:], header, source)
+    columns = _parse(body, header, source)
     blanks = {b" ", b"\t"} - {header.delimiter.encode()}
     if not content.isascii() or any(content.find(blank, offset) >= 0 for blank in blanks):
         for i, column in enumerate(columns):  # One by one, so that the table is never held twice.
@@ -62,72 +59,73 @@ def _split(
     return header, columns
 
 
-def _split_quickly(content: bytes, offset: int, header: Header) -> list[Arrow] | None:
-    """The columns from `offset` on, if each line is one full row or empty. Otherwise None."""
-    if b'"' in content and (f'{header.delimiter} "'.encode() in content or content.count(b'"') % 2):
-        return None
-    columns = _parse(memoryview(content)[offset:], header, has_line_breaks=False)
-    # PyArrow lets a stray quote swallow the lines after it.
-    lines = content.count(b"\n", offset) + (not content.endswith(b"\n"))
-    return columns if columns and len(columns[0]) == lines else None
+def _with_plain_quotes(body: bytes, header: Header, source: str) -> bytes:
+    """The rows without spaces before a quoted cell, where PyArrow would take the quotes for text.
+
+    It refuses a stray quote, which PyArrow would let swallow the lines after it.
+    """
+    inside = rb"[^\n%s]" % re.escape(header.delimiter.encode())  # Any character that does not end a cell.
+    quoted_cell = re.compile(rb"(?<!%s) *+(%s)" % (inside, _QUOTED))
+    if b' "' in body:
+        body = quoted_cell.sub(rb"\1", body)
+    # Other text, a quote within a cell, a quotation on one line, or a whole cell of several lines.
+    parts = rb'[^"]++|(?<=%s)"|"(?:[^"\n]++|"")*+"|%s *+(?!%s)' % (inside, _QUOTED, inside)
+    sound = re.match(rb"(?:%s)*+" % parts, body)
+    if sound and sound.end() < len(body):
+        row = header.row + 1 + quoted_cell.sub(b"", body[: sound.end()]).count(b"\n")
+        hint = 'close the quote, and write a quote inside a cell as ""'
+        raise data_error(f"{source}, row {row}: a quoted cell does not end properly", hint)
+    return body
 
 
-def _has_clean_quotes(body: memoryview, delimiter: str) -> bool:
-    """Whether there are quotes, and each one opens a cell, closes it, or is doubled inside it."""
-    text = np.pad(np.frombuffer(body, np.uint8), 1, constant_values=ord("\n"))
-    quotes = np.flatnonzero(text == ord('"'))
-    outside = np.concatenate([text[quotes[::2] - 1], text[quotes[1::2] + 1]])
-    is_clean = np.isin(outside, list(f'{delimiter}\n"'.encode())).all()
-    return bool(is_clean and len(quotes) and len(quotes) % 2 == 0)
-
-
-def _parse(body: memoryview, header: Header, *, has_line_breaks: bool) -> list[Arrow] | None:
-    """The columns as PyArrow reads them, or None if it cannot."""
+def _parse(body: bytes | memoryview, header: Header, source: str) -> list[Arrow]:
+    """The columns, with a cell for every row, blank ones too."""
     arrow_csv = require("pyarrow.csv", "data")
     names = [str(i) for i in range(len(header.names))]
+    uneven: dict[int, str] = {}
+
+    def set_aside(row: Any) -> str:
+        uneven[row.number] = row.text
+        return "skip"
+
     try:
         table = arrow_csv.read_csv(
-            pa.BufferReader(pa.py_buffer(body)),
-            arrow_csv.ReadOptions(column_names=names, block_size=2**22),
+            pa.BufferReader(pa.py_buffer(body or b"\n")),
+            # With threads, PyArrow does not know the numbers of rows.
+            arrow_csv.ReadOptions(column_names=names, block_size=2**22, use_threads=False),
             arrow_csv.ParseOptions(
-                delimiter=header.delimiter, ignore_empty_lines=False, newlines_in_values=has_line_breaks
+                delimiter=header.delimiter,
+                ignore_empty_lines=False,
+                newlines_in_values=True,
+                invalid_row_handler=set_aside,
             ),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
-    except pa.ArrowInvalid:
-        return None
+        rows = [_evened(text, header, f"{source}, row {header.row + at}") for at, text in uneven.items()]
+    except (pa.ArrowInvalid, csv.Error) as error:
+        raise data_error(f"cannot read {source} as CSV: {error}") from error
+    if rows:
+        is_uneven = np.zeros(table.num_rows + len(rows), bool)
+        is_uneven[np.array(list(uneven)) - 1] = True
+        order = np.where(is_uneven, table.num_rows + np.cumsum(is_uneven), np.cumsum(~is_uneven)) - 1
+        table = pa.concat_tables([table, pa.table(list(zip(*rows)), schema=table.schema)]).take(order)
     return list(table.columns)
 
 
-def _split_carefully(body: memoryview, header: Header, source: str) -> list[Arrow]:
-    """The columns of any valid file, and an error that names the row for any other."""
-    text = re.sub(r'(?m)(?<=") +$', "", str(body, "utf-8"))
-    reader = csv.reader(io.StringIO(text), delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    columns: list[list[str]] = [[] for _ in header.names]
-    named = max(i + 1 for i, name in enumerate(header.names) if name)
-    number = header.row
-    try:
-        for number, row in enumerate(reader, header.row + 1):
-            if len(row) != len(columns):
-                if "".join(row[len(columns) :]).strip() or (len(row) < named and "".join(row).strip()):
-                    raise _uneven_row(source, number, row, header.names[:named])
-                row += [""] * len(columns)
-            for column, cell in zip(columns, row):
-                column.append(cell)
-    except csv.Error as error:
-        hint = 'close the quote, and write a quote inside a cell as ""'
-        raise data_error(
-            f"{source}, row {number + 1}: a quoted cell does not end properly ({error})", hint
-        ) from error
-    return [pa.chunked_array([column], pa.string()) for column in columns]
-
-
-def _uneven_row(source: str, number: int, row: list[str], names: list[str]) -> FedtypesValueError:
-    column = names[len(row)] if len(row) < len(names) else len(names) + 1
-    return data_error(
-        f"{source}, row {number}, column {column!r}: expected {len(names)} cells, found {len(row)}",
-        "give each row a cell for each column, and put quotes around a cell that holds the delimiter",
+def _evened(text: str, header: Header, place: str) -> list[str]:
+    """The cells of a row that is longer or shorter than the header. It may differ only by empty cells."""
+    row, width = (
+        next(csv.reader([text], delimiter=header.delimiter, skipinitialspace=True)),
+        len(header.names),
     )
+    named = max(i + 1 for i, name in enumerate(header.names) if name)
+    if "".join(row[width:]).strip() or (len(row) < named and "".join(row).strip()):
+        column = header.names[len(row)] if len(row) < named else named + 1
+        raise data_error(
+            f"{place}, column {column!r}: expected {named} cells, found {len(row)}",
+            "give each row a cell for each column, and put quotes around a cell that holds the delimiter",
+        )
+    return (row + [""] * width)[:width]
 
 
 def _refuse_second_header(cells: Cells) -> None:
