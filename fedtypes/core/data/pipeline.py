@@ -30,14 +30,14 @@ def numbers(values: range) -> Stream:
             part = values[start : start + _PIECE]
             yield Table([np.arange(len(part), dtype=np.int64) * part.step + part.start], range(len(part)))
 
-    return next(make(None, 0)) if count <= _PIECE else Lazy(make, (count, 1), False)
+    return next(make(None, 0)) if count <= _PIECE else Lazy(make, None, (count, 1))
 
 
 def transformed(source: Stream, change: Callable[[Finite], Finite]) -> Stream:
     """A step that changes whole pieces at once, and gives one element for each that it takes."""
     if isinstance(source, Finite):
         return change(source)
-    return Lazy(lambda limit, epoch: map(change, source.pieces(limit, epoch)), source.extent, source.varies)
+    return Lazy(lambda limit, epoch: map(change, source.pieces(limit, epoch)), source)
 
 
 def _growing(pieces: Iterator[Finite]) -> Iterator[Finite]:
@@ -55,7 +55,7 @@ def mapped(source: Stream, function: Callable[[Element], Element]) -> Stream:
         for piece in _growing(source.pieces(limit, epoch)):
             yield from_elements(list(map(function, piece)))
 
-    return Lazy(make, source.extent, source.varies)
+    return Lazy(make, source)
 
 
 def keep(source: Stream, predicate: Callable[[Element], object]) -> Stream:
@@ -63,7 +63,7 @@ def keep(source: Stream, predicate: Callable[[Element], object]) -> Stream:
         for piece in _growing(source.pieces(None, epoch)):
             yield piece.select(np.flatnonzero([bool(predicate(element)) for element in piece]))
 
-    return Lazy(make, source.extent, source.varies)
+    return Lazy(make, source)
 
 
 def take(source: Stream, count: int) -> Stream:
@@ -72,8 +72,8 @@ def take(source: Stream, count: int) -> Stream:
     length, width = source.extent
     return Lazy(
         lambda limit, epoch: source.pieces(count if limit is None else min(count, limit), epoch),
+        source,
         (min(length, count), width),
-        source.varies,
     )
 
 
@@ -87,7 +87,7 @@ def skip(source: Stream, count: int) -> Stream:
             yield piece.window(remaining)
             remaining = max(0, remaining - len(piece))
 
-    return Lazy(make, source.extent, source.varies)
+    return Lazy(make, source)
 
 
 def batch(source: Stream, size: int, drop_remainder: bool) -> Stream:
@@ -104,7 +104,7 @@ def batch(source: Stream, size: int, drop_remainder: bool) -> Stream:
 
     length, width = source.extent
     batches = length if source.endless else -(-length // size)
-    return Lazy(make, (batches, int(width * min(size, length))), source.varies)
+    return Lazy(make, source, (batches, int(width * min(size, length))))
 
 
 def _grouped(known: Finite, size: int, drop_remainder: bool) -> Finite:
@@ -142,7 +142,7 @@ def repeat(source: Stream, count: int | None) -> Stream:
             if is_empty and (count is None or not length):
                 return
 
-    return Lazy(by_epoch if source.varies or source.is_long else tiled, (total, width), source.varies)
+    return Lazy(by_epoch if source.varies or source.is_long else tiled, source, (total, width))
 
 
 def shuffle(source: Stream, order: Callable[[int, int], np.ndarray]) -> Stream:
@@ -156,4 +156,4 @@ def shuffle(source: Stream, order: Callable[[int, int], np.ndarray]) -> Stream:
         known = concatenate(list(source.pieces(None, epoch))) if source.varies else source.finite()
         yield known.select(order(len(known), epoch))
 
-    return Lazy(make, source.extent, True)
+    return Lazy(make, source, shuffles=True)

@@ -15,6 +15,7 @@ Element = Sequence[np.ndarray]
 Indices = range | np.ndarray
 ENDLESS_HINT = "give `repeat` a count, or follow it with `take`"
 _LONG = 2**22
+_MANY_STEPS = 100
 
 
 class Stream:
@@ -24,10 +25,12 @@ class Stream:
         endless: It repeats for ever, unless it is empty.
         is_long: It may not fit in memory, and is better read piece by piece.
         varies: Its order differs from one epoch of a `repeat` to the next.
+        steps: How many lazy steps its elements pass through.
         native: What a backend has prepared for reading it.
     """
 
     endless = is_long = varies = False
+    steps = 0
     native: Any = None
 
     @property
@@ -174,9 +177,18 @@ class Lazy(Stream):
     """A step of a pipeline, which runs when its elements are needed. `make` is told a limit and an epoch."""
 
     def __init__(
-        self, make: Callable[[int | None, int], Iterator[Finite]], extent: tuple[float, int], varies: bool
+        self,
+        make: Callable[[int | None, int], Iterator[Finite]],
+        source: Stream | None,
+        extent: tuple[float, int] | None = None,
+        *,
+        shuffles: bool = False,
     ) -> None:
-        self._make, self._extent, self.varies = make, extent, varies
+        if source is not None:
+            self.varies, self.steps = shuffles or source.varies, source.steps + 1
+            extent = extent or source.extent
+        assert extent is not None
+        self._make, self._extent = make, extent
         self.endless, self.is_long = extent[0] == math.inf, extent[0] * max(extent[1], 1) > _LONG
         self._all: Finite | None = None
 
@@ -188,10 +200,19 @@ class Lazy(Stream):
         if self._all is not None and not (epoch and self.varies):
             yield from self._all.pieces(limit)
             return
-        for piece in self._make(limit, epoch) if limit != 0 else ():
-            yield piece.window(0, limit)
-            if limit is not None and (limit := limit - len(piece)) <= 0:
-                return
+        try:
+            for piece in self._make(limit, epoch) if limit != 0 else ():
+                yield piece.window(0, limit)
+                if limit is not None and (limit := limit - len(piece)) <= 0:
+                    return
+        except RecursionError:  # Each step calls the one before it.
+            if self.steps < _MANY_STEPS:
+                raise
+            raise FedtypesValueError(
+                "this dataset's pipeline has more steps than Python's recursion limit allows",
+                Code.LIMIT,
+                hint="keep it below 200 steps: loop inside one `map`, and not around it",
+            ) from None
 
     def finite(self) -> Finite:
         if self._all is None:

@@ -8,6 +8,7 @@ from fedtypes.core.containers import child_path, describe, fields_of, match_fiel
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.graph.builder import check_visible, is_tracing
 from fedtypes.core.tensor.array import TracedArray
+from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.core.types import StructType, TensorType, Type
 from fedtypes.core.types.classes import STRING
 from fedtypes.core.types.leaves import count_leaves, unflatten
@@ -63,6 +64,7 @@ def to_tensor(value: Any, expected: TensorType, path: str) -> np.ndarray:
 
 
 def _converted(value: Any, expected: TensorType, path: str) -> np.ndarray:
+    check_unmasked(value, path)
     try:
         array = np.asarray(value)
     except FedtypesError:  # It holds a traced value.

@@ -13,7 +13,7 @@ from fedtypes.core.tensor.array import Array, Size, TracedArray, as_dim, as_size
 from fedtypes.core.tensor.creation import as_operand
 from fedtypes.core.tensor.operands import apply, dims_of, operand, shape_error
 from fedtypes.core.tensor.primitives.effects import check
-from fedtypes.core.tensor.primitives.elementwise import UFUNC_OPS, WHERE, loop_dtypes
+from fedtypes.core.tensor.primitives.elementwise import RSQRT, UFUNC_OPS, WHERE, loop_dtypes
 from fedtypes.core.tensor.primitives.layout import surely_differ
 from fedtypes.core.tensor.promotion import broadcast_operands, common_dtype, convert, is_weak
 from fedtypes.core.tensor.refusals import untraceable
@@ -78,6 +78,10 @@ def power(x: Array, y: Array, *, dtype: Any = None) -> Array:
     if type(y) in (int, float) and x.dtype.kind in ("f" if is_float else "iu") and y in (0.5, 2, 3, 4):
         square = np.square(x)
         return np.sqrt(x) if y == 0.5 else square if y == 2 else square * (x if y == 3 else square)
+    if type(y) in (int, float) and x.dtype.kind == "f" and y in (1, -0.5, -1, -2):
+        if y == -0.5:
+            return _result(apply(RSQRT, x), x)
+        return x if y == 1 else np.reciprocal(x) if y == -1 else np.square(np.reciprocal(x))
     if not is_float and (isinstance(y, TracedArray) or np.any(np.less(y, 0))):
         check(np.greater_equal(y, 0), "integers cannot be raised to negative integer powers")
     return _call_ufunc(np.power, x, y)

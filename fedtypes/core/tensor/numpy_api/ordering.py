@@ -60,7 +60,11 @@ def interp(x: Array, xp: Array, fp: Array, left: Array = None, right: Array = No
     low, high = np.maximum(above - 1, 0), np.minimum(above, xp.shape[0] - 1)
     slope = (fp[high] - fp[low]) / np.where(low == high, 1, xp[high] - xp[low])
     ends = [fp[0] if left is None else left, fp[-1] if right is None else right]
-    return np.select([x < xp[0], x > xp[-1]], ends, fp[low] + slope * (x - xp[low]))
+    # Next to an infinity the line from the left is NaN. NumPy then takes it from the right, or as flat.
+    line = fp[low] + slope * (x - xp[low])
+    line = np.where(np.isnan(line), fp[high] + slope * (x - xp[high]), line)
+    is_flat = ~np.isfinite(line) & ((x == xp[low]) | (np.isnan(line) & (fp[low] == fp[high]) & (x == x)))
+    return np.select([x < xp[0], x > xp[-1], is_flat], [*ends, fp[low]], line)
 
 
 def _ranked(a: Array, axes: Axes) -> tuple[Array, Any]:
@@ -90,6 +94,15 @@ def median(a: Array, axis: Any = None, overwrite_input: bool = False, keepdims: 
     return _statistic(np.where(count % 2 == 1, low, (low + high) / 2), ranked[count - 1], axes, keepdims)
 
 
+def _between(low: Array, high: Array, share: Array) -> Array:
+    """`low + (high - low) * share` for a share in [0, 1), and its limit where that difference is infinite."""
+    is_near = np.isfinite(high - low)
+    # Each branch sees only values that it can take, so that the other's gradient is not NaN.
+    gap = np.where(is_near, high, 0) - np.where(is_near, low, 0)
+    share_if_far, high_if_far = np.where(is_near, 0, share), np.where(is_near | (share == 0), 0, high)
+    return np.where(is_near, low + gap * share, low * (1 - share_if_far) + high_if_far * share_if_far)
+
+
 @on_array(np.quantile)
 def quantile(
     a: Array, q: Array, axis: Any = None, *, method: str = "linear", keepdims: bool = False
@@ -105,7 +118,7 @@ def quantile(
     low, high = ranked[below], ranked[np.minimum(below + 1, count - 1)]
     share = convert(position - below, a.dtype if is_weak(q) else np.result_type(a, q))
     share = reshape(share, share.dims + (1,) * (ranked.ndim - 1))
-    return _statistic(low + (high - low) * share, ranked[count - 1], axes, keepdims)
+    return _statistic(_between(low, high, share), ranked[count - 1], axes, keepdims)
 
 
 @on_array(np.percentile)

@@ -65,11 +65,12 @@ def _with_plain_quotes(body: bytes, header: Header, source: str) -> bytes:
     It refuses a stray quote, which PyArrow would let swallow the lines after it.
     """
     inside = rb"[^\n%s]" % re.escape(header.delimiter.encode())  # Any character that does not end a cell.
-    quoted_cell = re.compile(rb"(?<!%s) *+(%s)" % (inside, _QUOTED))
+    padding = b"" if header.delimiter == " " else b" *+"
+    quoted_cell = re.compile(rb"(?<!%s)%s(%s)" % (inside, padding, _QUOTED))
     if b' "' in body:
         body = quoted_cell.sub(rb"\1", body)
     # Other text, a quote within a cell, a quotation on one line, or a whole cell of several lines.
-    parts = rb'[^"]++|(?<=%s)"|"(?:[^"\n]++|"")*+"|%s *+(?!%s)' % (inside, _QUOTED, inside)
+    parts = rb'[^"]++|(?<=%s)"|"(?:[^"\n]++|"")*+"|%s%s(?!%s)' % (inside, _QUOTED, padding, inside)
     sound = re.match(rb"(?:%s)*+" % parts, body)
     if sound and sound.end() < len(body):
         row = header.row + 1 + quoted_cell.sub(b"", body[: sound.end()]).count(b"\n")
