@@ -8,7 +8,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.learner import Learner, adopt, shared_part
-from fedtypes.algorithms.placement import at_server, first_key, initializer, member_type, next_key
+from fedtypes.algorithms.placement import at_server, first_key, initializer, member_type, next_key, unzipped
 from fedtypes.algorithms.rounds.client_work import ClientWeighting
 from fedtypes.algorithms.rounds.composition import weight_accessors
 from fedtypes.algorithms.rounds.process import (
@@ -133,9 +133,10 @@ def build_decentralized_sgd(
         state = ObserverState(
             state.global_model_weights, key, ft.federated_map(lambda n: n + 1, state.round_num)
         )
-        return StatefulLearningProcessOutput(
-            at_server(state), at_server({"train": metrics}), ft.federated_map(adopt, (client_states, mixed))
-        )
+        # What is never mixed goes around the map, which would copy it for each client.
+        moved = ft.federated_map(lambda own, mean: trees.only(adopt(own, mean), mean), (client_states, mixed))
+        models = ft.federated_zip(trees.overlay(unzipped(client_states), unzipped(moved)))
+        return StatefulLearningProcessOutput(at_server(state), at_server({"train": metrics}), models)
 
     def observe(state: Any, client_states: Any) -> Any:
         mean = ft.federated_mean(ft.federated_map(lambda own: shared_part(own, shared_type), client_states))

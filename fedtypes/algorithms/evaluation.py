@@ -9,6 +9,7 @@ import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.placement import at_server, initializer, named_fields
 from fedtypes.algorithms.rounds.client_work import ClientWeighting
+from fedtypes.algorithms.rounds.frozen import FrozenWeights
 from fedtypes.algorithms.rounds.local_weights import LocalWeights
 from fedtypes.algorithms.rounds.process import (
     LearningProcess,
@@ -44,7 +45,7 @@ def build_fed_eval(
     """
     weights_type = weights_type_from_model(model)
     is_uniform = ClientWeighting(client_weighting) is ClientWeighting.UNIFORM
-    local = LocalWeights.select(model, local_weights)
+    local, frozen = LocalWeights.select(model, local_weights), FrozenWeights.of(model)
 
     def score(weights: Any, dataset: Any, client_state: Any = None) -> Any:
         weights = weights if client_state is None else local.personalize(weights, client_state)
@@ -52,7 +53,7 @@ def build_fed_eval(
 
     def evaluate(state: Any, client_data: Any, client_states: Any = None) -> Any:
         kept = [] if client_states is None else [client_states]
-        sums = ft.federated_map(score, (ft.federated_broadcast(state), client_data, *kept))
+        sums = ft.federated_map(score, (frozen.broadcast(state), client_data, *kept))
         if is_uniform:
             metrics = _mean_over_clients(ft.federated_map(model.finalize_metrics, sums))
         else:
@@ -67,13 +68,15 @@ def build_fed_eval(
     initialize_client = ft.numpy_computation(local.initial_state) if local.names else None
     if initialize_client is not None:
         types.append(ft.type_at_clients(initialize_client.type_signature.result))
-    return EvaluationProcess(
+    process = EvaluationProcess(
         initializer(lambda: model.initial_weights),
         ft.federated_computation(evaluate, *types),
         ft.numpy_computation(lambda state: state, weights_type),
         ft.numpy_computation(lambda state, model_weights: model_weights, weights_type, weights_type),
         initialize_client=initialize_client,
     )
+    frozen.share_in(process.next, process.set_model_weights)
+    return process
 
 
 def _mean_over_clients(metrics: Any) -> Any:
@@ -99,4 +102,5 @@ def build_centralized_evaluation(model: Model) -> ft.Computation:
 
     types = map(ft.type_at_server, (weights_type_from_model(model), ft.SequenceType(model.input_type)))
     computation: ft.Computation = ft.federated_computation(centralized_evaluation, *types)
+    FrozenWeights.of(model).share_in(computation)
     return computation

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import fedtypes as ft
+from fedtypes.core.language.placed import unzip
 
 
 def at_server(tree: Any) -> Any:
@@ -29,6 +30,12 @@ def member_type(type_: Any) -> Any:
 def named_fields(value: Any) -> dict[Any, Any]:
     """The fields of a placed struct by name, each of them placed."""
     return {name: value[index] for index, (name, _) in enumerate(value.type_signature.member.items())}
+
+
+def unzipped(value: Any) -> Any:
+    """A placed struct as a struct of the same shape, in which each leaf is placed."""
+    fields = unzip(value)
+    return value if fields is value else ft.tree_map(unzipped, fields)
 
 
 def initializer(first_state: Callable[[], Any]) -> Any:

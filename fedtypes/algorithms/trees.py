@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.language.values import is_same
 
 
 def zeros(type_: ft.Type) -> Any:
@@ -24,6 +25,16 @@ def like(tree: Any, leaves: Iterable[Any]) -> Any:
     """A struct like `tree` that holds `leaves`."""
     remaining = iter(leaves)
     return ft.tree_map(lambda _: next(remaining), tree)
+
+
+def only(tree: Any, pattern: Any) -> Any:
+    """`tree` with `()` wherever `pattern` has it."""
+    return ft.tree_map(lambda x, other: () if is_empty(other) else x, tree, pattern)
+
+
+def overlay(tree: Any, part: Any) -> Any:
+    """`part`, with the leaf of `tree` in place of each `()`."""
+    return ft.tree_map(lambda old, new: old if is_empty(new) else new, tree, part)
 
 
 def add(a: Any, b: Any) -> Any:
@@ -48,7 +59,7 @@ def divide_no_nan(tree: Any, divisor: Any) -> Any:
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     """One of two structs."""
-    return ft.tree_map(lambda a, b: np.where(condition, a, b), if_true, if_false)
+    return ft.tree_map(lambda a, b: a if is_same(a, b) else np.where(condition, a, b), if_true, if_false)
 
 
 def zero_unless(condition: Any, tree: Any) -> Any:

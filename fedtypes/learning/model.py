@@ -1,5 +1,7 @@
 """A model: initial weights, and pure functions of weights and a batch."""
 
+import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,12 +11,15 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.core.containers import describe, tree_like
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.language.values import is_same
+from fedtypes.core.shared import is_shared, share
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.types.leaves import map_type
 from fedtypes.learning import labels
 from fedtypes.learning.batches import BatchLayout
 from fedtypes.learning.losses import Loss
 from fedtypes.learning.metrics import Metric
+from fedtypes.learning.summary import weights_table
 from fedtypes.learning.weights import ModelWeights, by_name, conform, names_from_paths
 
 LossFunction = Callable[[Array, Array], Array]
@@ -88,6 +93,22 @@ class Model:
             weights_type_from_model(self),
             self.input_type,
         ).type_signature.result
+
+    @functools.cached_property
+    def _frozen(self) -> ModelWeights:
+        """For each weight, whether it is a non-trainable one that a training pass hands back as it is."""
+        flags: ModelWeights = ft.tree_map(lambda _: False, self.initial_weights)
+
+        def compare(weights: ModelWeights, batch: Any, key: Array) -> tuple[()]:
+            nonlocal flags
+            after = self.forward(weights, batch, training=True, key=key).non_trainable
+            flags = ModelWeights(flags.trainable, ft.tree_map(is_same, weights.non_trainable, after))
+            return ()
+
+        if ft.tree_leaves(flags.non_trainable):
+            with contextlib.suppress(Exception):  # A model that only predicts can still be evaluated.
+                ft.numpy_computation(compare, weights_type_from_model(self), self.input_type, np.uint64)
+        return flags
 
     def forward(
         self, weights: ModelWeights, batch: Any, *, training: bool = False, key: Array = None
@@ -164,6 +185,10 @@ class Model:
         finalized = {metric.name: metric.finalize(sums[metric.name]) for metric in self.metrics}
         return {"loss": labels.ratio(*sums["loss"]), **finalized, "num_examples": sums["num_examples"]}
 
+    def summary(self) -> None:
+        """Prints a table of the model's weights, with their totals."""
+        print(weights_table(self.weight_names, self.initial_weights))
+
     def weights_by_name(self, weights: ModelWeights) -> dict[str, Array]:
         """Each weight under its name, the trainable ones first."""
         return by_name(self.weight_names, conform(weights, self.initial_weights))
@@ -204,9 +229,12 @@ def _to_weights(given: Any) -> ModelWeights:
         array.flags.writeable = False
         return array
 
-    weights: ModelWeights = ft.tree_map(
-        own, given if isinstance(given, ModelWeights) else ModelWeights(given)
-    )
+    def own_or_shared(leaf: Array) -> np.ndarray:
+        array = share(np.asarray(leaf, ft.type_from_tensors(leaf).dtype))
+        return array if is_shared(array) else own(array)
+
+    parts = given if isinstance(given, ModelWeights) else ModelWeights(given)
+    weights = ModelWeights(ft.tree_map(own, parts.trainable), ft.tree_map(own_or_shared, parts.non_trainable))
     if any(leaf.dtype.kind != "f" for leaf in ft.tree_leaves(weights.trainable)):
         raise FedtypesTypeError(
             f"trainable weights must be floats, found {ft.type_from_tensors(weights.trainable)}"

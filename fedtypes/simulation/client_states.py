@@ -16,6 +16,7 @@ import fedtypes as ft
 from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import tree_like
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.shared import find_shared, is_shared, share_like
 
 ClientId = str | int
 Leaves = list[np.ndarray]
@@ -45,7 +46,7 @@ class ClientStateStore:
         check_integer("memory_limit", memory_limit, 0)
         first, signature = initialize_client(), getattr(initialize_client, "type_signature", None)
         self.state_type = ft.type_from_tensors(first) if signature is None else signature.result
-        self._first = _frozen(first, self.state_type)
+        self._first = self._latest = _own(first, self.state_type, first)
         self._memory_limit, self._memory_used = memory_limit, 0
         self._memory: collections.OrderedDict[ClientId, Leaves] = collections.OrderedDict()
         self._disk = _Disk(directory)
@@ -68,7 +69,8 @@ class ClientStateStore:
             self._check(client_id, state)
         for client_id, state in zip(ids, states):
             self._memory_used -= _size(self._memory.pop(client_id, []))
-            self._memory[client_id] = ft.tree_leaves(_frozen(state, self.state_type))
+            self._latest = _own(state, self.state_type, self._latest)
+            self._memory[client_id] = ft.tree_leaves(self._latest)
             self._memory_used += _size(self._memory[client_id])
         self._spill()
 
@@ -131,9 +133,18 @@ def _to_ids(client_ids: Iterable[ClientId]) -> list[ClientId]:
     return [str(id_) if isinstance(id_, str) else int(id_) for id_ in ids]
 
 
-def _frozen(state: Any, state_type: ft.Type) -> Any:
-    """A read-only copy, which cannot keep a larger array alive as a view would."""
-    return ft.tree_map(lambda type_, x: _read_only(np.array(x, type_.dtype)), state_type, state)
+def _own(state: Any, state_type: ft.Type, like: Any) -> Any:
+    """A read-only copy, which cannot keep a larger array alive as a view would.
+
+    Frozen weights are shared arrays in the state `like`, and clients that have the same ones hold one copy.
+    """
+
+    def own(type_: Any, leaf: Any, other: Any) -> np.ndarray:
+        array = share_like(np.asarray(leaf, type_.dtype), other)
+        shared = find_shared(array)
+        return _read_only(np.array(array)) if shared is None else shared
+
+    return ft.tree_map(own, state_type, state, like)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
@@ -142,14 +153,18 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 
 
 def _size(leaves: Leaves) -> int:
-    return sum(leaf.nbytes + _ARRAY_OVERHEAD for leaf in leaves)
+    return sum(leaf.nbytes + _ARRAY_OVERHEAD for leaf in leaves if not is_shared(leaf))
 
 
 class _Disk:
-    """Arrays by client id, in a scratch SQLite database that is made at the first write."""
+    """Arrays by client id, in a scratch SQLite database that is made at the first write.
+
+    Shared arrays stay in memory, since other clients hold them too.
+    """
 
     def __init__(self, directory: str | os.PathLike[str] | None) -> None:
         self.ids: set[ClientId] = set()
+        self._shared: dict[ClientId, dict[int, np.ndarray]] = {}
         self._directory = directory
         self._database: sqlite3.Connection | None = None
         self._resources = contextlib.ExitStack()
@@ -158,20 +173,25 @@ class _Disk:
     def write(self, client_id: ClientId, leaves: Leaves) -> None:
         stream = io.BytesIO()
         for leaf in leaves:
-            np.save(stream, leaf, allow_pickle=False)
+            np.save(stream, 0 if is_shared(leaf) else leaf, allow_pickle=False)
         self._execute("REPLACE INTO states VALUES (?, ?)", ascii(client_id), stream.getbuffer())
         self.ids.add(client_id)
+        if shared := {i: leaf for i, leaf in enumerate(leaves) if is_shared(leaf)}:
+            self._shared[client_id] = shared
+        else:
+            self._shared.pop(client_id, None)
 
     def read(self, client_id: ClientId) -> Leaves:
         ((data,),) = self._execute("SELECT data FROM states WHERE id = ?", ascii(client_id))
         stream, leaves = io.BytesIO(data), []
         while stream.tell() < len(data):
             leaves.append(_read_only(np.load(stream, allow_pickle=False)))
-        return leaves
+        shared = self._shared.get(client_id, {})
+        return [shared.get(i, leaf) for i, leaf in enumerate(leaves)]
 
     def clear(self) -> None:
         self._resources.close()
-        self._database, self.ids = None, set()
+        self._database, self.ids, self._shared = None, set(), {}
 
     def _execute(self, statement: str, *values: Any) -> list[Any]:
         try:

@@ -1,5 +1,6 @@
 """`AsynchronousProcess`, the shape of an algorithm whose server takes uploads as they come."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -68,17 +69,17 @@ class AsynchronousProcess:
             self.get_model_weights, self.set_model_weights = get_model_weights, set_model_weights
             self.buffer_size, self.quorum = buffer_size, quorum
             self.max_staleness, self.seed = max_staleness, seed
-            self.exchange = self._place_parts()
+            self.exchange = self._place_parts(ft.federated_broadcast)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.exchange.type_signature}>"
 
-    def _place_parts(self) -> ft.Computation:
+    def _place_parts(self, broadcast: Callable[[Any], Any]) -> ft.Computation:
         def receive_fresh(state: Any, upload: Any) -> Any:
             return self.receive(state, upload, np.int32(0))
 
         def exchange(state: Any, client_data: Any, keys: Any) -> Any:
-            message = ft.federated_broadcast(ft.federated_map(self.send, state))
+            message = broadcast(ft.federated_map(self.send, state))
             uploads = ft.federated_collect(ft.federated_map(self.work, (message, client_data, keys)))
             state, metrics = ft.federated_map(self.step, ft.sequence_reduce(uploads, state, receive_fresh))
             return LearningProcessOutput(at_server(state), at_server(metrics))

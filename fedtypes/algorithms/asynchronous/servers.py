@@ -15,6 +15,7 @@ from fedtypes.algorithms.rounds.assembly import server_optimizer_or_default
 from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting
 from fedtypes.algorithms.rounds.composition import accept_step, move_non_trainable, weight_accessors
 from fedtypes.algorithms.rounds.finalizers import apply_optimizer
+from fedtypes.algorithms.rounds.frozen import FrozenWeights
 from fedtypes.algorithms.rounds.rules import ClientRule
 from fedtypes.core.checks import check_integer, check_number
 from fedtypes.learning import Model, weights_type_from_model
@@ -176,7 +177,7 @@ def _assemble(
 
     state_type = initialize.type_signature.result
     get_model_weights, set_model_weights = weight_accessors(state_type, weights_type)
-    return AsynchronousProcess(
+    process = AsynchronousProcess(
         initialize,
         get_model_weights,
         work,
@@ -186,3 +187,7 @@ def _assemble(
         set_model_weights=set_model_weights,
         **options,
     )
+    frozen = FrozenWeights.of(model, upload_type.value.non_trainable)
+    frozen.share_in(set_model_weights, work, process.receive, process.step)
+    process.exchange = process._place_parts(frozen.broadcast)
+    return process

@@ -17,11 +17,12 @@ from fedtypes.algorithms.privacy.mechanism import mechanism_of
 from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting, build_client_work
 from fedtypes.algorithms.rounds.composition import compose_learning_process
 from fedtypes.algorithms.rounds.finalizers import build_apply_optimizer_finalizer
+from fedtypes.algorithms.rounds.frozen import FrozenWeights
 from fedtypes.algorithms.rounds.parts import (
     ClientWorkProcess,
     DistributionProcess,
     FinalizerProcess,
-    build_broadcast_process,
+    stateless_distributor,
 )
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule
@@ -86,6 +87,7 @@ def build_algorithm(
         metrics_aggregator: A factory for the sums of metrics and reports; by default `SumFactory()`.
         non_trainable: `"average"` takes their weighted mean, apart from the aggregator and the optimizer.
             `"frozen"` never changes them. The default is to average, except under differential privacy.
+            Those that training does not change, such as a frozen layer's, are never uploaded.
         local_weights: Names of weights or layers, or globs, that stay on the clients. `next` then takes and
             returns `client_states`.
         seed: Of the clients' random keys, as for dropout.
@@ -133,14 +135,17 @@ def assemble(
     update_type = output.result.member.update
     aggregator = _create_aggregator(options, update_type)
     _warn_of_bypasses(options, client_work, aggregator)
-    return compose_learning_process(
+    frozen = FrozenWeights.of(model, output.result.member.non_trainable_update)
+    process = compose_learning_process(
         ft.numpy_computation(lambda: model.initial_weights),
-        options.model_distributor or build_broadcast_process(weights_type),
+        options.model_distributor or stateless_distributor(frozen.broadcast, weights_type),
         client_work,
         aggregator,
         make_finalizer(weights_type, update_type, output.measurements.member),
         parameter_names=parameter_names,
     )
+    frozen.share_in(process.next, process.set_model_weights)
+    return process
 
 
 def _create_aggregator(options: Options, update_type: ft.Type) -> Any:

@@ -17,6 +17,7 @@ from fedtypes.algorithms.rounds.parts import ClientResult, ClientWorkProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
 from fedtypes.core.checks import check_instance, check_integer
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.language.values import is_same
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 
 
@@ -180,7 +181,7 @@ class Client:
         return trees.select(sums["metrics"]["num_examples"] > 0, new_state, rule_state), metrics
 
     def _non_trainable_update(self, old: Any, new: Any) -> Any:
-        if not self.averages_non_trainable or old.dtype.kind not in "iuf":
+        if not self.averages_non_trainable or old.dtype.kind not in "iuf" or is_same(old, new):
             return ()
         dtype = np.promote_types(old.dtype, np.float32)
         # A weight that does not change may be infinite, as in an attention mask.

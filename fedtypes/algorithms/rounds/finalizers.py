@@ -15,10 +15,8 @@ from fedtypes.learning.optimizers import Optimizer, check_optimizer
 
 def apply_optimizer(optimizer: Optimizer, state: Any, weights: Any, update: Any) -> tuple[Any, ModelWeights]:
     """One step on the trainable weights. Those whose update is `()` stay as they are."""
-    shared = ft.tree_map(lambda w, u: () if trees.is_empty(u) else w, weights.trainable, update)
-    state, moved = optimizer.next(state, shared, update)
-    trainable = ft.tree_map(lambda w, new: w if trees.is_empty(new) else new, weights.trainable, moved)
-    return state, ft.update_struct(weights, trainable=trainable)
+    state, moved = optimizer.next(state, trees.only(weights.trainable, update), update)
+    return state, ft.update_struct(weights, trainable=trees.overlay(weights.trainable, moved))
 
 
 def build_apply_optimizer_finalizer(

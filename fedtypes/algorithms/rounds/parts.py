@@ -1,5 +1,6 @@
 """The templates of the parts that `compose_learning_process` joins, and the plain distributor."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import fedtypes as ft
@@ -97,9 +98,14 @@ class FinalizerProcess(_Part):
 
 def build_broadcast_process(value_type: Any) -> DistributionProcess:
     """The distributor that sends the value as it is."""
+    return stateless_distributor(ft.federated_broadcast, value_type)
+
+
+def stateless_distributor(send: Callable[[Any], Any], value_type: Any) -> DistributionProcess:
+    """The distributor in which `send` brings a value from the server to the clients."""
 
     def distribute(state: Any, value: Any) -> Any:
-        return measured(state, ft.federated_broadcast(value))
+        return measured(state, send(value))
 
     initialize = initializer(tuple)
     types = initialize.type_signature.result, ft.type_at_server(value_type)

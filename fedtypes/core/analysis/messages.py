@@ -32,12 +32,13 @@ class Message:
     direction: Direction
     values: tuple[Var, ...]
     is_secure: bool = False
+    once: bool = False
 
 
 def messages(node: Node) -> list[Message]:
     """What `node` sends, in order. Intrinsics stand in the outermost graph only, and never in a loop."""
     if node.op is BROADCAST:
-        return [Message(node.op.name, Direction.DOWN, node.inputs)]
+        return [Message(node.op.name, Direction.DOWN, node.inputs, once=node.params.get("once", False))]
     if node.op is AGGREGATE:
         kind, start = node.params["kind"], len(node.outputs)
         values = node.inputs[start : start + node.params["values"]]

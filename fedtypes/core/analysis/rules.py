@@ -106,7 +106,7 @@ def _limit(key: str, value: Any) -> int:
 
 
 def _over_bytes(name: str, key: str, limit: int, traffic: Traffic) -> FedtypesError | None:
-    transfers = [each for each in traffic.transfers if each.direction is _BYTE_BUDGETS[key]]
+    transfers = [each for each in traffic.transfers if each.direction is _BYTE_BUDGETS[key] and not each.once]
     if unknown := [each for each in transfers if each.bytes is None]:
         message = f"`{name}` sends a value of unknown size, so it may exceed `{key}` of {limit:,} bytes"
         return _traffic_error(

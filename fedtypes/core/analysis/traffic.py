@@ -23,6 +23,7 @@ class Transfer:
         direction: "down" from the server, "up" to it, or to "peers".
         bytes: Its size for one client, and with peers for one neighbour. None if types do not tell.
         trip: The round trip that it belongs to, counted from 1.
+        once: Whether a client gets it in its first call only, as it does frozen weights.
     """
 
     intrinsic: str
@@ -30,9 +31,10 @@ class Transfer:
     bytes: int | None
     trip: int
     span: Span | None
+    once: bool = False
 
     def __str__(self) -> str:
-        return f"{self.intrinsic}: {format_bytes(self.bytes)} {_WORDS[self.direction]}"
+        return f"{self.intrinsic}: {format_bytes(self.bytes)} {_WORDS[self.direction]}" + " once" * self.once
 
 
 _WORDS = {Direction.DOWN: "down", Direction.UP: "up", Direction.PEERS: "to each neighbour"}
@@ -46,8 +48,13 @@ class Traffic:
 
     @property
     def download(self) -> int | None:
-        """The bytes that a client gets from the server."""
+        """The bytes that a client gets from the server in each call."""
         return self._total(Direction.DOWN)
+
+    @property
+    def download_once(self) -> int | None:
+        """The bytes that it gets besides in its first call: the frozen weights."""
+        return _sum(each.bytes for each in self.transfers if each.once)
 
     @property
     def upload(self) -> int | None:
@@ -65,12 +72,13 @@ class Traffic:
         return max((each.trip for each in self.transfers if each.direction is not Direction.PEERS), default=0)
 
     def _total(self, direction: Direction) -> int | None:
-        return _sum(each.bytes for each in self.transfers if each.direction is direction)
+        return _sum(each.bytes for each in self.transfers if each.direction is direction and not each.once)
 
     def __str__(self) -> str:
         shown = [way for way in Direction if way is not Direction.PEERS or self._total(way) != 0]
         sizes = ", ".join(f"{format_bytes(self._total(way))} {_WORDS[way]}" for way in shown)
-        return f"{sizes}, {self.round_trips} round trip{'s' * (self.round_trips != 1)}"
+        once = "" if self.download_once == 0 else f", and {format_bytes(self.download_once)} down once"
+        return f"{sizes}, {self.round_trips} round trip{'s' * (self.round_trips != 1)}{once}"
 
 
 def format_bytes(count: int | None) -> str:
@@ -115,7 +123,9 @@ def timeline(graph: Graph) -> Iterator[tuple[Node, int, list[Transfer]]]:
             elif message.direction is Direction.UP:
                 trip = max(trip, at_clients)
             size = _sum(_size(node, value) for value in message.values)
-            transfers.append(Transfer(message.intrinsic, message.direction, size, at_clients, node.span))
+            transfers.append(
+                Transfer(message.intrinsic, message.direction, size, at_clients, node.span, message.once)
+            )
         trips.update((var, at_clients if is_at_clients(var) else trip) for var in node.outputs)
         yield node, at_clients if any(map(is_at_clients, node.outputs)) else trip + 1, transfers
 

@@ -1,15 +1,16 @@
 """The intrinsics that place, send and map values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedtypes.core.containers import container_of, fields_of, tree_leaves
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.federated import primitives
-from fedtypes.core.graph.builder import emit, is_tracing, new_scope
+from fedtypes.core.graph.builder import Scope, emit, is_tracing, new_scope
+from fedtypes.core.graph.nodes import Var
 from fedtypes.core.language.binding import call_with, name_of, signature_error, takes
 from fedtypes.core.language.placed import Placed
-from fedtypes.core.language.values import declare, flatten, flatten_result, type_of
+from fedtypes.core.language.values import flatten, flatten_result, from_vars, type_of
 from fedtypes.core.tensor import random
 from fedtypes.core.types import (
     CLIENTS,
@@ -92,6 +93,22 @@ def federated_broadcast(value: Any) -> Any:
     return Placed(FederatedType(value.type_signature.member, CLIENTS, True), sent)
 
 
+def broadcast_partly_once(value: Any, once: Sequence[bool]) -> Any:
+    """`federated_broadcast`, with a flag for each leaf that says whether a client downloads it only once."""
+    value = zipped(value, "federated_broadcast", SERVER)
+    parts = {
+        flag: [var for var, own in zip(value._variables, once, strict=True) if own == flag]
+        for flag in (True, False)
+    }
+    sent = {
+        True: iter(emit(primitives.BROADCAST, parts[True], once=True)),
+        False: iter(emit(primitives.BROADCAST, parts[False])),
+    }
+    return Placed(
+        FederatedType(value.type_signature.member, CLIENTS, True), [next(sent[flag]) for flag in once]
+    )
+
+
 def federated_value(value: Any, placement: Placement) -> Any:
     """`T -> T@placement`: the same unplaced value for everyone there."""
     require_tracing("federated_value")
@@ -108,18 +125,33 @@ def run_at(
     placement: Placement, function: Callable[..., Any], *values: Placed, result: Type | None = None
 ) -> Any:
     """Maps a Python function of the members of `values`. `result` is its declared type, if any."""
+    given = [var for value in values for var in value._variables]
     with new_scope() as scope:
-        members = [declare(scope, value.type_signature.member) for value in values]
-        found, outputs = flatten_result(function(*members), function)
-        body = scope.finish(outputs)
-    inputs = [*(var for value in values for var in value._variables), *body.captured]
+        found, outputs = flatten_result(function(*_declare_members(scope, values)), function)
+        # What the server only passes on stays the same variable, so later steps see that it is unchanged.
+        passed = dict(zip(scope.params, given)) if placement is SERVER else {}
+        body = scope.finish(var for var in outputs if var not in passed)
     clients = primitives.COHORT if placement is CLIENTS else None
-    if placement is SERVER and not body.graph.nodes and not body.captured:  # It only rearranges its values.
-        given = dict(zip(body.graph.params, inputs))
-        results = tuple(given[var] for var in body.graph.outputs)
-    else:
-        results = emit(primitives.MAP, inputs, body=body.graph, placement=placement, clients=clients)
+    params = {"body": body.graph, "placement": placement, "clients": clients}
+    made = iter(emit(primitives.MAP, [*given, *body.captured], **params))
+    results = [passed[var] if var in passed else next(made) for var in outputs]
     return Placed(FederatedType(as_declared(found, result), placement), results)
+
+
+def _declare_members(scope: Scope, values: Sequence[Placed]) -> list[Any]:
+    """Adds a parameter for each leaf, and gives the members. A leaf that is given twice is read as one."""
+    members = [value.type_signature.member for value in values]
+    first: dict[tuple[Var, Type], Var] = {}
+    return [
+        from_vars(
+            member,
+            [
+                first.setdefault(key, scope.declare(key[1]))
+                for key in zip(value._variables, leaf_types(member))
+            ],
+        )
+        for value, member in zip(values, members)
+    ]
 
 
 def as_declared(found: Type, declared: Type | None) -> Type:

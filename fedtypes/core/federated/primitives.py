@@ -62,10 +62,11 @@ def check_takes(params: Sequence[Var], found: Sequence[Any]) -> None:
     check_assignable(expected, StructType(found), "the function does not take these values")
 
 
+# With `once`, the values are the same in every call, so a client that has them needs no new download.
 BROADCAST = Op(
     "federated_broadcast",
-    lambda *values: [FederatedType(member_at(SERVER, value), CLIENTS, True) for value in values],
-    lambda *values: values,
+    lambda *values, once=False: [FederatedType(member_at(SERVER, value), CLIENTS, True) for value in values],
+    lambda *values, once=False: values,
     multiple=True,
 )
 VALUE = Op(

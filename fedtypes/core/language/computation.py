@@ -44,6 +44,8 @@ class Computation:
         self._graph, self._captured = closure.graph, closure.captured
         self._keywords = tuple(keywords)  # The Python parameter, if the whole argument binds to one.
         self._span = span
+        # The leaves of the argument that a call turns into shared arrays, each with the value it likely has.
+        self._shared_arguments: dict[int, Any] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_frames:

@@ -119,8 +119,9 @@ class Dataset(SequenceValue):
             params, before = state.declare(scope)
             after = reduce_func(before, values.declare(scope, self._element_type))
             body = scope.finish(state.next(after, params))
-        inputs = [self._variable, *state.initial, *body.captured]
-        return values.from_vars(state.type, emit(primitives.REDUCE, inputs, body=body.graph))
+        initial, step = state.without_unchanged(body)
+        inputs = [self._variable, *initial, *step.captured]
+        return state.final(body, emit(primitives.REDUCE, inputs, body=step.graph))
 
     def _with_function(self, op: Op, function: Callable[..., Any]) -> Dataset:
         with new_scope() as scope:

@@ -8,6 +8,7 @@ from fedtypes.core.graph.evaluator import COHORT_SIZE, evaluate, size_of
 from fedtypes.core.language.arguments import bind_argument, fetch_all, from_leaves, owned
 from fedtypes.core.language.computation import Computation
 from fedtypes.core.language.context import installed
+from fedtypes.core.shared import share
 
 
 class Executor(abc.ABC):
@@ -32,6 +33,8 @@ class GraphExecutor(Executor):
 
     def invoke(self, computation: Computation, argument: Any = None) -> Any:
         leaves, found = bind_argument(argument, computation.type_signature.parameter)
+        for position, like in computation._shared_arguments.items():
+            leaves[position] = share(leaves[position], like)
         count = self.num_clients if found is None else found
         sizes = {} if count is None else {COHORT_SIZE: count}
         results = self._run(computation, leaves, sizes)

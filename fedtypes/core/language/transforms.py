@@ -165,10 +165,11 @@ def scan(
             )
         row_type, outputs = flatten(result[1])
         body = scope.finish([*state.next(result[0], params), *outputs])
-    inputs = [*state.initial, *(x.variable for x in stacks), *body.captured]
-    counts = {"carries": len(params), "sliced": len(stacks), "length": steps}
-    results = emit(SCAN, inputs, body=body.graph, reverse=bool(reverse), **counts)
-    return from_vars(state.type, results[: len(params)]), from_vars(row_type, results[len(params) :])
+    initial, step = state.without_unchanged(body)
+    inputs = [*initial, *(x.variable for x in stacks), *step.captured]
+    counts = {"carries": len(initial), "sliced": len(stacks), "length": steps}
+    results = emit(SCAN, inputs, body=step.graph, reverse=bool(reverse), **counts)
+    return state.final(body, results), from_vars(row_type, results[len(initial) :])
 
 
 def _predicate(value: Any) -> Var:

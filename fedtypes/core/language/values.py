@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -19,7 +19,7 @@ from fedtypes.core.containers import (
 )
 from fedtypes.core.data.primitives import REORDER
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError
-from fedtypes.core.graph.builder import Scope, emit
+from fedtypes.core.graph.builder import Closure, Scope, emit
 from fedtypes.core.graph.nodes import Shaped, Var
 from fedtypes.core.language.binding import name_of
 from fedtypes.core.language.placed import Placed, unzip
@@ -107,6 +107,11 @@ def to_vars(value: Any, expected: Type, message: str, path: str = "") -> list[Va
     if binder.problems:
         raise mismatch(message, binder.problems, list(dict.fromkeys(binder.notes)))
     return binder.variables
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two leaves are known to be one value: the same object, or while tracing the same variable."""
+    return a is b or (isinstance(a, TracedArray) and isinstance(b, TracedArray) and a.variable is b.variable)
 
 
 def call_opaque(code: Opaque, argument: Any = None) -> Any:
@@ -244,6 +249,32 @@ class LoopState:
             error.hint = "start from a state of the type that the step gives, or convert what the step gives"
             raise
         return match_shapes(variables, params)
+
+    def without_unchanged(self, body: Closure) -> tuple[list[Var], Closure]:
+        """The initial state and the body of the loop that reads what no step changes as an outer value.
+
+        The state comes first in the parameters and in the outputs of `body`.
+        """
+        graph, same = body.graph, self._unchanged(body)
+        params = (*_without(graph.params, same), *(graph.params[i] for i in same))
+        outer = (*body.captured, *(self.initial[i] for i in same))
+        graph = attrs.evolve(graph, params=params, outputs=tuple(_without(graph.outputs, same)))
+        return _without(self.initial, same), Closure(graph, outer)
+
+    def final(self, body: Closure, results: Iterable[Var]) -> Any:
+        """The last state, from the results of that loop. An unchanged leaf is the variable that went in."""
+        same, remaining = self._unchanged(body), iter(results)
+        return from_vars(
+            self.type, [var if i in same else next(remaining) for i, var in enumerate(self.initial)]
+        )
+
+    def _unchanged(self, body: Closure) -> dict[int, None]:
+        graph = body.graph
+        return dict.fromkeys(i for i in range(len(self.initial)) if graph.outputs[i] is graph.params[i])
+
+
+def _without(variables: Sequence[Var], positions: Container[int]) -> list[Var]:
+    return [var for i, var in enumerate(variables) if i not in positions]
 
 
 def match_shapes(variables: Sequence[Var], like: Sequence[Var]) -> list[Var]:

@@ -1,16 +1,21 @@
 """Models of other frameworks: converted to native operations, or else run as opaque nodes."""
 
 import abc
+import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.containers import tree_like
+from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.graph.builder import note
 from fedtypes.core.graph.evaluator import evaluate
 from fedtypes.core.language.opaque import opaque_computation
+from fedtypes.core.shared import same_bits
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning import labels
 from fedtypes.learning.batches import BatchLayout
@@ -36,6 +41,8 @@ class FrameworkModel(Model, abc.ABC):
         self._source = source
         loss, metrics = counterparts.of_loss(loss), counterparts.of_metrics(metrics)
         super().__init__(source.weights, input_type, self._on_batch, loss, metrics, weight_names=source.names)
+        source.weights = self.initial_weights  # One copy serves both.
+        self.description = "; ".join([self.description, *getattr(source, "notes", ())])
 
     @abc.abstractmethod
     def _on_batch(self, weights: ModelWeights, batch: Any, *, training: bool, key: Array) -> ForwardOutput:
@@ -59,36 +66,59 @@ class _ConvertedModel(FrameworkModel):
 
 
 class _OpaqueModel(FrameworkModel):
+    """Its nodes take all weights, and give back only those that a pass can change."""
+
     converted = False
 
-    def __init__(self, source: Source, output_type: Any, reason: str, *args: Any) -> None:
-        self._output_type, self.description = output_type, f"{source.title} was not converted: {reason}"
+    def __init__(self, source: Source, output_type: Any, sample: Any, reason: str, *args: Any) -> None:
+        self.description = f"{source.title} was not converted: {reason}"
+        self._unchanged = _unchanged_by_training(source, sample)
+        changing = [() if same else type_ for same, type_ in zip(self._unchanged, output_type.non_trainable)]
+        self._output_type: Any = ft.to_type(
+            ForwardOutput(*output_type)._replace(non_trainable=tuple(changing))
+        )
         super().__init__(source, *args)
 
-    def _as_node(self, function: Callable[..., Any], returns: Any, *args: Any) -> Any:
-        """Calls `function` from an opaque node."""
-        parameter = ft.type_from_tensors(args)
-        kind, reason = self._source.kind, self.description
-        return opaque_computation(function, parameter, True, ft.to_type(returns), kind=kind, reason=reason)(
-            *args
+    def _as_node(
+        self, run: Callable[..., Any], gradients_type: Any, weights: ModelWeights, *args: Any
+    ) -> tuple[ForwardOutput, Any]:
+        """Calls `run(weights, *args)`, which gives what `Source.run` does, from an opaque node."""
+        unchanged, names = self._unchanged, self._source.names.non_trainable
+
+        @functools.wraps(run)
+        def function(weights: ModelWeights, *args: Any) -> Any:
+            output, gradients = run(weights, *args)
+            changes = map(_change, unchanged, names, weights.non_trainable, output.non_trainable)
+            return output._replace(non_trainable=tuple(changes)), gradients
+
+        node = opaque_computation(
+            function,
+            ft.type_from_tensors((weights, *args)),
+            True,
+            ft.to_type((self._output_type, gradients_type)),
+            kind=self._source.kind,
+            reason=self.description,
+            writes_arguments=False,
         )
+        output, gradients = node(weights, *args)
+        both = zip(unchanged, weights.non_trainable, output.non_trainable)
+        return output._replace(
+            non_trainable=tuple(old if same else new for same, old, new in both)
+        ), gradients
 
     def _on_batch(self, weights: ModelWeights, batch: Any, *, training: bool, key: Array) -> ForwardOutput:
         source = self._source
 
-        def forward(weights: ModelWeights, x: Any, key: int) -> ForwardOutput:
-            return source.run(weights, x, training, key)[0]
+        def forward(weights: ModelWeights, x: Any, key: int) -> Any:
+            return source.run(weights, x, training, key)
 
-        output: ForwardOutput = self._as_node(
-            forward, self._output_type, weights, self._layout.inputs(batch), key
-        )
-        return output
+        return self._as_node(forward, (), weights, self._layout.inputs(batch), key)[0]
 
     @functools.cached_property
     def _cotangent(self) -> ft.Computation:
         """The gradient of the loss for the predictions. The framework's backward pass starts from it."""
 
-        def cotangent(predictions: Array, mask: Array, y: Any) -> Array:
+        def cotangent(predictions: Any, mask: Array, y: Any) -> Any:
             return ft.grad(lambda p: labels.ratio(*self._loss_sums(y, p, mask)))(predictions)
 
         output, y_type = self._output_type, self._layout.y_type
@@ -101,16 +131,38 @@ class _OpaqueModel(FrameworkModel):
         source, graph = self._source, self._cotangent._graph
 
         def loss_and_gradients(weights: ModelWeights, x: Any, y: Any, key: int) -> Any:
-            def cotangent(predictions: np.ndarray, mask: np.ndarray | None) -> Any:
-                return evaluate(graph, ft.tree_leaves((predictions, mask, y)))[0]
+            def cotangent(predictions: Any, mask: np.ndarray | None) -> Any:
+                return tree_like(predictions, evaluate(graph, ft.tree_leaves((predictions, mask, y))))
 
             return source.run(weights, x, True, key, cotangent)
 
         weights, batch = conform(weights, self.initial_weights), self._layout.conform(batch)
-        returns = (self._output_type, ft.type_from_tensors(self.initial_weights.trainable))
+        gradients_type = ft.type_from_tensors(self.initial_weights.trainable)
         x, y = self._layout.inputs(batch), self._layout.labels(batch)
-        output, gradients = self._as_node(loss_and_gradients, returns, weights, x, y, key_or_default(key))
+        output, gradients = self._as_node(
+            loss_and_gradients, gradients_type, weights, x, y, key_or_default(key)
+        )
         return self._score(output, batch), gradients
+
+
+def _unchanged_by_training(source: Source, x: Any) -> list[bool]:
+    """For each non-trainable weight, whether a training pass gives back the very array that it got."""
+    before = source.weights.non_trainable
+    if before:
+        with contextlib.suppress(Exception):  # A model that only predicts can still be evaluated.
+            after = source.run(source.weights, x, True, 0)[0].non_trainable
+            return list(map(operator.is_, before, after))
+    return [False] * len(before)
+
+
+def _change(is_frozen: bool, name: str, old: np.ndarray, new: np.ndarray) -> Any:
+    """The new value of a non-trainable weight, or `()` for a frozen one, which must have none."""
+    if is_frozen and new is not old and not same_bits(np.asarray(old), np.asarray(new)):
+        raise FedtypesValueError(
+            f"the model changed its weight {name}, which a trial batch had left alone",
+            hint="hold what a pass updates in a buffer, and not in a frozen parameter",
+        )
+    return () if is_frozen else new
 
 
 def adopt(
@@ -127,5 +179,5 @@ def adopt(
     except Unconvertible as reason:
         if device is not None:
             source.place(device)
-        return _OpaqueModel(source, output_type, reason.message, input_type, loss, metrics)
+        return _OpaqueModel(source, output_type, sample, reason.message, input_type, loss, metrics)
     return _ConvertedModel(source, native, input_type, loss, metrics)

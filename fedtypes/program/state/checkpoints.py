@@ -5,6 +5,7 @@ kind of each leaf. The elements of sequences lie beside it in `NAME.partN.safete
 of bytes to each, so that they need not fit in memory. The main file comes last, with their checksums.
 """
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,10 +21,12 @@ from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.language.sequence_value import to_stream
 from fedtypes.core.language.tensors import to_tensor
 from fedtypes.core.language.values import type_of
+from fedtypes.core.shared import share_like
 from fedtypes.core.types import FederatedType, SequenceType, Type, parse_type
 from fedtypes.core.types.leaves import leaf_paths, leaf_types, replace_leaves, unflatten
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.program.sources import FederatedDataSourceIterator
+from fedtypes.program.state.migrations import without_frozen_updates
 from fedtypes.program.state.tensor_files import DamagedFileError, read_tensors, write_tensors
 
 _PART_BYTES = 64 << 20
@@ -74,10 +77,12 @@ def read_checkpoint(path: Path, structure: Any) -> Any:
     is_type = isinstance(structure, Type)
     expected = _unplaced(structure) if is_type else type_of(_without_iterators(structure))
     found = parse_type(header["type"])
+    stored = list(zip(_names(found), header["kinds"]))
+    found, kept = without_frozen_updates(found, expected, [tensors[name] for name, _ in stored])
     check_assignable(expected, found, f"{path} holds a state of another type")
     models = leaf_types(expected) if is_type else tree_leaves(structure)
     leaves = []
-    for name, kind, model, type_ in zip(_names(found), header["kinds"], models, leaf_types(expected)):
+    for (name, kind), model, type_ in zip(itertools.compress(stored, kept), models, leaf_types(expected)):
         if isinstance(type_, SequenceType):
             lazy = _lazy_sequence([_part_path(path, number) for number in tensors[name]], type_.element)
             leaves.append(lazy if isinstance(model, LazySequence) else _dataset(lazy))
@@ -129,7 +134,8 @@ def _like(model: Any, value: Any, type_: Any, name: str) -> Any:
         return value
     if type(model) in _PYTHON_SCALARS:
         return value.item() if isinstance(value, np.ndarray) else value
-    return to_tensor(value, type_, name)[()]
+    array = share_like(to_tensor(value, type_, name), model)
+    return array if array.ndim else array[()]
 
 
 def _part_path(path: Path, number: int) -> Path:

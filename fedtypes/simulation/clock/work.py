@@ -12,6 +12,7 @@ import fedtypes as ft
 from fedtypes.algorithms import AsynchronousProcess
 from fedtypes.algorithms.placement import first_key
 from fedtypes.core.language.context import current_executor
+from fedtypes.core.shared import share_like
 from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.runtime.cpu.vm.threads import count_cores
 from fedtypes.simulation.clock.timeline import Flight, Ticket
@@ -64,7 +65,10 @@ class Workshop:
 
     def restore(self, snapshot: LazySequence) -> None:
         """Returns to the moment of a snapshot."""
-        self._messages, self._ready = {int(version): message for version, message in snapshot}, {}
+        like = next(iter(self._messages.values()))
+        self._messages, self._ready = {}, {}
+        for version, message in snapshot:  # Each has the frozen weights, which one copy serves.
+            like = self._messages[int(version)] = ft.tree_map(share_like, message, like)
 
     def _missing(self, flights: Iterable[Flight]) -> list[Flight]:
         return [flight for flight in flights if flight.number not in self._ready]
