@@ -167,13 +167,21 @@ class Model:
         if output.penalty is not None:
             loss, total = loss + output.penalty, total + output.penalty * size.astype(total.dtype)
         rows = labels.count_rows(self._layout.inputs(batch))
-        sums = {metric.name: metric.sums(y, output.predictions, output.mask) for metric in self.metrics}
+        mask = self._kept(y, output.predictions, output.mask)
+        sums = {metric.name: metric.sums(y, output.predictions, mask) for metric in self.metrics}
         sums = {"loss": labels.MeanSums(total, size), **sums, "num_examples": rows}
         return BatchOutput(loss, rows, sums, output.non_trainable)
 
+    def _kept(self, y: Any, predictions: Any, mask: Array | None) -> Array | None:
+        """The forward pass's mask, less the labels that the loss ignores."""
+        return (
+            labels.both(mask, self.loss.kept_labels(y, predictions)) if isinstance(self.loss, Loss) else mask
+        )
+
     def _loss_sums(self, y: Any, predictions: Any, mask: Array | None) -> labels.MeanSums:
-        values = (self.loss.call if isinstance(self.loss, Loss) else self.loss)(y, predictions)
-        return labels.batch_sums(values, y, mask)
+        if isinstance(self.loss, Loss):
+            return self.loss.sums(y, predictions, self._kept(y, predictions, mask))
+        return labels.batch_sums(self.loss(y, predictions), y, mask)
 
     def zero_metrics(self) -> dict[str, Any]:
         """The unfinalized metrics of no data, to which those of batches are added."""
