@@ -19,6 +19,7 @@ from fedtypes.core.language.tensors import (
     wrong_value,
 )
 from fedtypes.core.shared import find_shared
+from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.core.types import FederatedType, SequenceType, StructType, TensorType, Type
 from fedtypes.core.types.leaves import count_leaves, map_type
 
@@ -80,6 +81,7 @@ def to_leaves(value: Any, expected: Type, path: str = "", cohorts: list[Cohort] 
     if expected.all_equal:
         return to_leaves(value, expected.member, path)
     if getattr(value, "ndim", 0):
+        check_unmasked(value, path)
         value = np.asarray(value)  # A pandas series would look its items up by label.
     elif isinstance(value, str | bytes) or not isinstance(value, Sequence):
         raise wrong_value(path, expected, describe(value), "give a list with one value for each client")

@@ -12,6 +12,7 @@ from fedtypes.core.graph.evaluator import resolve
 from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.shared import find_shared
 from fedtypes.core.tensor.array import Array, TracedArray
+from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.core.types.classes import to_dtype
 
 CONSTANT = Op("constant", lambda *, value: Shaped(to_dtype(value.dtype), value.shape), lambda *, value: value)
@@ -19,6 +20,7 @@ CONSTANT = Op("constant", lambda *, value: Shaped(to_dtype(value.dtype), value.s
 
 def to_numpy(value: Any, dtype: Any = None) -> np.ndarray:
     """An ordinary array of a supported dtype."""
+    check_unmasked(value)
     try:
         array = np.asarray(value, dtype)
     except OverflowError as error:

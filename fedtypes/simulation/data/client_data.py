@@ -13,6 +13,7 @@ from fedtypes.core.checks import check_integer, check_number, choices
 from fedtypes.core.data import streams
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.core.types.leaves import unflatten
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.common import data_error, generator
@@ -69,6 +70,7 @@ class ClientData:
     def from_partition(arrays: Any, partition: Sequence[Any]) -> ClientData:
         """Gives the client `str(i)` the rows `partition[i]` of a struct of arrays."""
         element_type, columns = columns_of(arrays)
+        check_unmasked(partition, "a part of the partition")
         parts = [np.asarray(part) for part in partition]
         if any(part.ndim != 1 or (part.size and part.dtype.kind not in "iu") for part in parts):
             raise FedtypesTypeError("a partition is a list that has an array of row numbers for each client")
@@ -145,9 +147,11 @@ class ClientData:
         return ClientData.from_arrays(read_npz(path, client_column, fields), client_column=client_column)
 
     @staticmethod
-    def from_leaf(path: PathLike, *, vocabulary: str | None = None) -> ClientData:
+    def from_leaf(
+        path: PathLike, *, vocabulary: str | None = None, encoding: str | None = None
+    ) -> ClientData:
         """Reads a JSON file or folder of the LEAF benchmark. Text becomes tokens as in `from_play`."""
-        arrays, users, counts = read_leaf(path, vocabulary)
+        arrays, users, counts = read_leaf(path, vocabulary, encoding)
         ids, rows, sizes = group_by_id(users, np.repeat(np.arange(len(users)), counts))
         return ClientData(ids, Rows.of(*columns_of(arrays), rows, sizes))
 

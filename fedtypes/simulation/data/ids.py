@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.simulation.data.common import data_error
 
 
@@ -53,6 +54,7 @@ def group_by_id(names: Iterable[Any], codes: np.ndarray) -> tuple[tuple[str, ...
 
 def number_values(values: Any) -> tuple[list[Any], np.ndarray]:
     """The different ids in an array, and for each row the number of its id."""
+    check_unmasked(values, "the column of client ids")
     array = np.asarray(values, object if isinstance(values, list | tuple) else None)
     if array.ndim != 1:
         raise data_error(f"expected one client id for each row, found an array of shape {array.shape}")

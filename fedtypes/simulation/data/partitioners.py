@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedtypes.core.checks import check_integer, check_number
+from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.simulation.data.common import data_error, generator
 
 Partition = list[np.ndarray]
@@ -113,6 +114,7 @@ def _check_enough(total: int, num_clients: int, each: int) -> None:
 
 
 def _examples_by_label(labels: ArrayLike) -> Partition:
+    check_unmasked(labels, "`labels`")
     array = np.asarray(labels)
     if array.ndim == 0 or array.size != len(array) or not array.size:
         raise data_error(
