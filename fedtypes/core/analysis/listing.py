@@ -62,6 +62,11 @@ def short_span(span: Span | None) -> str:
     return "" if span is None else f"{os.path.basename(span.file)}:{span.line}"
 
 
+def format_graph(graph: Graph) -> str:
+    """Any graph in full, with its variables numbered."""
+    return "\n".join(_Printer(True).graph(graph, ""))
+
+
 class _Printer:
     def __init__(self, full: bool) -> None:
         self.full = full
