@@ -46,15 +46,17 @@ def from_torch_module(
     """A model that starts from the present weights of a PyTorch module, and never changes them.
 
     Args:
-        module: Converted to native kernels if `torch.fx` can trace it, and fedtypes has all its operations.
-            Otherwise PyTorch runs a copy of it.
+        module: Converted to native kernels if `torch.export` can trace it, and fedtypes has all its
+            operators. Otherwise PyTorch runs a copy of it. A result with `logits` stands for those.
         input_type: The type of a batch.
-        loss: One of fedtypes, or one of PyTorch that has a counterpart there.
+        loss: One of fedtypes or of PyTorch, or a function in PyTorch of the predictions and the labels.
         metrics: Metrics of fedtypes.
         device: Where PyTorch runs a module that is not converted, such as "cuda". By default the CPU.
         convert: If False, PyTorch runs the module in any case.
     """
     require("torch", "torch")
+    from fedtypes.learning.frameworks.torch_losses import is_built_in, of_loss
     from fedtypes.learning.frameworks.torch_source import TorchSource
 
-    return adopt(TorchSource(module), input_type, loss, metrics, device, convert)
+    source = TorchSource(module, allow_structs=not is_built_in(loss))
+    return adopt(source, input_type, of_loss(loss, source, input_type), metrics, device, convert)

@@ -120,7 +120,7 @@ def _seeded_backend(key: int) -> contextlib.AbstractContextManager[None]:
     """On PyTorch, Keras's dropout bypasses its own seed generators."""
     if keras.backend.backend() != "torch":
         return contextlib.nullcontext()
-    from fedtypes.learning.frameworks.torch_source import seeded
+    from fedtypes.learning.frameworks.torch_contexts import seeded
 
     return seeded(keras.ops.zeros(()).device, key)
 

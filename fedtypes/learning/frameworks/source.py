@@ -1,6 +1,7 @@
 """What fedtypes needs from a model of another framework."""
 
 import abc
+import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -14,7 +15,7 @@ from fedtypes.learning.model import ForwardOutput
 from fedtypes.learning.weights import ModelWeights
 
 # From the predictions and their mask to the gradient of the loss for the predictions.
-Cotangent = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
+Cotangent = Callable[[Any, np.ndarray | None], Any]
 # A forward pass in fedtypes' own operations, from weights, inputs, `training` and a key.
 NativeForward = Callable[[ModelWeights, Any, bool, Array], ForwardOutput]
 
@@ -34,12 +35,14 @@ class Source(abc.ABC):
         title: What to call the model in a sentence.
         weights: Its weights at the start, as two tuples.
         names: The framework's names for them.
+        notes: What else the model's description should say.
     """
 
     kind: ClassVar[str]
     title: str
     weights: ModelWeights
     names: ModelWeights
+    notes: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def run(
@@ -53,6 +56,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def convert(self, x_type: ft.Type) -> NativeForward:
         """The forward pass in native operations. This, or tracing that, may raise `Unconvertible`."""
+
+    def without_randomness(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which `run` and a conversion draw no random numbers, so that they can be compared."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def place(self, device: Any) -> None:

@@ -1,98 +1,123 @@
-"""The PyTorch modules that `torch.fx` cannot trace, in native operations."""
+"""How a PyTorch module is checked, copied, switched between modes and called."""
 
-from collections.abc import Callable
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-from torch import nn
+import torch
+from torch.nn.modules.batchnorm import _NormBase
 
 import fedtypes as ft
-from fedtypes.core.tensor.array import Array
-from fedtypes.learning import layers
-from fedtypes.learning.frameworks.source import Unconvertible
-from fedtypes.learning.frameworks.torch_functions import (
-    dropout,
-    on_channels_last,
-    plain,
-    require_defaults,
-    scale_and_shift,
-)
-from fedtypes.learning.layers.normalization import moments, standardize
+from fedtypes.core.containers import describe, fields_of
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.learning.frameworks import torch_sharing
 
-# A module's own weights by name. A rule replaces the buffers that it updates.
-Weights = dict[str, Array]
+_NARROW = (torch.bfloat16, torch.float16)
 
 
-def _batch_norm(module: Any, weights: Weights, key: Array, x: Any) -> Any:
-    def normalize(x: Array) -> Array:
-        if module.training or not module.track_running_stats:
-            mean, variance = map(np.ravel, moments(x, tuple(range(x.ndim - 1))))
-        else:
-            mean, variance = weights["running_mean"], weights["running_var"]
-        if module.training and module.track_running_stats:
-            _track(module, weights, mean, variance, ft.ops.asarray(x.size // x.shape[-1], x.dtype))
-        return scale_and_shift(
-            standardize(x, mean, variance, module.eps), weights.get("weight"), weights.get("bias")
-        )
-
-    return on_channels_last(x, normalize)
+def tensors_of(module: Any) -> dict[str, Any]:
+    """Its parameters and buffers by name. A tied one has only the first of its names."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-def _track(module: Any, weights: Weights, mean: Array, variance: Array, count: Array) -> None:
-    """Moves the running statistics. One value has no unbiased variance, so it moves nothing."""
-    steps = weights["num_batches_tracked"] = weights["num_batches_tracked"] + 1
-    rate = 1 / steps.astype(mean.dtype) if module.momentum is None else module.momentum
-    for name, value in (("running_mean", mean), ("running_var", variance * count / np.maximum(count - 1, 1))):
-        weights[name] = np.where(count > 1, (1 - rate) * weights[name] + rate * value, weights[name])
-
-
-def _recurrent(module: Any, weights: Weights, key: Array, x: Any, hx: Any = None) -> tuple[Array, Any]:
-    require_defaults(proj_size=(module.proj_size, 0))
-    x, is_lstm = plain(x), isinstance(module, nn.LSTM)
-    x = x if module.batch_first else np.swapaxes(x, 0, 1)
-    layer = (layers.LSTM if is_lstm else layers.GRU)(module.hidden_size, use_bias=module.bias)
-    last_states: list[tuple[Array, ...]] = []
-    for depth in range(module.num_layers):
-        if depth and module.dropout:
-            x = dropout(ft.ops.random.fold_in(key, depth), x, module.dropout, module.training)
-        outputs = []
-        for suffix, step in [("", 1), ("_reverse", -1)][: 1 + module.bidirectional]:
-            own = _keras_layout(weights, f"l{depth}{suffix}", is_lstm)
-            first = (
-                None if hx is None else tuple(part[len(last_states)] for part in (hx if is_lstm else [hx]))
+def check_module(module: Any) -> None:
+    """Raises unless this is a module whose weights fedtypes can hold."""
+    if not isinstance(module, torch.nn.Module):
+        raise FedtypesTypeError(f"expected a torch.nn.Module, found {describe(module)}")
+    for name, tensor in tensors_of(module).items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise FedtypesValueError(f"{name} has no shape yet", hint="call the module once on a batch")
+        if tensor.is_meta:
+            raise FedtypesValueError(f"{name} has no values", hint="load the module's weights into memory")
+        if tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() == 1):
+            raise FedtypesTypeError(
+                f"{name} is {tensor.dtype}, which fedtypes lacks", hint="call `module.float()`"
             )
-            last, output = layer.unroll(own, x[:, ::step], state=first)
-            last_states.append(last)
-            outputs.append(output[:, ::step])
-        x = np.concatenate(outputs, axis=-1) if module.bidirectional else outputs[0]
-    stacked = tuple(np.stack(parts) for parts in zip(*last_states))
-    return x if module.batch_first else np.swapaxes(x, 0, 1), stacked if is_lstm else stacked[0]
 
 
-def _keras_layout(weights: Weights, suffix: str, is_lstm: bool) -> Weights:
-    def gates(name: str) -> Array:
-        if is_lstm:
-            return weights[f"{name}_{suffix}"]
-        reset, update, candidate = np.split(weights[f"{name}_{suffix}"], 3)
-        return np.concatenate([update, reset, candidate])
-
-    own = {"kernel": gates("weight_ih").T, "recurrent_kernel": gates("weight_hh").T}
-    if f"bias_ih_{suffix}" in weights:
-        biases = gates("bias_ih"), gates("bias_hh")
-        own["bias"] = biases[0] + biases[1] if is_lstm else np.stack(biases)
-    return own
+def narrow_dtypes(module: Any) -> list[str]:
+    """The 16-bit float types that its weights have."""
+    found = {tensor.dtype for tensor in tensors_of(module).values()}
+    return [str(dtype).removeprefix("torch.") for dtype in _NARROW if dtype in found]
 
 
-_RULES: dict[type, Callable[..., Any]] = {
-    nn.BatchNorm1d: _batch_norm,
-    nn.BatchNorm2d: _batch_norm,
-    nn.GRU: _recurrent,
-    nn.LSTM: _recurrent,
-}
+def private_copy(module: Any) -> Any:
+    """A copy on the CPU, with 16-bit floats widened, and with the gradient hooks that `deepcopy` drops."""
+    copied = torch_sharing.copy_module(module).cpu()
+    if narrow_dtypes(module):
+        copied._apply(lambda tensor: tensor.float() if tensor.dtype in _NARROW else tensor)
+    for (name, original), own in zip(module.named_parameters(), copied.parameters()):
+        if original._post_accumulate_grad_hooks:
+            raise FedtypesValueError(
+                f"{name} has a hook on its accumulated gradient, which fedtypes never makes",
+                hint="use `register_hook`, or change the gradients in a `ClientRule`",
+            )
+        for hook in (original._backward_hooks or {}).values() if own.requires_grad else ():
+            own.register_hook(hook)
+    return copied
 
 
-def rule(module: Any) -> Callable[..., Any]:
-    """The function of the module, its weights, a key and its arguments that does what the module does."""
-    if type(module) not in _RULES:
-        raise Unconvertible("fedtypes has no counterpart of this module")
-    return _RULES[type(module)]
+def held_in_eval(module: Any) -> list[str]:
+    """The names of the parts that the user has switched to `eval()`, and that stay so in training.
+
+    Pretrained modules arrive in `eval()` without anyone's choice, whole or inside a wrapper. So a part counts
+    only if its parent is in training mode, and it is a single layer or has no trainable parameter.
+    """
+    held = []
+    for name, part in _outermost_in_eval(module, "") if module.training else ():
+        if not any(part.children()) or not any(p.requires_grad for p in part.parameters()):
+            held.append(name)
+        elif any(isinstance(layer, _NormBase) and layer.track_running_stats for layer in part.modules()):
+            warnings.warn(
+                f"`{name}` is in eval() but has trainable parameters, so training switches it to train() and "
+                "moves its running statistics. To keep them, call train() on it, and eval() on each norm "
+                "layer. To move them without this warning, call train() on the whole module.",
+                stacklevel=4,
+            )
+    return held
+
+
+def _outermost_in_eval(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, child in module.named_children():
+        if child.training:
+            yield from _outermost_in_eval(child, f"{prefix}{name}.")
+        else:
+            yield prefix + name, child
+
+
+def call(module: Any, x: Any) -> Any:
+    """Calls a module on a tensor. A struct gives its arguments, or one dict if the names are not theirs."""
+    fields = fields_of(x)
+    if fields is None:
+        return module(x)
+    if not all(name for name, _ in fields):
+        return module(*(value for _, value in fields))
+    named = {str(name): value for name, value in fields}
+    return module(**named) if _takes_keywords(module, set(named)) else module(named)
+
+
+def _takes_keywords(module: Any, names: set[str]) -> bool:
+    parameters = inspect.signature(module.forward).parameters.values()
+    explicit = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return names <= explicit
+    children = list(module.children())
+    if not explicit and len(children) == 1:  # A wrapper that hands everything on, as those of peft do.
+        return _takes_keywords(children[0], names)
+    return bool(names & explicit) or all(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def predictions_in(result: Any, title: str) -> Any:
+    """The `logits` of a module's result if it has some, and otherwise all its tensors."""
+    logits = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+    if isinstance(logits, torch.Tensor):
+        return logits
+    result = dict(result) if isinstance(result, Mapping) else result
+    leaves = ft.tree_leaves(result)
+    if not leaves or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        found = next((leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)), result)
+        raise FedtypesTypeError(
+            f"{title} must return a tensor or a struct of tensors, found {describe(found)}"
+        )
+    return result

@@ -1,28 +1,36 @@
 """Runs a PyTorch module as a pure function."""
 
 import contextlib
-import copy
-import inspect
-from collections.abc import Iterator, Mapping
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 import fedtypes as ft
-from fedtypes.core.containers import describe, fields_of
+from fedtypes.core.containers import describe, tree_like
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.learning.frameworks import torch_graph
+from fedtypes.core.tensor.array import Array
+from fedtypes.learning.frameworks import torch_effects, torch_modules, torch_sharing, trials
+from fedtypes.learning.frameworks.aten.conversion import Conversion, convert
+from fedtypes.learning.frameworks.aten.guards import Breach
 from fedtypes.learning.frameworks.source import (
     FRAMEWORK_LOCK,
     Cotangent,
     NativeForward,
     Source,
+    Unconvertible,
     check_same_weights,
-    seeds,
 )
+from fedtypes.learning.frameworks.torch_contexts import FixedDraws, SingleRow, plain_attention, seeded
+from fedtypes.learning.frameworks.torch_modules import tensors_of
 from fedtypes.learning.model import ForwardOutput
 from fedtypes.learning.weights import ModelWeights, by_name
+
+# A guard that fails only for a longer axis, or for more elements, is too costly to try. Such data is refused.
+_LONGEST_TRIAL, _LARGEST_TRIAL = 2100, 2**22
 
 
 class TorchSource(Source):
@@ -30,15 +38,17 @@ class TorchSource(Source):
 
     kind = "torch"
 
-    def __init__(self, module: Any) -> None:
-        _check_module(module)
+    def __init__(self, module: Any, *, allow_structs: bool = True) -> None:
+        torch_modules.check_module(module)
         self._original, self._device = module, torch.device("cpu")
-        self._module = copy.deepcopy(module).to(self._device)
-        tensors = _tensors(self._module)
+        self._module, self._held = torch_modules.private_copy(module), torch_modules.held_in_eval(module)
+        self._allow_structs, self._is_random = allow_structs, True
+        tensors = tensors_of(self._module)
         trainable = tuple(name for name, p in self._module.named_parameters() if p.requires_grad)
         self.title = f"the PyTorch module {type(module).__name__}"
+        self.notes = _notes(torch_modules.narrow_dtypes(module), self._held)
         self.names = ModelWeights(trainable, tuple(name for name in tensors if name not in trainable))
-        self.weights = ft.tree_map(lambda name: _to_numpy(tensors[name]), self.names)
+        self.weights = ft.tree_map(lambda name: torch_sharing.to_array(tensors[name]), self.names)
         floats = [w.dtype for w in ft.tree_leaves(self.weights) if w.dtype.kind == "f"]
         self._float_dtype = floats[0] if floats else np.dtype(np.float32)
 
@@ -46,40 +56,124 @@ class TorchSource(Source):
         """Floats take the dtype of the weights, since PyTorch refuses to mix the two."""
         return ft.tree_map(lambda leaf: leaf.astype(self._float_dtype) if leaf.dtype.kind == "f" else leaf, x)
 
+    def _to_torch(self, struct: Any) -> Any:
+        return ft.tree_map(lambda leaf: torch.from_numpy(np.array(leaf, order="C")).to(self._device), struct)
+
+    def _prepare(self, weights: ModelWeights, training: bool) -> None:
+        tensors = tensors_of(self._module)
+        for name, array in by_name(self.names, weights).items():
+            torch_sharing.bind(tensors[name], array)
+        self._module.train(training)
+        for name in self._held:
+            self._module.get_submodule(name).eval()
+
+    def _call(self, x: Any) -> Any:
+        predictions = torch_modules.predictions_in(torch_modules.call(self._module, x), self.title)
+        if not self._allow_structs and not isinstance(predictions, torch.Tensor):
+            raise FedtypesTypeError(
+                f"{self.title} must return one tensor for this loss, found {describe(predictions)}",
+                hint="call the tensor that counts `logits`, or give a loss function that takes them all",
+            )
+        return predictions
+
+    def forward_pass(self, x: Any) -> Any:
+        """The predictions for ordinary arrays as tensors, with the module's present weights and mode."""
+        return self._call(self._to_torch(self._cast(x)))
+
+    def _call_on_one_row(self, x: Any) -> Any:
+        with SingleRow():
+            result = self.forward_pass(x)
+        # A bare `squeeze()` takes the batch axis of a single row too.
+        return (
+            result.unsqueeze(0) if isinstance(result, torch.Tensor) and result.shape[:1] != (1,) else result
+        )
+
     def run(
         self, weights: ModelWeights, x: Any, training: bool, key: int, cotangent: Cotangent | None = None
     ) -> tuple[ForwardOutput, tuple[np.ndarray, ...]]:
         with FRAMEWORK_LOCK, seeded(self._device, key), torch.set_grad_enabled(cotangent is not None):
-            _assign(by_name(self.names, weights), _tensors(self._module))
-            self._module.train(training)
-            result = call(self._module, ft.tree_map(self._to_torch, self._cast(x)))
-            if not isinstance(result, torch.Tensor):
-                raise FedtypesTypeError(f"{self.title} must return one tensor, found {describe(result)}")
-            if len(ft.tree_leaves(x)[0]) == 1 and result.shape[:1] != (1,):
-                result = result.unsqueeze(0)  # A bare `squeeze()` takes the batch axis of a single row too.
-            tensors, predictions = _tensors(self._module), _to_numpy(result)
+            self._prepare(weights, training)
+            call = self._call_on_one_row if len(ft.tree_leaves(x)[0]) == 1 else self.forward_pass
+            with contextlib.nullcontext() if self._is_random else FixedDraws():
+                result = call(x)
+            tensors, predictions = tensors_of(self._module), ft.tree_map(_to_numpy, result)
             parameters = [tensors[name] for name in self.names.trainable]
             gradients = (
                 () if cotangent is None else self._backward(result, parameters, cotangent(predictions, None))
             )
-            non_trainable = tuple(_to_numpy(tensors[name]) for name in self.names.non_trainable)
+            non_trainable = tuple(
+                torch_sharing.read_back(tensors[name], array)
+                for name, array in zip(self.names.non_trainable, weights.non_trainable)
+            )
         return ForwardOutput(predictions, None, non_trainable), gradients
 
-    def _backward(self, result: Any, parameters: list[Any], cotangent: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _backward(self, result: Any, parameters: list[Any], cotangent: Any) -> tuple[np.ndarray, ...]:
+        pairs = zip(ft.tree_leaves(result), ft.tree_leaves(self._to_torch(cotangent)), strict=True)
+        live = [(output, seed) for output, seed in pairs if output.requires_grad]
         found = [None] * len(parameters)
-        if result.requires_grad:
-            found = torch.autograd.grad(result, parameters, self._to_torch(cotangent), allow_unused=True)
+        if live and parameters:
+            outputs, seeds = zip(*live)
+            found = torch.autograd.grad(outputs, parameters, seeds, allow_unused=True)
         return tuple(
             _to_numpy(torch.zeros_like(p) if g is None else g.to_dense()) for p, g in zip(parameters, found)
         )
 
-    def _to_torch(self, array: np.ndarray) -> Any:
-        return torch.from_numpy(np.array(array, order="C")).to(self._device)
+    @contextlib.contextmanager
+    def without_randomness(self) -> Iterator[None]:
+        with FRAMEWORK_LOCK, plain_attention():
+            self._is_random = False
+            try:
+                yield
+            finally:
+                self._is_random = True
 
     def convert(self, x_type: ft.Type) -> NativeForward:
-        with FRAMEWORK_LOCK:
-            native = torch_graph.convert(self._module, self.names, x_type, call)
-        return lambda weights, x, training, key: native(weights, self._cast(x), training, key)
+        return self.convert_at(trials.first_accepted(self, x_type), x_type)
+
+    def convert_at(self, sample: Any, x_type: ft.Type) -> NativeForward:
+        """As `convert`, given inputs that the module accepts."""
+        x = self._cast(sample)
+        with FRAMEWORK_LOCK, seeded(self._device, 0), torch.enable_grad():
+            self._prepare(self.weights, True)
+            torch_effects.check_exportable(self._module, lambda: self.forward_pass(x))
+            modes = {training: self._convert_mode(x, x_type, training) for training in (False, True)}
+        breaches = sorted(modes[False].breaches | modes[True].breaches, key=lambda breach: breach.shapes)
+        limits = [breach for breach in breaches if not _can_try(breach)]
+        native = functools.partial(self._native_forward, modes, limits)
+        for shapes in dict.fromkeys(breach.shapes for breach in breaches if _can_try(breach)):
+            types = [ft.TensorType(leaf.dtype, shape) for leaf, shape in zip(ft.tree_leaves(sample), shapes)]
+            try:
+                trials.check_forward(self, native, x_type, tree_like(sample, map(trials.made_up, types)))
+            except Unconvertible as error:
+                raise Unconvertible(f"its Python code branches on a size: {error.message}") from error
+        return native
+
+    def _convert_mode(self, x: Any, x_type: ft.Type, training: bool) -> Conversion:
+        self._prepare(self.weights, training)
+        tensors = tensors_of(self._module)
+        known = {name: tensors[name] for name in ft.tree_leaves(self.names)}
+        return convert(self._module, known, self._call, self._to_torch(x), x_type)
+
+    def _native_forward(
+        self,
+        modes: Mapping[bool, Conversion],
+        limits: Sequence[Breach],
+        weights: ModelWeights,
+        x: Any,
+        training: bool,
+        key: Array,
+    ) -> ForwardOutput:
+        for limit in limits:
+            leaf, axis = limit.axes[0]
+            message = f"{self.title} was converted for sizes below {limit.size} on axis {axis}"
+            is_within = ft.ops.asarray(ft.tree_leaves(x)[leaf].shape[axis], np.int64) < limit.size
+            ft.ops.check(is_within, f"{message}: pass `convert=False` for larger ones")
+        current = by_name(self.names, weights)
+        predictions, written = modes[training].run(current, self._cast(x), key if self._is_random else None)
+        if changed := [name for name in self.names.trainable if name in written]:
+            raise Unconvertible(f"it writes to the trainable parameter {changed[0]}")
+        current |= written
+        return ForwardOutput(predictions, None, tuple(current[name] for name in self.names.non_trainable))
 
     def place(self, device: Any) -> None:
         try:
@@ -90,62 +184,27 @@ class TorchSource(Source):
 
     def write(self, named: Mapping[str, np.ndarray], target: Any) -> None:
         module = self._original if target is None else target
-        _check_module(module)
-        check_same_weights(named, _tensors(module))
-        _assign(named, _tensors(module))
+        torch_modules.check_module(module)
+        tensors = tensors_of(module)
+        check_same_weights(named, tensors)
+        with torch.no_grad():
+            for name, array in named.items():
+                if not torch_sharing.holds(tensors[name], array):
+                    tensors[name].copy_(torch.from_numpy(np.require(array, requirements=["C", "W"])))
 
 
-def call(module: Any, x: Any) -> Any:
-    """Calls a module on a tensor. A struct gives its arguments, or one dict if the names are not theirs."""
-    fields = fields_of(x)
-    if fields is None:
-        return module(x)
-    if not all(name for name, _ in fields):
-        return module(*(value for _, value in fields))
-    named = {str(name): value for name, value in fields}
-    return (
-        module(**named)
-        if named.keys() <= inspect.signature(module.forward).parameters.keys()
-        else module(named)
-    )
+def _can_try(breach: Breach) -> bool:
+    return breach.size <= _LONGEST_TRIAL and sum(map(math.prod, breach.shapes)) <= _LARGEST_TRIAL
 
 
-def _check_module(module: Any) -> None:
-    if not isinstance(module, torch.nn.Module):
-        raise FedtypesTypeError(f"expected a torch.nn.Module, found {describe(module)}")
-    for name, tensor in _tensors(module).items():
-        if torch.nn.parameter.is_lazy(tensor):
-            raise FedtypesValueError(f"{name} has no shape yet", hint="call the module once on a batch")
-        if tensor.dtype == torch.bfloat16 or tensor.is_complex():
-            raise FedtypesTypeError(
-                f"{name} is {tensor.dtype}, which fedtypes lacks", hint="call `module.float()`"
-            )
-
-
-def _tensors(module: Any) -> dict[str, Any]:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
+def _notes(narrow: Sequence[str], held: Sequence[str]) -> tuple[str, ...]:
+    notes = [f"its {' and '.join(narrow)} weights were widened to float32"] if narrow else []
+    if held:
+        more = f" and {len(held) - 3} more" if len(held) > 3 else ""
+        notes.append(f"training leaves {', '.join(held[:3])}{more} in eval()")
+    return tuple(notes)
 
 
 def _to_numpy(tensor: Any) -> np.ndarray:
-    return np.array(tensor.numpy(force=True), order="C")
-
-
-def _assign(named: Mapping[str, np.ndarray], tensors: Mapping[str, Any]) -> None:
-    with torch.no_grad():
-        for name, value in named.items():
-            tensors[name].copy_(torch.from_numpy(np.require(value, requirements=["C", "W"])))
-
-
-@contextlib.contextmanager
-def seeded(device: Any, key: int) -> Iterator[None]:
-    """Draws PyTorch's random numbers from `key`, and afterwards restores the user's generators."""
-    (seed,) = seeds(key, 1)
-    if device.type == "cpu":
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            yield
-    else:
-        count = getattr(torch, device.type).device_count()
-        with torch.random.fork_rng(devices=range(count), device_type=device.type):
-            torch.manual_seed(seed)
-            yield
+    wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return np.array(wide.numpy(force=True), order="C")

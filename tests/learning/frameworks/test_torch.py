@@ -181,6 +181,10 @@ def seeded():
         (gru_with_a_first_state, (5, 4)),
         (tied_attention, 5),
         (conv1d, (2, 8)),
+        (transformer, 5),
+        (with_head(without_gradient), (5,)),
+        (with_head(through_a_view), (5,)),
+        (with_head(counting, calls=torch.tensor(0)), (5,)),
     ],
 )
 @pytest.mark.parametrize("convert", [True, False])
@@ -194,13 +198,13 @@ def test_outputs_gradients_and_buffers_match_the_source(make, shape, convert):
 @pytest.mark.parametrize(
     ("make", "shape", "reason"),
     [
-        (transformer, 5, "TransformerEncoderLayer"),
-        (with_head(lambda net, x: x if x.sum() > 0 else -x), (5,), "torch.fx cannot trace it"),
-        (with_head(lambda net, x: x.cumprod(1)), (5,), "no counterpart of `cumprod`"),
-        (with_head(without_gradient), (5,), "other gradients"),
-        (with_head(through_a_view), (5,), "other predictions"),
-        (with_head(counting, calls=torch.tensor(0)), (5,), "other non-trainable weights"),
-        (lambda: nn.Sequential(nn.Conv2d(2, 3, 3, dilation=3), nn.Flatten()), (2, 7, 7), "dilation"),
+        (with_head(lambda net, x: x if x.sum() > 0 else -x), (5,), "depends on the values in a tensor"),
+        (with_head(lambda net, x: x.lgamma()), (5,), "no counterpart of `lgamma`"),
+        (
+            lambda: nn.Sequential(nn.MaxPool2d(3, dilation=2), nn.Flatten(), nn.Linear(2, 3)),
+            (2, 7, 7),
+            "dilation",
+        ),
     ],
 )
 def test_what_cannot_be_converted_runs_in_pytorch_with_the_reason(make, shape, reason):
@@ -235,12 +239,12 @@ def one_round(model, shape, devices=2):
 
 
 def test_an_opaque_model_with_dropout_gives_the_same_bits_on_any_number_of_devices():
-    model = adopt(transformer(dropout=0.3), 5)
+    model = adopt(transformer(dropout=0.3), 5, convert=False)
     ft.tree_map(np.testing.assert_array_equal, one_round(model, 5, devices=1), one_round(model, 5, devices=8))
 
 
 def test_a_transformer_trains_as_an_opaque_model_under_differential_privacy():
-    model = adopt(transformer(dropout=0.1), 5)
+    model = adopt(transformer(dropout=0.1), 5, convert=False)
     private = ft.algorithms.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(0.05, 4, clip=0.25)
     process = ft.algorithms.build_unweighted_fed_avg(
         model, optimizers.build_sgdm(0.3), model_aggregator=private
@@ -326,11 +330,12 @@ def test_the_losses_of_pytorch_have_counterparts(loss, y):
         (nn.Linear, {}, "expected a torch.nn.Module"),
         (nn.Linear(4, 3), {}, r"fails on float32\[\?,5\]"),
         (nn.LazyLinear(3), {}, "no shape yet"),
-        (nn.Linear(5, 3).bfloat16(), {}, "bfloat16"),
+        (nn.Linear(5, 3, dtype=torch.complex64), {}, "complex64"),
+        (nn.Linear(5, 3, device="meta"), {}, "has no values"),
         (nn.GRU(5, 3), {}, "must return one tensor"),
-        (nn.Linear(5, 3), {"loss": nn.HuberLoss()}, "no counterpart of HuberLoss"),
+        (nn.Linear(5, 1), {"loss": nn.HuberLoss()}, "HuberLoss fails on .* target size"),
         (nn.Linear(5, 3), {"loss": nn.CrossEntropyLoss(reduction="sum")}, "with reduction='sum'"),
-        (nn.Linear(5, 3), {"loss": nn.CrossEntropyLoss(torch.ones(3))}, "with weight="),
+        (nn.Linear(5, 3), {"loss": nn.CrossEntropyLoss(torch.ones(4))}, "4 weights for 3 classes"),
         (nn.Linear(5, 3), {"device": "cuda:99", "convert": False}, "cannot use the device"),
     ],
 )
@@ -357,10 +362,13 @@ def test_a_bad_label_in_an_opaque_model_names_the_client():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu():
     module = transformer()
-    on_gpu, on_cpu = one_round(adopt(module, 5, device="cuda"), 5), one_round(adopt(module, 5), 5)
+    on_gpu, on_cpu = (
+        one_round(adopt(module, 5, device="cuda", convert=False), 5),
+        one_round(adopt(module, 5), 5),
+    )
     ft.tree_map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), on_gpu, on_cpu)
     assert torch.cuda.max_memory_allocated() > 0
-    model = adopt(transformer(dropout=0.3), 5, device="cuda")
+    model = adopt(transformer(dropout=0.3), 5, device="cuda", convert=False)
     ft.tree_map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5),
         one_round(model, 5, 1),
