@@ -2,7 +2,7 @@
 
 from fedtypes.learning.layers.base import Layer, LayerOutput
 from fedtypes.learning.layers.basic import Activation, Dense, Dropout, Embedding, Flatten, Reshape
-from fedtypes.learning.layers.images import AveragePooling2D, Conv2D, GlobalAveragePooling2D, MaxPool2D
+from fedtypes.learning.layers.convolution import AveragePooling2D, Conv2D, GlobalAveragePooling2D, MaxPool2D
 from fedtypes.learning.layers.normalization import BatchNormalization, GroupNormalization, LayerNormalization
 from fedtypes.learning.layers.recurrent import GRU, LSTM
 
