@@ -1,6 +1,6 @@
 """One party's machine learning: models, layers, losses, metrics and optimizers."""
 
-from fedtypes.learning import layers, losses, metrics, optimizers
+from fedtypes.learning import layers, losses, metrics, models, optimizers
 from fedtypes.learning.frameworks import from_keras_model, from_torch_module
 from fedtypes.learning.frameworks.model import FrameworkModel
 from fedtypes.learning.model import BatchOutput, ForwardOutput, Model, weights_type_from_model
@@ -19,6 +19,7 @@ __all__ = [
     "layers",
     "losses",
     "metrics",
+    "models",
     "optimizers",
     "weights_type_from_model",
 ]

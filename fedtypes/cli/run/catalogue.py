@@ -8,7 +8,8 @@ from typing import Any
 
 from fedtypes import algorithms, learning, simulation
 from fedtypes.algorithms import aggregators, topologies
-from fedtypes.learning import layers, losses, metrics, optimizers
+from fedtypes.cli.run.torch_model import torch_model
+from fedtypes.learning import layers, losses, metrics, models, optimizers
 from fedtypes.simulation import ClientData
 
 Kinds = Mapping[str, Callable[..., Any]]
@@ -98,6 +99,9 @@ AGGREGATORS: Kinds = {
     **PRIVATE_AGGREGATORS,
 }
 OPTIMIZERS: Kinds = {**_prefixed(optimizers, "build_"), "schedule": optimizers.schedule_learning_rate}
+_LAYERS: Kinds = {
+    name: x for name, x in _subclasses(layers, layers.Layer).items() if x is not layers.Composite
+}
 _BOUNDS: Kinds = {"quantile": aggregators.PrivateQuantileEstimationProcess.no_noise}
 
 # The kinds that a key may name, by a pattern of the key.
@@ -105,8 +109,9 @@ _KINDS_BY_KEY: Mapping[str, Kinds] = {
     "data": DATA,
     "partition": _prefixed(simulation, "partition_"),
     "sampler": SAMPLERS,
-    "model": {"layers": learning.from_layers},
-    "layers": _subclasses(layers, layers.Layer),
+    "model": {"layers": learning.from_layers, **_prefixed(models, ""), "torch": torch_model},
+    "layers": _LAYERS,
+    "shortcut": _LAYERS,
     "loss": _subclasses(losses, losses.Loss),
     "metrics": _subclasses(metrics, metrics.Metric),
     "algorithm": ALGORITHMS,

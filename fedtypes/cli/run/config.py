@@ -8,7 +8,8 @@ from typing import Any
 import attrs
 
 from fedtypes.cli.run.catalogue import PRIVATE_AGGREGATORS, kinds_for
-from fedtypes.cli.run.parts import blaming, keywords_of, maker, nested_parts, resolve_arguments
+from fedtypes.cli.run.imports import keywords_of
+from fedtypes.cli.run.parts import blaming, maker, nested_parts, resolve_arguments
 from fedtypes.cli.run.toml import Table, config_error, inline
 from fedtypes.core.checks import check_integer, check_number
 from fedtypes.simulation import EarlyStopping
@@ -136,7 +137,7 @@ def resolve_config(given: Table) -> Config:
 def _with_default_kinds(given: Table) -> Table:
     table = {"test": {}, "client": {}, "algorithm": {}, **given}
     defaults = {"algorithm": "weighted_fed_avg", "sampler": "uniform", "client_optimizer": "sgdm"}
-    for name, kind in (defaults | {"server_optimizer": "sgdm"}).items():
+    for name, kind in (defaults | {"server_optimizer": "sgdm", "model": "layers"}).items():
         if isinstance(table.get(name), dict):
             table[name] = {"kind": kind, **table[name]}
     server = table.get("server_optimizer")

@@ -9,7 +9,8 @@ import attrs
 
 from fedtypes import algorithms
 from fedtypes.cli.run.config import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
-from fedtypes.cli.run.parts import blaming, build, keywords_of, maker
+from fedtypes.cli.run.imports import keywords_of
+from fedtypes.cli.run.parts import blaming, build, maker
 from fedtypes.cli.run.population import Population, load_population
 from fedtypes.cli.run.toml import Table, config_error
 from fedtypes.core.containers import describe
@@ -63,7 +64,8 @@ def assemble(config: Config) -> Experiment:
         supplied["num_classes"] = classes
     model = build(_with_output_size(config.model, classes), "model", supplied)
     if not isinstance(model, Model):
-        raise config_error(f"`model` must give an `ft.learning.Model`, found {describe(model)}")
+        hint = 'for PyTorch, write `kind = "torch"` and `module = "module:name"`'
+        raise config_error(f"`model` must give an `ft.learning.Model`, found {describe(model)}", hint)
     process = _build_algorithm(config, supplied | {"model": model} | _from_sampler(config, selection.sampler))
     setup = Setup(config, population, selection, model, build(config.clock, "clock", supplied))
     for kind, prepare in _KINDS_OF_RUN.items():

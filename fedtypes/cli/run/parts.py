@@ -6,19 +6,17 @@
 import contextlib
 import datetime
 import inspect
-import pkgutil
-import re
-import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fedtypes.cli.run.catalogue import kinds_for, takes_function
+from fedtypes.cli.run.imports import IMPORT_PATH, import_callable, keywords_of
 from fedtypes.cli.run.toml import Table, config_error, inline
+from fedtypes.cli.run.torch_model import torch_model
 from fedtypes.core.checks import choices
 from fedtypes.core.errors import FedtypesError
 from fedtypes.simulation.training.results import join
 
-_IMPORT = re.compile(r"[\w.]+:[\w.]+")
 # The run gives these to each maker that takes them. A config may give the second lot itself.
 _RESERVED = ("model", "input_type", "labels", "population")
 _SUPPLIED = ("seed", "num_clients", "num_classes", "clients_per_round", "noise_multiplier")
@@ -31,7 +29,7 @@ def resolve(value: Any, path: str) -> Any:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if _is_function(value, path):
-        _import(value, path)
+        import_callable(value, path)
     elif isinstance(value, str) and kinds_for(_key(path)):
         value = {"kind": value}
     if not _is_part(value, path):
@@ -77,7 +75,7 @@ def build(value: Any, path: str, supplied: Mapping[str, Any]) -> Any:
     if isinstance(value, list):
         return [build(item, join(path, str(index)), supplied) for index, item in enumerate(value)]
     if _is_function(value, path):
-        return _import(value, path)
+        return import_callable(value, path)
     if not _is_part(value, path):
         return value
     function = maker(value["kind"], path)
@@ -89,7 +87,7 @@ def build(value: Any, path: str, supplied: Mapping[str, Any]) -> Any:
     for name, default in parameters.items():
         if default is inspect.Parameter.empty and name not in arguments:
             raise config_error(f"`{path}` of the kind {value['kind']!r} needs `{name}`")
-    with blaming(path, is_own_code=":" in value["kind"]):
+    with blaming(path, is_own_code=":" in value["kind"] or function is torch_model):
         return function(**arguments)
 
 
@@ -110,28 +108,12 @@ def blaming(path: str, *, is_own_code: bool = False) -> Iterator[None]:
 def maker(kind: Any, path: str) -> Callable[..., Any]:
     """The function or class that `kind` names at that key."""
     kinds = kinds_for(_key(path))
-    if isinstance(kind, str) and _IMPORT.fullmatch(kind):
-        return _import(kind, path)
+    if isinstance(kind, str) and IMPORT_PATH.fullmatch(kind):
+        return import_callable(kind, path)
     if not isinstance(kind, str) or kind not in kinds:
         hint = choices(str(kind), kinds) if kinds else "write module:name"
         raise config_error(f"`{path}` has no kind {inline(kind)}", hint)
     return kinds[kind]
-
-
-def keywords_of(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
-    """The default of each keyword of `function`, and whether it takes any other keyword too."""
-    defaults: dict[str, Any] = {}
-    takes_any = False
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            if str(parameter.annotation).startswith("Unpack["):
-                (options,) = typing.get_args(typing.get_type_hints(function)[name])
-                defaults |= dict.fromkeys(options.__annotations__)
-            else:
-                takes_any = True
-        elif parameter.kind is not parameter.VAR_POSITIONAL:
-            defaults[name] = parameter.default
-    return defaults, takes_any
 
 
 def nested_parts(value: Any) -> Iterator[Table]:
@@ -152,14 +134,14 @@ def _is_text(value: Any) -> bool:
 
 
 def _is_function(value: Any, path: str) -> bool:
-    return isinstance(value, str) and takes_function(_key(path)) and bool(_IMPORT.fullmatch(value))
+    return isinstance(value, str) and takes_function(_key(path)) and bool(IMPORT_PATH.fullmatch(value))
 
 
 def _is_part(value: Any, path: str) -> bool:
     """Any other table is plain data, such as dtypes by column, where a column may be called `kind`."""
     if not isinstance(value, dict):
         return False
-    return bool(kinds_for(_key(path))) or bool(_IMPORT.fullmatch(str(value.get("kind"))))
+    return bool(kinds_for(_key(path))) or bool(IMPORT_PATH.fullmatch(str(value.get("kind"))))
 
 
 def _check_like(default: Any, value: Any, path: str) -> None:
@@ -168,21 +150,3 @@ def _check_like(default: Any, value: Any, path: str) -> None:
         raise config_error(f"`{path}` must be true or false, found {inline(value)}")
     if type(default) in (int, float) and isinstance(value, str | bool):
         raise config_error(f"`{path}` must be a number, found {inline(value)}")
-
-
-def _import(name: str, path: str) -> Callable[..., Any]:
-    module_name, _, attribute = name.partition(":")
-    try:
-        found = pkgutil.resolve_name(f"{module_name}:")
-    except (ModuleNotFoundError, ValueError) as error:
-        hint = "modules are looked for beside the config, in the current folder and on Python's path"
-        raise config_error(f"`{path}`: cannot import {module_name}: {error}", hint) from error
-    for part in attribute.split("."):
-        if not hasattr(found, part):
-            public = [other for other in dir(found) if not other.startswith("_")]
-            raise config_error(f"`{path}`: {module_name} has no {attribute!r}", choices(part, public))
-        found = getattr(found, part)
-    if not callable(found):
-        raise config_error(f"`{path}`: {name} must be a function or a class, found {type(found).__name__}")
-    function: Callable[..., Any] = found
-    return function

@@ -1,9 +1,25 @@
 """Layers, with the names, arguments and weight layouts that Keras gives them."""
 
+from fedtypes.learning.layers.attention import MultiHeadAttention
 from fedtypes.learning.layers.base import Layer, LayerOutput
-from fedtypes.learning.layers.basic import Activation, Dense, Dropout, Embedding, Flatten, Reshape
-from fedtypes.learning.layers.convolution import AveragePooling2D, Conv2D, GlobalAveragePooling2D, MaxPool2D
-from fedtypes.learning.layers.normalization import BatchNormalization, GroupNormalization, LayerNormalization
+from fedtypes.learning.layers.basic import Activation, Dense, Dropout, Embedding, Flatten, Reshape, Softmax
+from fedtypes.learning.layers.composite import Composite
+from fedtypes.learning.layers.containers import Residual, Sequential
+from fedtypes.learning.layers.convolution import Conv1D, Conv2D, DepthwiseConv2D
+from fedtypes.learning.layers.normalization import (
+    BatchNormalization,
+    GroupNormalization,
+    LayerNormalization,
+    RMSNormalization,
+)
+from fedtypes.learning.layers.pooling import (
+    AveragePooling2D,
+    AvgPool2D,
+    GlobalAveragePooling1D,
+    GlobalAveragePooling2D,
+    MaxPool2D,
+    MaxPooling2D,
+)
 from fedtypes.learning.layers.recurrent import GRU, LSTM
 
 __all__ = [
@@ -11,17 +27,28 @@ __all__ = [
     "LSTM",
     "Activation",
     "AveragePooling2D",
+    "AvgPool2D",
     "BatchNormalization",
+    "Composite",
+    "Conv1D",
     "Conv2D",
     "Dense",
+    "DepthwiseConv2D",
     "Dropout",
     "Embedding",
     "Flatten",
+    "GlobalAveragePooling1D",
     "GlobalAveragePooling2D",
     "GroupNormalization",
     "Layer",
     "LayerNormalization",
     "LayerOutput",
     "MaxPool2D",
+    "MaxPooling2D",
+    "MultiHeadAttention",
+    "RMSNormalization",
     "Reshape",
+    "Residual",
+    "Sequential",
+    "Softmax",
 ]

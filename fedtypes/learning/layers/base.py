@@ -1,8 +1,10 @@
 """What a layer is, and the helpers that the built-in ones share."""
 
+import functools
+import re
 import types
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import attrs
 import numpy as np
@@ -16,6 +18,16 @@ from fedtypes.learning import activations, initializers
 
 Weights = Mapping[str, Array]
 
+# Makes a built-in layer. Its settings cannot change, but a subclass may set attributes of its own.
+if TYPE_CHECKING:
+    from attrs import define as layer_class
+else:
+    layer_class = functools.partial(
+        attrs.define, slots=False, unsafe_hash=True, on_setattr=attrs.setters.frozen
+    )
+
+__all__ = ["Layer", "LayerOutput", "Weights", "layer_class"]
+
 
 class LayerOutput(NamedTuple):
     """A layer's output, the mask that goes with it, and the new values of any statistics."""
@@ -25,12 +37,13 @@ class LayerOutput(NamedTuple):
     updates: Weights = types.MappingProxyType({})
 
 
-@attrs.frozen
+@attrs.define(slots=False, eq=False, on_setattr=attrs.setters.NO_OP)
 class Layer:
     """A pure function of weights and an input. It holds settings, and no weights.
 
     A subclass defines `initialize` if it has weights, and `call`. One that needs the mode, a key or the
-    mask defines `apply` in place of `call`.
+    mask defines `apply` in place of `call`. It may keep settings and other layers in attributes. The
+    weights of such a part belong under the name of its attribute; `Composite` sees to that.
 
     Attributes:
         name: What the names of its weights start with. By default that comes from its class.
@@ -55,17 +68,51 @@ class Layer:
     ) -> LayerOutput:
         """The output with its mask and updates. By default a mask lasts as long as its axes do."""
         output = self.call(weights, x)
-        return LayerOutput(output, mask if mask is not None and _covers(mask, output) else None)
+        return LayerOutput(output, mask_for(output, mask))
 
     def __call__(
         self, weights: Weights, x: Array, *, training: bool = False, key: Array = None, mask: Array = None
     ) -> Array:
         """The output alone."""
-        return self.apply(weights, ft.ops.asarray(x), training=training, key=key, mask=mask).output
+        return self.apply(weights, self._to_input(x), training=training, key=key, mask=mask).output
+
+    def _to_input(self, x: Any) -> Any:
+        return ft.ops.asarray(x)
+
+    def _default_name(self) -> str:
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def _named_parts(self) -> dict[str, "Layer"]:
+        """The layers that it holds, under the paths at which their weights lie."""
+        return dict(part for name, value in attributes_of(self).items() for part in _layers_at(name, value))
+
+    def _depends_on_mode(self) -> bool:
+        """Whether it trains in another way than it infers."""
+        return self.trainable and bool(self.statistics)
 
 
-def _covers(mask: Array, output: Array) -> bool:
-    return mask.ndim < output.ndim and not any(map(surely_differ, dims_of(mask), dims_of(output)))
+# These hold for a subclass that never calls `Layer.__init__`, as a dataclass does not.
+Layer.name, Layer.trainable = None, True
+
+
+def attributes_of(layer: Layer) -> dict[str, Any]:
+    """The settings of a layer, and whatever else it has set."""
+    return {field.name: getattr(layer, field.name, None) for field in attrs.fields(type(layer))} | vars(layer)
+
+
+def _layers_at(path: str, value: Any) -> Iterator[tuple[str, Layer]]:
+    if isinstance(value, Layer):
+        yield path, value
+    elif isinstance(value, list | tuple | dict):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _layers_at(f"{path}/{name}", item)
+
+
+def mask_for(x: Array, mask: Array) -> Array:
+    """`mask`, if `x` still has the axes that it covers."""
+    if mask is None or mask.ndim >= x.ndim or any(map(surely_differ, dims_of(mask), dims_of(x))):
+        return None
+    return mask
 
 
 def is_activation(_: Any, __: Any, value: Any) -> None:
@@ -114,8 +161,3 @@ def make_weights(
             value = initializers.get(initializer)(ft.ops.random.fold_in(key, index), shape, dtype)
             weights[name] = np.array(np.broadcast_to(value, shape), dtype)
     return weights
-
-
-def finish(layer: Any, weights: Weights, product: Array) -> Array:
-    """Adds a layer's bias to a product, if it has one, and applies its activation."""
-    return activations.get(layer.activation)(product + weights["bias"] if layer.use_bias else product)

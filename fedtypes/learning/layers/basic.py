@@ -1,6 +1,7 @@
 """Dense and embedding layers, and those that only reshape, activate or drop."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -12,11 +13,11 @@ from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of, shape_error
 from fedtypes.learning import activations, validation
-from fedtypes.learning.layers import base
-from fedtypes.learning.layers.base import Layer, LayerOutput, Weights
+from fedtypes.learning.layers import base, spatial
+from fedtypes.learning.layers.base import Layer, LayerOutput, Weights, layer_class
 
 
-@attrs.frozen
+@layer_class
 class Dense(Layer):
     """`activation(x @ kernel + bias)` on the last axis. The kernel is `[inputs, units]`."""
 
@@ -32,10 +33,11 @@ class Dense(Layer):
         return base.make_weights(key, input_type, kernel=kernel, bias=bias)
 
     def call(self, weights: Weights, x: Array) -> Array:
-        return base.finish(self, weights, x.astype(weights["kernel"].dtype) @ weights["kernel"])
+        product = x.astype(weights["kernel"].dtype) @ weights["kernel"]
+        return activations.get(self.activation)(product + weights["bias"] if self.use_bias else product)
 
 
-@attrs.frozen
+@layer_class
 class Embedding(Layer):
     """The row of `embeddings` for each token. With `mask_zero`, token 0 masks its step in later layers."""
 
@@ -55,7 +57,7 @@ class Embedding(Layer):
         return LayerOutput(ft.ops.gather(weights["embeddings"], x), x != 0 if self.mask_zero else mask)
 
 
-@attrs.frozen
+@layer_class
 class Activation(Layer):
     """Applies a function, given as such or by its name."""
 
@@ -65,11 +67,24 @@ class Activation(Layer):
         return activations.get(self.activation)(x)
 
 
-@attrs.frozen
-class Flatten(Layer):
-    """Joins all axes but the batch, in row-major order."""
+@layer_class
+class Softmax(Layer):
+    """Probabilities from logits, over `axis`, which may be several."""
+
+    axis: int | Sequence[int] = -1
 
     def call(self, weights: Weights, x: Array) -> Array:
+        return ft.ops.softmax(x, self.axis)
+
+
+@layer_class
+class Flatten(Layer):
+    """Joins all axes but the batch, in row-major order. Channels that come first go to the end before."""
+
+    data_format: str = attrs.field(default=None, converter=spatial.to_data_format, kw_only=True)
+
+    def call(self, weights: Weights, x: Array) -> Array:
+        x = spatial.to_channels_last(x, self.data_format)
         return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
@@ -82,7 +97,7 @@ def _to_target_shape(given: Any) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
-@attrs.frozen
+@layer_class
 class Reshape(Layer):
     """Gives each example `target_shape`, in which one size may be -1."""
 
@@ -96,7 +111,7 @@ class Reshape(Layer):
         return x.reshape(x.shape[0], *(size // given if n == -1 else n for n in self.target_shape))
 
 
-@attrs.frozen
+@layer_class
 class Dropout(Layer):
     """In training, zeroes each element with probability `rate`, and scales the others to keep the mean.
 
@@ -107,6 +122,9 @@ class Dropout(Layer):
     seed: int | None = attrs.field(
         default=None, kw_only=True, validator=attrs.validators.optional(integer_in())
     )
+
+    def _depends_on_mode(self) -> bool:
+        return self.rate > 0
 
     def apply(
         self, weights: Weights, x: Array, *, training: bool = False, key: Array = None, mask: Array = None

@@ -6,27 +6,29 @@ from typing import Any
 import attrs
 import numpy as np
 
+import fedtypes as ft
 from fedtypes.core.checks import check_integer
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import to_axes, to_axis
 from fedtypes.learning import labels, validation
 from fedtypes.learning.layers import base
-from fedtypes.learning.layers.base import Layer, LayerOutput, Weights
+from fedtypes.learning.layers.base import Layer, LayerOutput, Weights, layer_class
+
+
+def masked_mean(x: Array, axes: tuple[int, ...], mask: Array = None) -> Array:
+    """The mean over `axes`, which stay as axes of size 1, of what `mask` keeps. That of nothing is 0."""
+    if mask is None:
+        return np.mean(x, axes, keepdims=True)
+    is_kept = labels.expand_mask(mask, x)
+    count = np.sum(is_kept.astype(x.dtype), axes, keepdims=True)
+    return np.sum(np.where(is_kept, x, 0), axes, keepdims=True) / np.maximum(count, 1)
 
 
 def moments(x: Array, axes: tuple[int, ...], mask: Array = None) -> tuple[Array, Array]:
-    """The mean and the biased variance over `axes`, which stay as axes of size 1, of what `mask` keeps."""
-    is_kept = None if mask is None else labels.expand_mask(mask, x)
-
-    def mean(values: Array) -> Array:
-        if is_kept is None:
-            return np.mean(values, axes, keepdims=True)
-        count = np.sum(is_kept.astype(x.dtype), axes, keepdims=True)
-        return np.sum(np.where(is_kept, values, 0), axes, keepdims=True) / np.maximum(count, 1)
-
-    average = mean(x)
-    return average, mean(np.square(x - average))
+    """The `masked_mean` and the biased variance around it."""
+    average = masked_mean(x, axes, mask)
+    return average, masked_mean(np.square(x - average), axes, mask)
 
 
 def standardize(x: Array, mean: Array, variance: Array, epsilon: float) -> Array:
@@ -40,7 +42,7 @@ def _along(weight: Array, axes: Sequence[int], x: Array) -> Array:
     return weight.reshape([next(sizes) if axis in axes else 1 for axis in range(min(axes), x.ndim)])
 
 
-@attrs.frozen
+@layer_class
 class _Normalization(Layer):
     center: bool = attrs.field(default=True, kw_only=True)
     scale: bool = attrs.field(default=True, kw_only=True)
@@ -59,11 +61,16 @@ class _Normalization(Layer):
         return x + _along(weights["beta"], axes, x) if self.center else x
 
 
+def _sizes_along(layer: Layer, input_type: Any, axis: int | Sequence[int]) -> tuple[int, ...]:
+    axes = sorted(to_axes(axis, len(base.tensor_type(input_type).shape or ())))
+    return tuple(base.input_size(layer, input_type, axis) for axis in axes)
+
+
 def _floats(x: Array) -> Array:
     return x if x.dtype.kind == "f" else x.astype(np.float32)
 
 
-@attrs.frozen
+@layer_class
 class BatchNormalization(_Normalization):
     """Standardizes each channel: in training over the batch, and otherwise by moving averages of that.
 
@@ -97,7 +104,7 @@ class BatchNormalization(_Normalization):
         return LayerOutput(output, mask, updates)
 
 
-@attrs.frozen
+@layer_class
 class LayerNormalization(_Normalization):
     """Standardizes each example over `axis`, which may be several."""
 
@@ -105,12 +112,30 @@ class LayerNormalization(_Normalization):
     epsilon: float = validation.non_negative(1e-3)
 
     def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
-        axes = sorted(to_axes(self.axis, len(base.tensor_type(input_type).shape or ())))
-        return self._make_weights(key, input_type, tuple(base.input_size(self, input_type, a) for a in axes))
+        return self._make_weights(key, input_type, _sizes_along(self, input_type, self.axis))
 
     def call(self, weights: Weights, x: Array) -> Array:
         x, axes = _floats(x), to_axes(self.axis, x.ndim)
         return self._affine(weights, standardize(x, *moments(x, axes), self.epsilon), axes)
+
+
+@layer_class
+class RMSNormalization(Layer):
+    """Divides each example by its root mean square over `axis`, and multiplies it by the weight `scale`."""
+
+    axis: int | Sequence[int] = -1
+    epsilon: float = validation.non_negative(1e-6)
+
+    def _default_name(self) -> str:
+        return "rms_normalization"
+
+    def initialize(self, key: Array, input_type: Any) -> dict[str, Array]:
+        return base.make_weights(key, input_type, scale=("ones", _sizes_along(self, input_type, self.axis)))
+
+    def call(self, weights: Weights, x: Array) -> Array:
+        x, axes = _floats(x), to_axes(self.axis, x.ndim)
+        inverse = ft.ops.rsqrt(np.mean(np.square(x), axes, keepdims=True) + self.epsilon)
+        return x * inverse * _along(weights["scale"], axes, x)
 
 
 def _check_groups(_: Any, field: Any, groups: Any) -> None:
@@ -118,7 +143,7 @@ def _check_groups(_: Any, field: Any, groups: Any) -> None:
         check_integer(field.name, groups, 1)
 
 
-@attrs.frozen
+@layer_class
 class GroupNormalization(_Normalization):
     """Standardizes each example over each of `groups` runs of channels. With -1, each channel is a group."""
 

@@ -11,12 +11,12 @@ from fedtypes.core.checks import integer_in
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning import activations
 from fedtypes.learning.layers import base
-from fedtypes.learning.layers.base import Layer, LayerOutput, Weights
+from fedtypes.learning.layers.base import Layer, LayerOutput, Weights, layer_class
 
 State = tuple[Array, ...]  # The first is the step's output.
 
 
-@attrs.frozen
+@layer_class
 class _Recurrent(Layer, abc.ABC):
     """Scans a cell from a state of zeros. A masked step keeps the state, and repeats the last output."""
 
@@ -82,7 +82,7 @@ class _Recurrent(Layer, abc.ABC):
         return last, np.swapaxes(outputs, 0, 1)
 
 
-@attrs.frozen
+@layer_class
 class LSTM(_Recurrent):
     """Long short-term memory. Its weights hold the gates in the order input, forget, cell, output."""
 
@@ -103,7 +103,7 @@ class LSTM(_Recurrent):
         return gate(o) * squash(c), c
 
 
-@attrs.frozen
+@layer_class
 class GRU(_Recurrent):
     """A gated recurrent unit. Its weights hold the gates in the order update, reset, candidate.
 

@@ -46,7 +46,8 @@ def _positions(like: Array, count: Any) -> Array:
     return iota(count, np.int32) if isinstance(like, TracedArray) else np.arange(count)
 
 
-def _probabilities(scaled_query: Array, key: Array, mask: Array, is_causal: bool) -> Array:
+def attention_probabilities(scaled_query: Array, key: Array, mask: Array, is_causal: bool) -> Array:
+    """How much each query attends to each key."""
     scores = scaled_query @ key.mT
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
@@ -64,7 +65,7 @@ def _probabilities(scaled_query: Array, key: Array, mask: Array, is_causal: bool
 def _attention(
     query: Array, key: Array, value: Array, mask: Array = None, *, is_causal: bool, scale: float
 ) -> Array:
-    return _probabilities(query * scale, key, mask, is_causal) @ value
+    return attention_probabilities(query * scale, key, mask, is_causal) @ value
 
 
 def _attention_gradient(
@@ -72,7 +73,7 @@ def _attention_gradient(
 ) -> list[Array]:
     # These are the very nodes of the forward pass, so that a compiler can compute them once.
     scaled = query * scale
-    probabilities = _probabilities(scaled, key, mask, is_causal)
+    probabilities = attention_probabilities(scaled, key, mask, is_causal)
     of_scores = softmax_gradient(g @ value.mT, probabilities, (g.ndim - 1,))
     cotangents = [(of_scores @ key) * scale, of_scores.mT @ scaled, probabilities.mT @ g]
     if mask is None or mask.dtype == bool:
