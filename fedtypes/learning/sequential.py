@@ -29,7 +29,7 @@ class LayeredModel(Model):
 
 
 def from_layers(
-    layers: Sequence[Layer],
+    layers: Sequence[Layer] | Sequential,
     input_type: Any,
     loss: Loss | LossFunction,
     metrics: Sequence[Metric] = (),
@@ -40,7 +40,8 @@ def from_layers(
 
     Its weights are tuples in layer order, drawn from `seed`, with names such as `dense_1/kernel`.
     """
-    layout, stack = BatchLayout.of(input_type), layers if type(layers) is Sequential else Sequential(layers)
+    layout = BatchLayout.of(input_type)
+    stack = layers if isinstance(layers, Sequential) else Sequential(layers)
     named = stack._named_parts()
     initial, types = initialize_in_turn(named, ft.ops.random.key(seed), layout.x_type)
     values = by_path(initial)

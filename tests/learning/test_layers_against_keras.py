@@ -90,3 +90,11 @@ def test_attention_to_another_sequence():
 def test_a_mean_over_steps_leaves_out_the_masked():
     expected = keras.layers.GlobalAveragePooling1D()(SEQUENCES, mask=MASK)
     assert_close(layers.GlobalAveragePooling1D()({}, SEQUENCES, mask=MASK), expected)
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(("size", "extra"), [(2, None), ((3, 4), 1), ((1, 2), 0), ((4, 3), (2, 1))])
+def test_a_transposed_convolution_pads_as_keras_does(size, extra, padding):
+    kernel = RNG.standard_normal((*np.broadcast_to(size, 2), 3, 4), np.float32)
+    expected = keras.ops.conv_transpose(IMAGES, kernel, (3, 2), padding, extra)
+    assert_close(ft.ops.conv2d_transpose(IMAGES, kernel, (3, 2), padding, output_padding=extra), expected)

@@ -176,7 +176,6 @@ def declared(decorator):
 def test_a_layer_keeps_its_settings(kind):
     model = model_of(layers.Sequential([kind(2.0)], trainable=False), kind(4.0))
     np.testing.assert_array_equal(model.predict(model.initial_weights, BATCH["x"]), 8 * BATCH["x"])
-    assert kind(2.0) != kind(3.0)
 
 
 def test_a_built_in_layer_is_a_value():

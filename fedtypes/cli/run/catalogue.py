@@ -99,6 +99,8 @@ AGGREGATORS: Kinds = {
     **PRIVATE_AGGREGATORS,
 }
 OPTIMIZERS: Kinds = {**_prefixed(optimizers, "build_"), "schedule": optimizers.schedule_learning_rate}
+_CLOCKS: Kinds = {"virtual": simulation.VirtualClock}
+_MODELS: Kinds = {"layers": learning.from_layers, **_prefixed(models, ""), "torch": torch_model}
 _LAYERS: Kinds = {
     name: x for name, x in _subclasses(layers, layers.Layer).items() if x is not layers.Composite
 }
@@ -109,7 +111,7 @@ _KINDS_BY_KEY: Mapping[str, Kinds] = {
     "data": DATA,
     "partition": _prefixed(simulation, "partition_"),
     "sampler": SAMPLERS,
-    "model": {"layers": learning.from_layers, **_prefixed(models, ""), "torch": torch_model},
+    "model": _MODELS,
     "layers": _LAYERS,
     "shortcut": _LAYERS,
     "loss": _subclasses(losses, losses.Loss),
@@ -117,7 +119,7 @@ _KINDS_BY_KEY: Mapping[str, Kinds] = {
     "algorithm": ALGORITHMS,
     "discount": _DISCOUNTS,
     "topology": _TOPOLOGIES,
-    "clock": {"virtual": simulation.VirtualClock},
+    "clock": _CLOCKS,
     "delay": _DELAYS,
     "delays": _DELAYS,
     "*optimizer": OPTIMIZERS,

@@ -7,7 +7,8 @@ from typing import Any
 import attrs
 
 from fedtypes.cli.run.config import Config, HeldOut
-from fedtypes.cli.run.parts import blaming, build, keywords_of, maker
+from fedtypes.cli.run.imports import keywords_of
+from fedtypes.cli.run.parts import blaming, build, maker
 from fedtypes.cli.run.toml import Table, config_error
 from fedtypes.core.containers import describe
 from fedtypes.simulation import ClientData, TableSchema

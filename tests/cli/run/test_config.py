@@ -246,10 +246,20 @@ def test_noise_is_calibrated_to_a_target_and_then_the_rounds_are_fixed(shell):
     assert "calibrated" in shell.fails(*command, set=[*settings, "rounds=4"])
 
 
+def without_new_keys(now, then):
+    """A maker may have gained keywords, whose defaults are written out too."""
+    if isinstance(then, dict):
+        return {key: without_new_keys(now[key], value) for key, value in then.items()}
+    return (
+        [without_new_keys(*pair) for pair in zip(now, then, strict=True)] if isinstance(then, list) else now
+    )
+
+
 def test_the_stored_config_of_version_1_keeps_its_meaning(shell):
     stored = Path(__file__).parent / "stored"
     shell.ok("run", stored / "config.toml", "--out", "run")
     resolved = tomllib.loads((stored / "resolved.toml").read_text())
-    assert tomllib.loads(Path("run/config.toml").read_text()) == resolved
-    assert json.loads(Path("run/run.json").read_text())["config"] == resolved
+    written = tomllib.loads(Path("run/config.toml").read_text())
+    assert without_new_keys(written, resolved) == resolved
+    assert json.loads(Path("run/run.json").read_text())["config"] == written
     assert "Resumed" in shell.ok("run", stored / "resolved.toml", "--out", "run")
