@@ -225,6 +225,33 @@ OPS = [
     Case("ops.sigmoid(x * 20)", "nm", FLOATS, "1 / (1 + np.exp(-x * 20))"),
     Case("ops.softmax(x)", "nm", FLOATS, "np.exp(x) / np.exp(x).sum(-1, keepdims=True)", special=False),
     Case("ops.log_softmax(x, 0)", "nm", FLOATS, "x - np.log(np.exp(x).sum(0))", special=False),
+    Case("ops.erf(x)", "n", FLOATS, oracles.erf),
+    Case("ops.rsqrt(x)", "n", FLOATS, "1 / np.sqrt(x)", smooth=POSITIVE),
+    Case("ops.attention(x, y, z)", "nm3 nk3 nk2", FLOAT64, oracles.attention, special=False),
+    Case(
+        "ops.attention(x, x, y, z)",
+        "nm3 nm2 m",
+        FLOAT64,
+        lambda x, y, z: oracles.attention(x, x, y, z),
+        special=False,
+    ),
+    *(
+        Case(
+            f"ops.conv1d(x, y, {step}, 'same', dilation={gap}, groups={groups})",
+            f"nm4 3{4 // groups}4",
+            (*FLOATS, "int32"),
+            functools.partial(oracles.grouped_conv1d, step=step, gap=gap, groups=groups),
+            special=False,
+        )
+        for step, gap, groups in [(2, 2, 2), (1, 1, 4)]
+    ),
+    Case(
+        "ops.conv2d_transpose(x, y, 2)",
+        "nhwc 22fc",
+        FLOATS,
+        lambda x, y: oracles.conv2d_transpose(x, y, 2),
+        special=False,
+    ),
     Case("ops.one_hot(x, 7)", "nm@K", oracle="np.eye(7, dtype='f4')[x]", smooth=None),
     Case("ops.stop_gradient(x)", "n", oracle="x", smooth=None),
     Case("ops.divide_no_nan(x, y)", "nm m", oracle="np.where(y == 0, 0, x / y)", smooth=POSITIVE),

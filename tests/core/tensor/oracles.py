@@ -1,5 +1,7 @@
 """What `ft.ops` should give, in the plainest NumPy."""
 
+import math
+
 import numpy as np
 
 
@@ -26,6 +28,29 @@ def conv2d(x, kernel, steps, padding):
     for row, column, cells in windows:
         out[:, row, column] = sum(pixels @ kernel[i, j] for i, j, pixels in cells)
     return out
+
+
+def grouped_conv1d(x, kernel, step, gap, groups):
+    """With "same" padding. A dilated kernel is one with zeros between its cells."""
+    spread = np.zeros(((len(kernel) - 1) * gap + 1, 1, *kernel.shape[1:]), kernel.dtype)
+    spread[::gap, 0] = kernel
+    pairs = zip(np.split(x[:, :, None], groups, -1), np.split(spread, groups, -1))
+    return np.concatenate([conv2d(*pair, (step, 1), "same") for pair in pairs], -1)[:, :, 0]
+
+
+def conv2d_transpose(x, kernel, step):
+    """With a window that is as large as the steps, each pixel becomes a tile."""
+    tiles = np.einsum("nhwc,ijfc->nhiwjf", x, kernel)
+    return tiles.reshape(len(x), x.shape[1] * step, x.shape[2] * step, kernel.shape[2])
+
+
+def attention(query, key, value, bias=0):
+    weights = np.exp(query @ key.mT / math.sqrt(query.shape[-1]) + bias)
+    return weights / weights.sum(-1, keepdims=True) @ value
+
+
+def erf(x):
+    return np.array([math.erf(number) for number in x], x.dtype)
 
 
 def pool2d(reduce, x, sizes, steps, padding):

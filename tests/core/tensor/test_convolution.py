@@ -165,3 +165,13 @@ def test_type_rules_refuse_what_a_damaged_file_could_hold(change):
         apply(op, *operands, **good, **own)
         with pytest.raises(ft.FedtypesError):
             apply(op, *operands, **good | change, **own)
+
+
+def test_the_op_takes_any_number_of_spatial_axes():
+    conv3d = pytest.importorskip("torch").nn.functional.conv3d
+    params = {"steps": (1, 2, 1), "dilation": (2, 1, 1), "before": (1, 0, 1), "after": (1, 0, 1), "groups": 2}
+    assert_matches_torch(
+        lambda x, w: apply(CONV, x, w, **params),
+        lambda x, w: conv3d(*to_torch(x, w), None, (1, 2, 1), (1, 0, 1), (2, 1, 1), 2).movedim(1, -1),
+        normal((1, 4, 5, 3, 4), (2, 2, 3, 2, 2)),
+    )
