@@ -47,7 +47,7 @@ $(VENV)/.has-base: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.has-extras: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable ".[test,dask,jax,keras,torch]" "$(TORCH)"
+	$(INSTALL) --editable ".[test,dask,jax,keras,lora]" "$(TORCH)"
 	@touch $@ $(VENV)/.has-test
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python

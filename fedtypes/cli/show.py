@@ -4,6 +4,7 @@ examples:
   fedtypes show my_package.fedavg:process
   fedtypes show fedavg.py:process.next --format svg --output round.svg
   fedtypes show round.ftc
+  fedtypes show fedavg.py:process --ir fusion
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import sys
 from pathlib import Path
 
+import fedtypes
 from fedtypes.cli.check.discovery import definitions_in
 from fedtypes.cli.sources import find_sources, import_source, importable
 from fedtypes.core.analysis import analyze_flow, analyze_traffic
@@ -33,7 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target", metavar="MODULE:NAME", help="a computation or process in a module or file, or a saved file"
     )
-    parser.add_argument("--format", choices=["text", *_PICTURES], default="text", help="default: text")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument(
+        "--ir",
+        nargs="?",
+        const="",
+        metavar="PASS",
+        help="print the compiler's IR after PASS, by default the last",
+    )
+    forms.add_argument("--format", choices=["text", *_PICTURES], default="text", help="default: text")
     parser.add_argument("--full", action="store_true", help="write out long local functions too")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write there, and print nothing")
 
@@ -41,9 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Shows the computation, and gives the exit status."""
     computation = _find(args.target)
-    text = (
-        _PICTURES[args.format](computation) if args.format in _PICTURES else _describe(computation, args.full)
-    )
+    if args.ir is not None:
+        text = fedtypes.explain(computation).ir(args.ir or None)
+    elif args.format in _PICTURES:
+        text = _PICTURES[args.format](computation)
+    else:
+        text = _describe(computation, args.full)
     if args.output is None:
         print(text)
     else:

@@ -1,4 +1,4 @@
-"""Runs a checked graph fast: planner, compiler, kernels and devices."""
+"""Runs a checked graph fast. The planner and the graph passes are shared, and a back end does the rest."""
 
 from fedtypes.runtime.executors import DaskExecutor, LocalExecutor, Mesh
 from fedtypes.runtime.explanation import explain

@@ -11,9 +11,12 @@ from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.extras import require
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.language.computation import Computation
+from fedtypes.core.language.context import current_executor
 from fedtypes.core.language.executor import GraphExecutor
+from fedtypes.runtime import runner
+from fedtypes.runtime.backend import Backend
+from fedtypes.runtime.cpu.backend import CpuBackend
 from fedtypes.runtime.cpu.vm.threads import count_cores
-from fedtypes.runtime.runner import RunCohort, Runner
 
 
 def checked_count(value: Any, name: str, least: int) -> int:
@@ -57,19 +60,22 @@ class LocalExecutor(GraphExecutor):
     ) -> None:
         if backend not in ("numba", "numpy"):
             raise FedtypesValueError(f"backend must be 'numba' or 'numpy', found {backend!r}", Code.EXECUTOR)
-        teams = [_team_size(server_mesh), _team_size(client_mesh)]
-        self.devices = max(count_cores(), *teams) if devices is None else checked_count(devices, "devices", 1)
-        if max(teams) > self.devices:
+        meshes = [_devices_of(server_mesh), _devices_of(client_mesh)]
+        self.devices = (
+            max(count_cores(), *meshes) if devices is None else checked_count(devices, "devices", 1)
+        )
+        if max(meshes) > self.devices:
             raise FedtypesValueError(
-                f"a mesh of {max(teams)} needs more than {devices} devices", Code.EXECUTOR
+                f"a mesh of {max(meshes)} needs more than {devices} devices", Code.EXECUTOR
             )
         self.num_clients = None if num_clients is None else checked_count(num_clients, "num_clients", 0)
-        self.backend, self._runner = backend, Runner(self.devices, *teams)
+        self.backend = backend
+        self._backend: Backend = CpuBackend(self.devices, *meshes)
 
     def _run(self, computation: Computation, leaves: list[Any], sizes: dict[Symbol, int]) -> list[Any]:
         if self.backend == "numpy":
             return super()._run(computation, leaves, sizes)
-        return self._runner.run(computation._graph, leaves, sizes)
+        return runner.run(self._backend, computation._graph, leaves, sizes)
 
 
 class DaskExecutor(GraphExecutor):
@@ -88,23 +94,17 @@ class DaskExecutor(GraphExecutor):
             )
         if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
             raise FedtypesValueError(f"timeout must be a number of seconds, found {timeout!r}", Code.EXECUTOR)
-        from fedtypes.runtime.distributed import (
-            dispatch,
-            stage,  # They import Dask.
-        )
+        from fedtypes.runtime.distributed.backend import DaskBackend  # It imports Dask.
 
         self.num_clients = None if num_clients is None else checked_count(num_clients, "num_clients", 0)
         self.client = client
-        self._runner: Runner = Runner(1)
-        self._on_workers: RunCohort = functools.partial(
-            stage.run_on_workers, dispatch.Dispatcher(client, timeout), self._runner
-        )
+        self._backend: Backend = DaskBackend(CpuBackend(1), client, timeout)
 
     def _run(self, computation: Computation, leaves: list[Any], sizes: dict[Symbol, int]) -> list[Any]:
-        return self._runner.run(computation._graph, leaves, sizes, self._on_workers)
+        return runner.run(self._backend, computation._graph, leaves, sizes)
 
 
-def _team_size(mesh: Mesh | None) -> int:
+def _devices_of(mesh: Mesh | None) -> int:
     if not isinstance(mesh, Mesh | None):
         raise FedtypesValueError(f"expected an `ft.Mesh`, found {mesh!r}", Code.EXECUTOR)
     return 1 if mesh is None else mesh.devices
@@ -113,3 +113,9 @@ def _team_size(mesh: Mesh | None) -> int:
 @functools.cache
 def default_executor() -> LocalExecutor:
     return LocalExecutor()
+
+
+def current_backend() -> Backend:
+    """The back end of the executor in use, or else that of the default one."""
+    executor = current_executor()
+    return (executor if isinstance(executor, LocalExecutor | DaskExecutor) else default_executor())._backend

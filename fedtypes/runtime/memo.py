@@ -1,38 +1,27 @@
-"""Plans and programs, made once for each graph and kept for as long as it lives."""
+"""Keeps what is compiled from a graph for as long as that graph lives."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from fedtypes.core.graph.nodes import Graph
-from fedtypes.runtime.cpu.lowering.programs import compile_clients, compile_local
-from fedtypes.runtime.cpu.vm.program import ClientProgram, LocalProgram, Options
-from fedtypes.runtime.planner.schedule import Plan, plan
-from fedtypes.runtime.planner.stages import ClientStage
-
 T = TypeVar("T")
 _made: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
-_lock = threading.RLock()
+COMPILE_LOCK = threading.RLock()
+
+# A fork waits for a compilation to end. Its child would otherwise inherit a lock that nobody releases.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=COMPILE_LOCK.acquire, after_in_parent=COMPILE_LOCK.release, after_in_child=COMPILE_LOCK.release
+    )
 
 
 def once(owner: Any, key: Hashable, make: Callable[[], T]) -> T:
     """What `make` gives the first time that this owner and key are asked for."""
     found: T | None = _made.get(owner, {}).get(key)
     if found is None:
-        with _lock:
+        with COMPILE_LOCK:
             known = _made.setdefault(owner, {})
             found = known[key] if key in known else known.setdefault(key, make())
     return found
-
-
-def plan_of(graph: Graph) -> Plan:
-    return once(graph, "plan", lambda: plan(graph))
-
-
-def local_program(graph: Graph, options: Options) -> LocalProgram:
-    return once(graph, options, lambda: compile_local(graph, options))
-
-
-def client_program(stage: ClientStage, options: Options) -> ClientProgram:
-    return once(stage, options, lambda: compile_clients(stage, options))

@@ -6,44 +6,54 @@ import collections
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
-from fedtypes.runtime.cpu.vm.program import Site
+import attrs
+
+from fedtypes.core.spans import Span
 
 _active: contextvars.ContextVar[tuple[Profile, ...]] = contextvars.ContextVar("profiles", default=())
 active_profiles = _active.get
 _ROWS_SHOWN = 15
 
 
+@attrs.frozen
+class KernelInfo:
+    """A kernel, or with a `reason` a step that runs in Python, as `explain` and `profile` show it."""
+
+    name: str
+    span: Span | None
+    is_float64: bool = False
+    reason: str | None = None
+
+
 class Profile:
     """Seconds spent, summed over the devices. Print it for a table."""
 
     def __init__(self) -> None:
-        self._nanoseconds: collections.Counter[Site] = collections.Counter()
+        self._nanoseconds: collections.Counter[KernelInfo] = collections.Counter()
         self._lock = threading.Lock()
 
-    def _add(self, sites: Mapping[int, Site], times: Any) -> None:
+    def _add(self, nanoseconds: Iterable[tuple[KernelInfo, int]]) -> None:
         with self._lock:
-            for pc, site in sites.items():
-                if times[pc + 1]:
-                    self._nanoseconds[site] += int(times[pc])
+            for kernel, spent in nanoseconds:
+                self._nanoseconds[kernel] += spent
 
-    def _by(self, key: Callable[[Site], str]) -> dict[str, float]:
+    def _by(self, key: Callable[[KernelInfo], str]) -> dict[str, float]:
         totals: collections.Counter[str] = collections.Counter()
-        for site, nanoseconds in self._nanoseconds.items():
-            totals[key(site)] += nanoseconds
+        for kernel, nanoseconds in self._nanoseconds.items():
+            totals[key(kernel)] += nanoseconds
         return {name: nanoseconds / 1e9 for name, nanoseconds in totals.most_common()}
 
     @property
     def by_kernel(self) -> dict[str, float]:
         """Seconds for each kernel, and each step that ran in Python, the slowest first."""
-        return self._by(lambda site: site.name if site.reason is None else f"{site.name} (in Python)")
+        return self._by(lambda kernel: kernel.name if kernel.reason is None else f"{kernel.name} (in Python)")
 
     @property
     def by_line(self) -> dict[str, float]:
         """Seconds for each `file:line` of the user's source. A fused kernel counts for its first line."""
-        return self._by(lambda site: str(site.span or "the simulator"))
+        return self._by(lambda kernel: str(kernel.span or "the simulator"))
 
     def __str__(self) -> str:
         total = sum(self._nanoseconds.values()) / 1e9

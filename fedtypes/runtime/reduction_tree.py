@@ -1,22 +1,51 @@
-"""Joins the outcomes of a cohort's consecutive parts, in the tree that the devices use for its blocks."""
+"""The binary tree in which a cohort's partial sums are merged.
+
+Its leaves are blocks of consecutive clients. It depends on the cohort's size alone, so sums round alike on
+any number of devices or workers.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from fedtypes.core.graph.evaluator import PerClient, Sizes
-from fedtypes.core.graph.evaluator import Runner as RunGraph
+from fedtypes.core.graph.evaluator import PerClient, Runner, Sizes
 from fedtypes.runtime.planner.stages import ClientStage
 
-Outcome = tuple[list[Any], list[PerClient]]  # An accumulator, and the values that the clients keep.
+MAX_BLOCKS = 256
+PartialAggregate = tuple[list[Any], list[PerClient]]  # An accumulator, and the values that clients keep.
 
 
-def combined(
-    parts: Iterable[Outcome], stage: ClientStage, shared: Sequence[Any], sizes: Sizes, run_graph: RunGraph
-) -> Outcome:
-    """All parts but the last have the same power of two of blocks. One accumulator waits at each level."""
+@attrs.frozen
+class CohortShard:
+    """The clients from `start` to `stop`: a whole cohort, or a subtree of its blocks of `block_size`."""
+
+    start: int
+    stop: int
+    block_size: int
+
+    @staticmethod
+    def whole(clients: int) -> "CohortShard":
+        return CohortShard(0, clients, max(1, -(-clients // MAX_BLOCKS)))
+
+    def split(self, least: int) -> list["CohortShard"]:
+        """Its largest subtrees of equal size of which there are `least`, or else its blocks."""
+        blocks_each = max(1, -(-(self.stop - self.start) // self.block_size) // least)
+        step = self.block_size << (blocks_each.bit_length() - 1)
+        starts = range(self.start, self.stop, step)
+        return [CohortShard(start, min(start + step, self.stop), self.block_size) for start in starts]
+
+
+def tree_reduce(
+    parts: Iterable[PartialAggregate],
+    stage: ClientStage,
+    shared: Sequence[Any],
+    sizes: Sizes,
+    run_graph: Runner,
+) -> PartialAggregate:
+    """Merges the results of consecutive subtrees of equal size. One accumulator waits at each level."""
     waiting: list[list[Any]] = []
     kept: list[list[PerClient]] = []
 

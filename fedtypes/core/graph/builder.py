@@ -88,6 +88,10 @@ def is_tracing() -> bool:
     return bool(_state.scopes)
 
 
+def innermost_scope() -> Scope:
+    return next(reversed(_state.scopes.values()))
+
+
 @contextlib.contextmanager
 def new_scope() -> Iterator[Scope]:
     scope = Scope()
@@ -139,7 +143,7 @@ def check_local(graph: Graph) -> None:
 def emit(op: Op, inputs: Sequence[Var], /, **params: Any) -> tuple[Var, ...]:
     """Type-checks one node, and adds it to the innermost scope."""
     check_visible(inputs)
-    scope = next(reversed(_state.scopes.values()))
+    scope = innermost_scope()
     graphs = [value for value in params.values() if isinstance(value, Graph)]
     for graph in graphs:
         check_local(graph)

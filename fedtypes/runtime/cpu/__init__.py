@@ -1,1 +1,1 @@
-"""From a local graph to a program: simplify it, lower it to statements, fuse those, and assemble them."""
+"""The CPU back end. `pipeline` lists the steps from a graph to a program that `vm` runs."""

@@ -9,49 +9,51 @@ from typing import Any
 from fedtypes.core.federated.primitives import as_client
 from fedtypes.core.graph.evaluator import PerClient, Sizes
 from fedtypes.core.language.arguments import owned
+from fedtypes.runtime.backend import Column
 from fedtypes.runtime.cpu.vm import threads
-from fedtypes.runtime.cpu.vm.clients import Share
-from fedtypes.runtime.cpu.vm.prefetcher import Column, Feed
+from fedtypes.runtime.cpu.vm.prefetcher import Prefetcher
 from fedtypes.runtime.planner.stages import POSITION, ClientStage
-from fedtypes.runtime.reduction_tree import Outcome, combined
+from fedtypes.runtime.reduction_tree import CohortShard, PartialAggregate, tree_reduce
 
 
 def run_stepwise(
     stage: ClientStage,
     shared: Sequence[Any],
-    own: Sequence[Column],
+    per_client: Sequence[Column],
     sizes: Sizes,
-    share: Share,
+    shard: CohortShard,
     run_graph: Callable[..., list[Any]],
     devices: int,
-) -> Outcome:
-    feed, is_over = Feed(own, [None] * len(own)), threading.Event()
+) -> PartialAggregate:
+    prefetcher, is_over = Prefetcher(per_client, [None] * len(per_client)), threading.Event()
 
-    def check_wanted() -> None:
+    def check_cancelled() -> None:
         if is_over.is_set():
             raise CancelledError
 
-    def run_block(first: int) -> Outcome:
-        state, kept = run_graph(stage.start, shared, sizes), []
-        for position in range(first, min(first + share.block_size, share.stop)):
-            check_wanted()
-            (leaves,) = feed.fetch(position, position + 1).leaves
+    def run_block(first: int) -> PartialAggregate:
+        state, kept = run_graph(stage.zero, shared, sizes), []
+        for position in range(first, min(first + shard.block_size, shard.stop)):
+            check_cancelled()
+            (leaves,) = prefetcher.fetch(position, position + 1).leaves
             with as_client(position):
                 args, known = [*state, *shared, *leaves], sizes | {POSITION: position}
-                results = run_graph(stage.work, args, known, check_wanted=check_wanted)
+                results = run_graph(stage.accumulate, args, known, check_cancelled=check_cancelled)
             state = results[: len(state)]
             kept.append(list(map(owned, results[len(state) :])))  # A result may be an argument itself.
         return list(map(owned, state)), [PerClient(values) for values in zip(*kept)]
 
     try:
-        blocks = _in_order(run_block, range(share.start, share.stop, share.block_size), devices)
-        return combined(blocks, stage, shared, sizes, run_graph)
+        blocks = _in_order(run_block, range(shard.start, shard.stop, shard.block_size), devices)
+        return tree_reduce(blocks, stage, shared, sizes, run_graph)
     finally:
         is_over.set()
 
 
-def _in_order(run: Callable[[int], Outcome], firsts: range, devices: int) -> Iterator[Outcome]:
-    running: collections.deque[Future[Outcome]] = collections.deque()
+def _in_order(
+    run: Callable[[int], PartialAggregate], firsts: range, devices: int
+) -> Iterator[PartialAggregate]:
+    running: collections.deque[Future[PartialAggregate]] = collections.deque()
     for first in firsts:
         running.append(threads.start(devices, run, first))
         if len(running) == devices:

@@ -1,4 +1,4 @@
-"""Sends parcels and tasks to the workers, and again if a worker is lost with them."""
+"""Sends payloads and tasks to the workers, and again if a worker is lost with them."""
 
 import collections
 import concurrent.futures
@@ -12,32 +12,32 @@ import attrs
 import distributed
 
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.runtime.distributed.payloads import Parcel
+from fedtypes.runtime.distributed.payloads import Payload
 
 _POLL_SECONDS = 0.25
 _MOST_ATTEMPTS = 6
-_STAGES_KEPT = 8  # A parcel stays on the workers until this many stages have not used it.
+_STAGES_KEPT = 8  # A payload stays on the workers until this many stages have not used it.
 _SEND_SECONDS = 2  # Sending waits this long for a worker that has just left.
 
 
 @attrs.frozen(eq=False)
-class Job:
-    """`function` takes the parcels in order. Those that are `passing` serve this stage alone.
+class Submission:
+    """`function` takes the payloads in order. Those that are `transient` serve this stage alone.
 
     Attributes:
         load: A guess at its work, in any unit.
     """
 
-    function: Callable[..., Parcel]
-    parcels: tuple[Parcel, ...]
-    passing: tuple[Parcel, ...]
+    function: Callable[..., Payload]
+    payloads: tuple[Payload, ...]
+    transient: tuple[Payload, ...]
     load: int
 
 
 class Dispatcher:
     def __init__(self, client: Any, timeout: float) -> None:
         self._client, self._timeout = client, timeout
-        self._sent: dict[str, Any] = {}  # Dask frees a parcel when its future is dropped.
+        self._sent: dict[str, Any] = {}  # Dask frees a payload when its future is dropped.
         self._recent: collections.deque[set[str]] = collections.deque(maxlen=_STAGES_KEPT)
         self._lock = threading.Lock()
 
@@ -57,64 +57,73 @@ class Dispatcher:
             time.sleep(_POLL_SECONDS)
         raise FedtypesValueError(f"the Dask client is {self._client.status}", Code.EXECUTOR)
 
-    def results(self, jobs: Sequence[Job], threads: Sequence[str]) -> Generator[Any, None, None]:
-        """The jobs' results in order, so the error raised is that of the first job that has one.
+    def results(
+        self, submissions: Sequence[Submission], threads: Sequence[str]
+    ) -> Generator[Any, None, None]:
+        """Their results in order, so the error raised is that of the first one that fails.
 
-        Dask runs a lost task again, but cancels it if a parcel was lost too. Then both are sent again.
+        Dask runs a lost task again, but cancels it if a payload was lost too. Then both are sent again.
         """
-        running: dict[Job, Any] = dict.fromkeys(jobs)
+        running: dict[Submission, Any] = dict.fromkeys(submissions)
         attempts = 0
         try:
-            for job in jobs:
-                while (result := _result(running[job])) is None:
+            for submission in submissions:
+                while (result := _result(running[submission])) is None:
                     if lost := [each for each, future in running.items() if _is_lost(future)]:
                         if attempts == _MOST_ATTEMPTS:
                             raise _keeps_losing()
                         time.sleep(attempts * _POLL_SECONDS)  # The scheduler learns of a loss a bit later.
                         running.update(self._submit(lost, self.threads() if attempts else threads))
                         attempts += 1
-                del running[job]
+                del running[submission]
                 attempts = 1
                 yield result.value
         finally:
             for future in filter(None, running.values()):
                 future.release()
-            self._forget_all_but(jobs)
+            self._forget_all_but(submissions)
 
-    def _submit(self, jobs: Sequence[Job], threads: Sequence[str]) -> dict[Job, Any]:
-        """Starts as many as it can. A job goes to the worker that its new parcels go to."""
+    def _submit(self, submissions: Sequence[Submission], threads: Sequence[str]) -> dict[Submission, Any]:
+        """Starts as many as it can. A submission goes to the worker that its new payloads go to."""
         started = {}
         with self._lock:
-            for job, worker in _assigned(jobs, threads).items():
+            for submission, worker in _assigned(submissions, threads).items():
                 try:
-                    inputs, key = self._send(job.parcels, worker), f"clients-{uuid.uuid4().hex}"
-                    started[job] = self._client.submit(
-                        job.function, *inputs, key=key, workers=[worker], allow_other_workers=True
+                    inputs, key = self._send(submission.payloads, worker), f"clients-{uuid.uuid4().hex}"
+                    started[submission] = self._client.submit(
+                        submission.function, *inputs, key=key, workers=[worker], allow_other_workers=True
                     )
                 except (KeyError, OSError, concurrent.futures.CancelledError):  # The worker has left.
                     break
         return started
 
-    def _send(self, parcels: Sequence[Parcel], worker: str) -> list[Any]:
-        if new := {x.digest: x for x in parcels if _is_lost(self._sent.get(x.digest))}:
+    def _send(self, payloads: Sequence[Payload], worker: str) -> list[Any]:
+        if new := {x.digest: x for x in payloads if _is_lost(self._sent.get(x.digest))}:
             futures = self._client.scatter([*new.values()], [worker], hash=False, timeout=_SEND_SECONDS)
             self._sent.update(zip(new, futures))
-        return [self._sent[parcel.digest] for parcel in parcels]
+        return [self._sent[payload.digest] for payload in payloads]
 
-    def _forget_all_but(self, jobs: Sequence[Job]) -> None:
+    def _forget_all_but(self, submissions: Sequence[Submission]) -> None:
         with self._lock:
-            self._recent.append({x.digest for job in jobs for x in job.parcels if x not in job.passing})
+            self._recent.append(
+                {
+                    x.digest
+                    for submission in submissions
+                    for x in submission.payloads
+                    if x not in submission.transient
+                }
+            )
             wanted = set().union(*self._recent)
             self._sent = {digest: future for digest, future in self._sent.items() if digest in wanted}
 
 
-def _assigned(jobs: Sequence[Job], threads: Sequence[str]) -> dict[Job, str]:
-    """A worker for each job, in their order. Dask moves jobs to idle workers where this guess is wrong."""
-    loads, workers = [0] * len(threads), dict.fromkeys(jobs, "")
-    for job in sorted(jobs, key=lambda job: -job.load):
+def _assigned(submissions: Sequence[Submission], threads: Sequence[str]) -> dict[Submission, str]:
+    """A worker for each, in their order. Dask moves tasks to idle workers where this guess is wrong."""
+    loads, workers = [0] * len(threads), dict.fromkeys(submissions, "")
+    for submission in sorted(submissions, key=lambda submission: -submission.load):
         least = loads.index(min(loads))
-        loads[least] += job.load
-        workers[job] = threads[least]
+        loads[least] += submission.load
+        workers[submission] = threads[least]
     return workers
 
 

@@ -1,4 +1,4 @@
-"""Graphs, values and errors, packed for another process. A parcel is named by its content."""
+"""Graphs, values and errors, packed for another process. A payload is named by its content."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import marshal
 import pickle
 import traceback
 from collections.abc import Iterator
-from types import CodeType, NoneType
+from types import CodeType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -23,7 +23,6 @@ from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.evaluator import COHORT_SIZE
 from fedtypes.core.graph.nodes import Var
 from fedtypes.core.language.dataset import Dataset
-from fedtypes.runtime.cpu.vm.sequences import Record
 from fedtypes.runtime.planner.stages import POSITION
 
 _LEAST_APART = 2**15  # In bytes. A larger array is not copied into the pickle, but travels beside it.
@@ -45,19 +44,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return Symbol, (f"{value.name}'",)
         if kind is CodeType:  # Cloudpickle would drop the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value, 2),)  # Later versions vary with reference counts.
-        if isinstance(value, Record):  # Its addresses mean nothing elsewhere.
-            return NoneType, ()
         return super().reducer_override(value)
 
 
-class Parcel:
-    """A pickle. Its `value` is unpacked once, and then lives as long as the parcel."""
+class Payload:
+    """A pickle. Its `value` is unpacked once, and then lives as long as the payload."""
 
     def __init__(self, *frames: np.ndarray) -> None:
         self._frames = frames
 
     @staticmethod
-    def of(value: Any, what: str) -> Parcel:
+    def of(value: Any, what: str) -> Payload:
         """It shares the memory of the value's large arrays. `what` names the value in an error."""
         file, apart = io.BytesIO(), []
 
@@ -69,7 +66,7 @@ class Parcel:
         hint = "open files, connections and locks inside the function that uses them"
         with _failing_as(f"{what} cannot be sent between the cluster's processes", hint):
             _Pickler(file, protocol=5, buffer_callback=stays_inside).dump(value)
-        return Parcel(*(np.frombuffer(frame, np.uint8) for frame in (file.getbuffer(), *apart)))
+        return Payload(*(np.frombuffer(frame, np.uint8) for frame in (file.getbuffer(), *apart)))
 
     @functools.cached_property
     def value(self) -> Any:
@@ -82,7 +79,7 @@ class Parcel:
         return hashlib.sha256(b"".join(hash_buffer(frame.data) for frame in self._frames)).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, self._frames
+        return Payload, self._frames
 
     def __sizeof__(self) -> int:
         """Dask plans its transfers and its memory by this."""
@@ -97,7 +94,7 @@ def portable_errors() -> Iterator[None]:
     except FedtypesError as error:
         if (cause := error.__cause__ or error.__context__) is not None:
             try:
-                Parcel.of(_chain(cause), "an error")
+                Payload.of(_chain(cause), "an error")
             except FedtypesError:
                 error.__cause__ = Exception("".join(traceback.format_exception(cause)))
                 error.__context__ = None

@@ -1,4 +1,4 @@
-"""Cuts a cohort into shares, and runs one on a worker."""
+"""A worker's task: the clients of one shard of a cohort."""
 
 import collections
 import threading
@@ -10,22 +10,13 @@ import numpy as np
 
 from fedtypes.core.graph.evaluator import PerClient
 from fedtypes.core.language.arguments import Cohort, CohortLeaf
-from fedtypes.runtime.cpu.vm.clients import Share, block_size
-from fedtypes.runtime.distributed.payloads import Parcel, portable_errors
-from fedtypes.runtime.runner import Runner
+from fedtypes.runtime.backend import Backend
+from fedtypes.runtime.distributed.payloads import Payload, portable_errors
+from fedtypes.runtime.reduction_tree import CohortShard
 
-_SHARES_PER_THREAD = 3  # At least. More would even out the load, and each costs a task and a partial sum.
 _MOST_STAGES = 32
-_stages: collections.OrderedDict[str, Parcel] = collections.OrderedDict()
+_stages: collections.OrderedDict[str, Payload] = collections.OrderedDict()
 _stages_lock = threading.Lock()
-
-
-def cut(clients: int, threads: int) -> list[Share]:
-    """Each share is a subtree of the blocks, so the tree of sums is the same however many there are."""
-    size = block_size(clients)
-    blocks_each = max(1, -(-clients // size) // (_SHARES_PER_THREAD * threads))
-    step = size << (blocks_each.bit_length() - 1)
-    return [Share(start, min(start + step, clients), size) for start in range(0, clients, step)]
 
 
 class Part(Sequence[Any]):
@@ -46,13 +37,13 @@ class Part(Sequence[Any]):
         return Part, (self._items, self._start)
 
 
-def part_of(source: Cohort | PerClient, share: Share) -> Cohort | PerClient:
-    """What a share needs of it. A lazy cohort goes whole, and the workers make its items."""
+def part_of(source: Cohort | PerClient, shard: CohortShard) -> Cohort | PerClient:
+    """What a shard needs of it. A lazy cohort goes whole, and the workers make its items."""
     if isinstance(source, PerClient):
-        return PerClient(Part(source.values[share.start : share.stop], share.start))
+        return PerClient(Part(source.values[shard.start : shard.stop], shard.start))
     if is_lazy(source):
         return attrs.evolve(source, items=Part(source.items, 0))
-    return attrs.evolve(source, items=Part(source.items[share.start : share.stop], share.start))
+    return attrs.evolve(source, items=Part(source.items[shard.start : shard.stop], shard.start))
 
 
 def is_lazy(source: Cohort | PerClient) -> bool:
@@ -64,22 +55,23 @@ def is_lazy(source: Cohort | PerClient) -> bool:
 
 @attrs.frozen
 class Task:
-    """`columns` has, for each of the stage's own inputs, its source and the index of its leaf in that."""
+    """`columns` has, for each per-client input of the stage, its source and its leaf's index in that."""
 
+    backend: Backend
     stage_digest: str
-    share: Share
+    shard: CohortShard
     columns: tuple[tuple[int, int], ...]
 
     @portable_errors()
-    def __call__(self, stage: Parcel, broadcast: Parcel, *parts: Parcel) -> Parcel:
-        """The share's accumulator, and the values that its clients keep."""
+    def __call__(self, stage: Payload, broadcast: Payload, *parts: Payload) -> Payload:
+        """The shard's accumulator, and the values that its clients keep."""
         shared, sizes = broadcast.value
         sources = [(parts[source].value, leaf) for source, leaf in self.columns]
         own = [CohortLeaf(found, leaf) if isinstance(found, Cohort) else found for found, leaf in sources]
-        outcome = Runner(1).run_share(self._known(stage), shared, own, sizes, self.share)
-        return Parcel.of(outcome, "the clients' results")
+        results = self.backend.run_cohort(self._known(stage), shared, own, sizes, self.shard)
+        return Payload.of([list(map(self.backend.to_host, part)) for part in results], "the clients' results")
 
-    def _known(self, stage: Parcel) -> Any:
+    def _known(self, stage: Payload) -> Any:
         """Dask may drop a worker's copy of a stage, and with a new one it would be compiled again."""
         with _stages_lock:
             _stages[self.stage_digest] = known = _stages.pop(self.stage_digest, stage)

@@ -1,7 +1,7 @@
 """Moves products and sums out of scans."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fedtypes.core.graph import dims
@@ -12,6 +12,22 @@ from fedtypes.core.tensor.control import SCAN
 from fedtypes.core.tensor.primitives.layout import RESHAPE, reshape, transpose
 from fedtypes.core.tensor.primitives.products import CONTRACT
 from fedtypes.core.tensor.primitives.reductions import REDUCE
+from fedtypes.runtime.passes.rewriting import rewrite
+
+# What is hoisted is held for all steps at once. It may be this many times the arrays that the scan
+# reads and stacks anyway, which is room for the four gates of an LSTM that returns only its outputs.
+_MEMORY_FACTOR = 8
+
+
+def hoist_from_scans(graph: Graph) -> Graph:
+    return rewrite(
+        graph, lambda node, _: _hoisted(list(node.inputs), **node.params), lambda node: node.op is SCAN
+    )
+
+
+def _bytes(variables: Iterable[Var]) -> dims.Dim:
+    total: dims.Dim = sum(dims.product(var.type.shape) * var.type.dtype.itemsize for var in variables)
+    return total
 
 
 class _Step:
@@ -23,10 +39,17 @@ class _Step:
         self.uses = collections.Counter([*(var for node in body.nodes for var in node.inputs), *body.outputs])
         self.stacks = dict(zip(body.params[carries : carries + sliced], inputs[carries:]))
         self.outer = dict(zip(body.params[carries + sliced :], inputs[carries + sliced :]))
+        self.room = _MEMORY_FACTOR * _bytes([*self.stacks, *body.outputs[carries:]])
         self.changing = set(body.params[: carries + sliced])
         for node in body.nodes:
             if not self.changing.isdisjoint(node.inputs):
                 self.changing.update(node.outputs)
+
+    def reserve(self, variables: Iterable[Var]) -> bool:
+        """Takes room to hold the variables of all steps, if there surely is enough."""
+        left = self.room - _bytes(variables)
+        self.room = left if (fits := dims.never_negative(left)) else self.room
+        return fits
 
     def product(self, var: Var) -> Node | None:
         node = self.makers.get(var)
@@ -64,9 +87,7 @@ class _Step:
         return source, tuple(axes[i] for i in node.params["axes"])
 
 
-def hoist_from_scan(
-    inputs: list[Var], *, body: Graph, carries: int, sliced: int, **loop: Any
-) -> Sequence[Var]:
+def _hoisted(inputs: list[Var], *, body: Graph, carries: int, sliced: int, **loop: Any) -> Sequence[Var]:
     """Makes one large product of a scan's many small ones.
 
     That is done before it for a row times an outer value, and after it for a sum of products, such as the
@@ -77,16 +98,19 @@ def hoist_from_scan(
     projected = {
         var: emit(CONTRACT, [step.stacks[node.inputs[0]], step.outer[node.inputs[1]]], **node.params)[0]
         for var in step.makers
-        if (node := step.product(var)) and node.inputs[0] in step.stacks and node.inputs[1] in step.outer
+        if (node := step.product(var))
+        and node.inputs[0] in step.stacks
+        and node.inputs[1] in step.outer
+        and step.reserve([var])
     }
     sums = {i: node for i in range(carries) if (node := step.summed(i))}
-    products = [node for node in sums.values() if node.op is CONTRACT]
-    sources = [step.untransposed(var)[0] for node in products for var in node.inputs]
-    at_hand = {*sources, *step.stacks, *body.outputs[carries:]}
-    sums = {i: node for i, node in sums.items() if step.untransposed(node.inputs[0])[0] in at_hand}
-    saved = [
-        var for var in dict.fromkeys(sources) if var not in step.stacks and var not in body.outputs[carries:]
-    ]
+    terms = {i: dict.fromkeys(step.untransposed(var)[0] for var in node.inputs) for i, node in sums.items()}
+    at_hand, saved = {*step.stacks, *body.outputs[carries:]}, list[Var]()
+    for i in (i for i, node in sums.items() if node.op is CONTRACT):
+        if step.reserve(new := [var for var in terms[i] if var not in at_hand]):
+            at_hand.update(new)
+            saved += new
+    sums = {i: node for i, node in sums.items() if at_hand.issuperset(terms[i])}
     kept = [i for i in range(carries) if i not in sums]
     stacks = {**step.stacks, **projected}
     params = (*(body.params[i] for i in kept), *stacks, *step.outer)

@@ -10,11 +10,12 @@ from fedtypes.core.federated import primitives as federated
 from fedtypes.core.graph.builder import needed_nodes
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var, symbols_of_param
 from fedtypes.core.types import CLIENTS, FederatedType
-from fedtypes.runtime.planner.stages import Exchange, Stage, client_stage, is_per_client, server_stage
+from fedtypes.runtime.memo import once
+from fedtypes.runtime.planner.stages import CollectiveStage, Stage, client_stage, is_per_client, server_stage
 
 # Made of constants alone, these are made again in each stage that reads them, instead of being passed on.
 _FREE_OPS = ("constant", "broadcast", "reshape", "cast")
-_SERVER, _CLIENTS, _EXCHANGE, _PHASES = range(4)  # Time runs through these phases, again and again.
+_SERVER, _CLIENTS, _COLLECTIVE, _PHASES = range(4)  # A node's time is its round * _PHASES + its phase.
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -41,7 +42,7 @@ def _phase(node: Node) -> int:
     if _is_client_map(node) or node.op is federated.AGGREGATE:
         return _CLIENTS
     is_placed = any(isinstance(var.type, FederatedType) for var in (*node.inputs, *node.outputs))
-    return _EXCHANGE if is_placed and node.op is not federated.MAP else _SERVER
+    return _COLLECTIVE if is_placed and node.op is not federated.MAP else _SERVER
 
 
 def _without_sending(graph: Graph) -> tuple[list[Node], tuple[Var, ...]]:
@@ -92,12 +93,16 @@ def _constants(nodes: Sequence[Node]) -> list[Node]:
     return list(free.values())
 
 
-def plan(graph: Graph) -> Plan:
+def plan_of(graph: Graph) -> Plan:
+    return once(graph, Plan, lambda: _plan(graph))
+
+
+def _plan(graph: Graph) -> Plan:
     nodes, outputs = _without_sending(graph)
     times, free = _times(nodes), _constants(nodes)
     groups: dict[tuple[int, int], list[Node]] = collections.defaultdict(list)
     for i, node in enumerate(nodes):
-        groups[times[node], i if _phase(node) == _EXCHANGE else 0].append(node)
+        groups[times[node], i if _phase(node) == _COLLECTIVE else 0].append(node)
 
     stages: list[Stage] = []
     expiring: list[tuple[Var, ...]] = []
@@ -105,8 +110,8 @@ def plan(graph: Graph) -> Plan:
     for (time, _), group in sorted(groups.items(), reverse=True):
         made = [var for node in group for var in node.outputs if var in wanted]
         constants = needed_nodes(free, (var for node in group for var in node.inputs)) if time else ()
-        if time % _PHASES == _EXCHANGE:
-            stage: Stage = Exchange(group[0])
+        if time % _PHASES == _COLLECTIVE:
+            stage: Stage = CollectiveStage(group[0])
         elif time % _PHASES == _CLIENTS:
             stage = client_stage(constants, group, list(filter(is_per_client, made)))
         elif work := needed_nodes([*constants, *group], made):

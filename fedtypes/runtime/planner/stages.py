@@ -32,34 +32,38 @@ class ClientStage:
     """Maps, joined with the aggregations that consume them, so that a client's result is added and dropped.
 
     Attributes:
-        shared, own: What all clients read alike, and what each has for itself.
+        shared, per_client: What all clients read alike, and what each has for itself.
         totals, kept: The aggregations' results, and the clients' values that are needed later.
-        start: From `shared` to the accumulator's zero.
-        work: From an accumulator, `shared` and `own`, to the accumulator and `kept`.
+        zero: From `shared` to the accumulator's zero.
+        accumulate: From an accumulator, `shared` and `per_client`, to the accumulator and `kept`.
         merge: From two accumulators and `shared` to one.
         has_fixed_state: Whether an accumulator fits into a buffer of a known size, as kernels need.
     """
 
     shared: tuple[Var, ...]
-    own: tuple[Var, ...]
+    per_client: tuple[Var, ...]
     totals: tuple[Var, ...]
     kept: tuple[Var, ...]
-    start: Graph
-    work: Graph
+    zero: Graph
+    accumulate: Graph
     merge: Graph
     has_fixed_state: bool
 
     @property
     def inputs(self) -> tuple[Var, ...]:
-        return self.shared + self.own
+        return self.shared + self.per_client
 
     @property
     def outputs(self) -> tuple[Var, ...]:
         return self.totals + self.kept
 
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        return {"zero": self.zero, "accumulate": self.accumulate, "merge": self.merge}
+
 
 @attrs.frozen(eq=False)
-class Exchange:
+class CollectiveStage:
     """An intrinsic that needs all clients' values at once, and runs by its reference."""
 
     node: Node
@@ -73,7 +77,7 @@ class Exchange:
         return self.node.outputs
 
 
-Stage = ServerStage | ClientStage | Exchange
+Stage = ServerStage | ClientStage | CollectiveStage
 
 
 def is_per_client(var: Var) -> bool:
@@ -132,7 +136,7 @@ def client_stage(constants: Sequence[Node], nodes: Sequence[Node], kept: Sequenc
         remaining = iter(state)
         return [[next(remaining) for _ in node.outputs] for node in sums]
 
-    def start(*args: Var) -> list[Var]:
+    def zero(*args: Var) -> list[Var]:
         return unplaced([var for node in sums for var in node.inputs[: len(node.outputs)]], args)
 
     def merge(*args: Var) -> list[Var]:
@@ -155,5 +159,5 @@ def client_stage(constants: Sequence[Node], nodes: Sequence[Node], kept: Sequenc
         both = scope.finish(
             merge(*(_param(scope, var) for var in totals * 2), *map(scope.param, shared_types))
         )
-    first, is_fixed = build_graph(shared_types, start), all(_is_fixed(var.type.member) for var in totals)
+    first, is_fixed = build_graph(shared_types, zero), all(_is_fixed(var.type.member) for var in totals)
     return ClientStage(shared, own, totals, tuple(kept), first.graph, work, both.graph, is_fixed)

@@ -1,4 +1,4 @@
-"""Writes the driver's instructions for arithmetic on sizes, and for control flow."""
+"""Writes the interpreter's instructions for arithmetic on sizes, and for control flow."""
 
 import collections
 import contextlib
@@ -8,15 +8,15 @@ from typing import Any
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
-from fedtypes.runtime.cpu.native import abi as p
+from fedtypes.runtime.cpu.native import abi
 
-_FUNCTIONS = {"floordiv": p.FLOORDIV, "min": p.MIN, "max": p.MAX}
+_FUNCTIONS = {"floordiv": abi.FLOORDIV, "min": abi.MIN, "max": abi.MAX}
 
 
 class InstructionWriter:
     def __init__(self) -> None:
         self.code: list[int] = []
-        self.registers = [0] * p.FIRST_FREE
+        self.registers = [0] * abi.FIRST_FREE
         self._numbers: dict[int, int] = {}
         # The register of each symbol and each operation that has a value at this point.
         self._known: collections.ChainMap[Any, int] = collections.ChainMap()
@@ -29,8 +29,11 @@ class InstructionWriter:
         self.code += words
         return len(self.code) - len(words)
 
+    def move(self, destination: int, source: int) -> None:
+        self.emit(abi.ADD, destination, source, self.number(0))
+
     def jump(self, to: int = 0) -> int:
-        return self.emit(p.JUMP_UNLESS_LESS, to, self.number(0), self.number(0))
+        return self.emit(abi.JUMP_UNLESS_LESS, to, self.number(0), self.number(0))
 
     def land(self, jump: int) -> None:
         self.code[jump + 1] = len(self.code)
@@ -43,7 +46,7 @@ class InstructionWriter:
 
     @contextlib.contextmanager
     def if_less(self, left: int, right: int) -> Iterator[None]:
-        skip = self.emit(p.JUMP_UNLESS_LESS, 0, left, right)
+        skip = self.emit(abi.JUMP_UNLESS_LESS, 0, left, right)
         with self.scope():
             yield
         self.land(skip)
@@ -51,12 +54,12 @@ class InstructionWriter:
     @contextlib.contextmanager
     def counting(self, symbol: Symbol, start: Dim, stop: Dim) -> Iterator[None]:
         limit, index = self.size(stop), self.register()
-        self.emit(p.ADD, index, self.size(start), self.number(0))
+        self.move(index, self.size(start))
         top = len(self.code)
         with self.if_less(index, limit):
             self._known[symbol] = index
             yield
-            self.emit(p.ADD, index, index, self.number(1))
+            self.emit(abi.ADD, index, index, self.number(1))
             self.jump(top)
 
     def number(self, value: int) -> int:
@@ -72,18 +75,20 @@ class InstructionWriter:
 
     def size(self, dim: Dim) -> int:
         """The register that holds a size."""
-
-        def atom(value: dims.Atom) -> int:
-            if isinstance(value, Symbol):
-                return self._known[value]
-            return self.compute(_FUNCTIONS[value.function], self.size(value.left), self.size(value.right))
+        calls: dict[dims.Atom, int] = {}
 
         def term(monomial: dims.Monomial, coefficient: int) -> int:
-            factors = [*map(atom, monomial), *[self.number(coefficient)] * (coefficient != 1 or not monomial)]
-            return functools.reduce(functools.partial(self.compute, p.MUL), factors)
+            factors = [self._known[atom] if isinstance(atom, Symbol) else calls[atom] for atom in monomial]
+            factors += [self.number(coefficient)] * (coefficient != 1 or not monomial)
+            return functools.reduce(functools.partial(self.compute, abi.MUL), factors)
 
-        terms = [term(*each) for each in dims.terms(dim)] or [self.number(0)]
-        return functools.reduce(functools.partial(self.compute, p.ADD), terms)
+        def total(size: Dim) -> int:
+            terms = [term(*each) for each in dims.terms(size)] or [self.number(0)]
+            return functools.reduce(functools.partial(self.compute, abi.ADD), terms)
+
+        for call in dims.calls(dim):
+            calls[call] = self.compute(_FUNCTIONS[call.function], total(call.left), total(call.right))
+        return total(dim)
 
     def bind(self, symbol: Symbol) -> int:
         self._known[symbol] = self.register()

@@ -4,14 +4,15 @@ from collections.abc import Container
 
 import attrs
 
-from fedtypes.runtime.cpu.codegen.kernel_spec import describe, estimate_size
-from fedtypes.runtime.cpu.ir.statements import Alias, Block, Chunks, Loop, Statement
+from fedtypes.runtime.cpu.codegen.kernel_spec import kernel_spec
+from fedtypes.runtime.cpu.ir.statements import Alias, Block, Loop, Microbatches, Statement
 from fedtypes.runtime.cpu.ir.views import Buffer
 from fedtypes.runtime.cpu.native.abi import ALIGNMENT
+from fedtypes.runtime.passes.estimates import estimate_size
 
 
 def _is_local_to_one_block(buffer: Buffer, statement: Statement) -> bool:
-    if isinstance(statement, Chunks):
+    if isinstance(statement, Microbatches):
         return buffer in statement.scratch
     touches = (
         any(buffer in inner.reads or buffer in inner.writes for inner in block) for block in statement.blocks
@@ -19,7 +20,7 @@ def _is_local_to_one_block(buffer: Buffer, statement: Statement) -> bool:
     return sum(touches) == 1
 
 
-def lifetimes(block: Block, placed: Container[object]) -> list[tuple[list[Buffer], list[Buffer]]]:
+def live_ranges(block: Block, placed: Container[object]) -> list[tuple[list[Buffer], list[Buffer]]]:
     """For each statement, the buffers that it is the first to touch, and those that it is the last to.
 
     Left out are those that outer blocks have `placed`, and those that an inner block can place.
@@ -40,13 +41,6 @@ def lifetimes(block: Block, placed: Container[object]) -> list[tuple[list[Buffer
     return found
 
 
-def size_class(buffer: Buffer) -> tuple[bool, int]:
-    """Buffers share memory only with others of about their size, which is known for all or for none."""
-    assert buffer.size is not None
-    size = max(ALIGNMENT, estimate_size(buffer.size) * buffer.dtype.itemsize)
-    return isinstance(buffer.size, int), size.bit_length()
-
-
 def may_overwrite(statement: Statement, old: Buffer, new: Buffer) -> bool:
     """Whether the statement reads each element of `old` only to write the same one of `new`."""
     if not isinstance(statement, Loop) or old in statement.writes or old in statement.factor_buffers:
@@ -59,8 +53,6 @@ def may_overwrite(statement: Statement, old: Buffer, new: Buffer) -> bool:
     if not all(view in targets for view in statement.loads if view.buffer is old):
         return False
     # The load of a row that fills no whole vectors would overlap the store of the one before, and wait.
-    described = describe(statement)
-    assert described is not None
-    return (
-        len(described.sizes) < 2 or estimate_size(described.sizes[-1]) * new.dtype.itemsize % ALIGNMENT == 0
-    )
+    spec = kernel_spec(statement)
+    assert spec is not None
+    return len(spec.sizes) < 2 or estimate_size(spec.sizes[-1]) * new.dtype.itemsize % ALIGNMENT == 0

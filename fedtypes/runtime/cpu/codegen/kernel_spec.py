@@ -2,34 +2,28 @@
 
 import attrs
 
-from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
-from fedtypes.runtime.cpu.codegen.loop_nest import ASSUMED_SIZE, Access, Extent, Nest, Output, Step, Unknown
+from fedtypes.runtime.cpu.codegen.loop_nest import Access, Extent, LoopNest, Output, Step, Unknown
 from fedtypes.runtime.cpu.ir.statements import Loop
 from fedtypes.runtime.cpu.ir.views import Expression, View, common_loops
-
-
-def estimate_size(size: Dim) -> int:
-    assumed = dims.substitute(size, dict.fromkeys(dims.symbols(size), ASSUMED_SIZE))
-    assert isinstance(assumed, int)
-    return max(1, assumed)
+from fedtypes.runtime.passes.estimates import estimate_size
 
 
 @attrs.frozen
-class Description:
+class KernelSpec:
     """`summed` is the number of the nest's last axes that a product sums over."""
 
-    nest: Nest
+    nest: LoopNest
     sizes: tuple[Dim, ...]
     summed: int
     operands: tuple[View | Dim, ...]
 
 
-def describe(loop: Loop) -> Description | None:
+def kernel_spec(loop: Loop) -> KernelSpec | None:
     """None if no nest of loops walks all of the statement's views."""
-    factors = [loop.factors.left, loop.factors.right] if loop.factors else []
+    factors = [loop.contraction.left, loop.contraction.right] if loop.contraction else []
     others = list(dict.fromkeys([*loop.loads, *(store.target for store in loop.stores)]))
-    depth = ((loop.factors.depth, 0),) if loop.factors else ()
+    depth = ((loop.contraction.depth, 0),) if loop.contraction else ()
     found = common_loops([view.modes for view in factors] + [view.modes + depth for view in others])
     if found is None:
         return None
@@ -57,7 +51,7 @@ def describe(loop: Loop) -> Description | None:
             step = Step(term.function, term.dtype, tuple(step_of[arg] for arg in term.args))
         step_of[term] = steps.setdefault(step, len(steps))
     outputs = tuple(Output(array_of[s.target], step_of[s.value], s.combine, s.adds) for s in loop.stores)
-    summed = sum(stride == 0 for stride in arrays[outputs[0].array].strides) if loop.factors else 0
-    return Description(
-        Nest(sizes, arrays, tuple(steps), outputs), tuple(found[0]), summed, (*factors, *others, *unknown)
+    summed = sum(stride == 0 for stride in arrays[outputs[0].array].strides) if loop.contraction else 0
+    return KernelSpec(
+        LoopNest(sizes, arrays, tuple(steps), outputs), tuple(found[0]), summed, (*factors, *others, *unknown)
     )

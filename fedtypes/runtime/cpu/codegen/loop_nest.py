@@ -1,6 +1,7 @@
 """What vector kernels share: a nest of loops over strided arrays, and the expression at its heart."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,6 @@ import numpy as np
 from fedtypes.runtime.cpu.codegen import elementwise
 from fedtypes.runtime.cpu.codegen.writer import Index, Value, Writer, element_of, index, suffix, vector
 from fedtypes.runtime.cpu.native.target import Target
-
-ASSUMED_SIZE = 16  # For choices that need a size that is unknown. It is most often that of a batch.
 
 
 @attrs.frozen
@@ -27,6 +26,11 @@ Extent = int | Unknown
 
 def estimate(extent: Extent) -> int:
     return extent if isinstance(extent, int) else extent.estimate
+
+
+def is_at_most(factors: Sequence[Extent], limit: int) -> bool:
+    """Whether their product is known, and within the limit."""
+    return all(isinstance(x, int) for x in factors) and math.prod(map(estimate, factors)) <= limit
 
 
 @attrs.frozen
@@ -58,7 +62,7 @@ class Output:
 
 
 @attrs.frozen
-class Nest:
+class LoopNest:
     sizes: tuple[Extent, ...]
     arrays: tuple[Access, ...]
     steps: tuple[Step, ...]
@@ -66,7 +70,7 @@ class Nest:
 
 
 @attrs.frozen
-class Piece:
+class VectorSlice:
     """A vector along `axis` from `start`. `count` is the number of its lanes in use, if not all are."""
 
     axis: int | None
@@ -82,8 +86,8 @@ def lanes_for(size: Extent, most: int) -> int:
     return min(most, 1 << (size - 1).bit_length()) if isinstance(size, int) else most
 
 
-class NestWriter(Writer):
-    def __init__(self, nest: Nest, target: Target) -> None:
+class LoopNestWriter(Writer):
+    def __init__(self, nest: LoopNest, target: Target) -> None:
         super().__init__()
         self.nest, self.target = nest, target
         extents = [*nest.sizes, *(stride for array in nest.arrays for stride in array.strides)]
@@ -110,12 +114,12 @@ class NestWriter(Writer):
         axis: int | None,
         lanes: int,
         group: int,
-        body: Callable[[list[Piece]], None],
+        body: Callable[[list[VectorSlice]], None],
         shared: bool = False,
     ) -> None:
         """Covers `axis` with vectors, which `body` gets `group` at a time and then as they remain."""
         if axis is None:
-            body([Piece(None, 0, 1)])
+            body([VectorSlice(None, 0, 1)])
             return
         size, width = self.sizes[axis], lanes * group
         groups = self.div(size, width)
@@ -123,7 +127,7 @@ class NestWriter(Writer):
         if groups != 0:
             with self.loop(*(self.share(groups) if shared else (0, groups))) as i:
                 start = self.mul(i, width)
-                body([Piece(axis, self.add(start, k * lanes), lanes) for k in range(group)])
+                body([VectorSlice(axis, self.add(start, k * lanes), lanes) for k in range(group)])
         if size == end:
             return
         with (
@@ -133,10 +137,10 @@ class NestWriter(Writer):
         ):
             if isinstance(size, int) and isinstance(end, int):
                 starts = range(end, size, lanes)
-                body([Piece(axis, s, lanes, size - s if size - s < lanes else None) for s in starts])
+                body([VectorSlice(axis, s, lanes, size - s if size - s < lanes else None) for s in starts])
             else:
                 with self.loop(end, size, lanes) as start:
-                    body([Piece(axis, start, lanes, self.add(size, self.mul(start, -1)))])
+                    body([VectorSlice(axis, start, lanes, self.add(size, self.mul(start, -1)))])
 
     def _element(self, array: int) -> str:
         return "i8" if self._is_bool(array) else element_of(self.nest.arrays[array].dtype)
@@ -165,88 +169,88 @@ class NestWriter(Writer):
         text = f"load {element}, {self.address(array, position)}, align {access.dtype.itemsize}"
         return self._from_memory(array, self.emit(index(0), text, element))
 
-    def mask(self, piece: Piece) -> Value:
-        if not isinstance(piece.count, Value):
-            return vector("i1", [piece.count is None or lane < piece.count for lane in range(piece.lanes)])
-        count = self.splat(self.convert("trunc", piece.count, "i32"), piece.lanes)
-        return self.compare("slt", vector("i32", range(piece.lanes)), count)
+    def mask(self, slice_: VectorSlice) -> Value:
+        if not isinstance(slice_.count, Value):
+            return vector("i1", [slice_.count is None or lane < slice_.count for lane in range(slice_.lanes)])
+        count = self.splat(self.convert("trunc", slice_.count, "i32"), slice_.lanes)
+        return self.compare("slt", vector("i32", range(slice_.lanes)), count)
 
-    def _locate(self, array: int, position: Position, piece: Piece) -> tuple[Position, Index]:
-        if piece.axis is None:
+    def _locate(self, array: int, position: Position, slice_: VectorSlice) -> tuple[Position, Index]:
+        if slice_.axis is None:
             return position, 0
-        return {**position, piece.axis: piece.start}, self.strides[array][piece.axis]
+        return {**position, slice_.axis: slice_.start}, self.strides[array][slice_.axis]
 
-    def lane_position(self, piece: Piece, lane: int) -> dict[int, Index]:
-        """Where one lane of a piece is. Lanes past the end repeat the last."""
-        if piece.axis is None:
+    def lane_position(self, slice_: VectorSlice, lane: int) -> dict[int, Index]:
+        """Where one lane of a slice is. Lanes past the end repeat the last."""
+        if slice_.axis is None:
             return {}
-        if isinstance(piece.count, Value):
-            last = index(self.add(piece.count, -1))
-            return {piece.axis: self.add(piece.start, self.intrinsic("smin", last, lane))}
-        return {piece.axis: self.add(piece.start, min(lane, (piece.count or piece.lanes) - 1))}
+        if isinstance(slice_.count, Value):
+            last = index(self.add(slice_.count, -1))
+            return {slice_.axis: self.add(slice_.start, self.intrinsic("smin", last, lane))}
+        return {slice_.axis: self.add(slice_.start, min(lane, (slice_.count or slice_.lanes) - 1))}
 
     def _spread(self, stride: Index, lanes: int) -> Value:
         return self.binary("mul", self.splat(index(stride), lanes), vector("i64", range(lanes)))
 
-    def load(self, array: int, position: Position, piece: Piece) -> Value:
+    def load(self, array: int, position: Position, slice_: VectorSlice) -> Value:
         """Lanes that are not in use may hold anything, but are never read from memory."""
-        at, stride = self._locate(array, position, piece)
+        at, stride = self._locate(array, position, slice_)
         access, element = self.nest.arrays[array], self._element(array)
         if stride == 0 or access.is_counter:
-            first = self.splat(self._scalars.get(array) or self.scalar(array, at), piece.lanes)
+            first = self.splat(self._scalars.get(array) or self.scalar(array, at), slice_.lanes)
             return (
-                self.binary("add", first, self.convert("trunc", self._spread(stride, piece.lanes), element))
+                self.binary("add", first, self.convert("trunc", self._spread(stride, slice_.lanes), element))
                 if stride != 0
                 else first
             )
-        pointer, zeros = self.address(array, at), Value(element, piece.lanes, "zeroinitializer")
+        pointer, zeros = self.address(array, at), Value(element, slice_.lanes, "zeroinitializer")
         align = Value("i32", None, str(access.dtype.itemsize))
         if stride != 1:
-            pointers = self.offset(pointer, element, self._spread(stride, piece.lanes))
+            pointers = self.offset(pointer, element, self._spread(stride, slice_.lanes))
             name = f"llvm.masked.gather.{suffix(zeros)}.{suffix(pointers)}"
-            value = self.call(name, zeros, pointers, align, self.mask(piece), zeros)
-        elif (count := self._plain_count(piece)) is not None:
+            value = self.call(name, zeros, pointers, align, self.mask(slice_), zeros)
+        elif (count := self._plain_count(slice_)) is not None:
             like = Value(element, count, "")
             value = self.emit(like, f"load {like.type}, {pointer}, align {align.name}")
-            value = self.shuffle(value, [min(lane, count) for lane in range(piece.lanes)])
+            value = self.shuffle(value, [min(lane, count) for lane in range(slice_.lanes)])
         else:
             value = self.call(
-                f"llvm.masked.load.{suffix(zeros)}.p0", zeros, pointer, align, self.mask(piece), zeros
+                f"llvm.masked.load.{suffix(zeros)}.p0", zeros, pointer, align, self.mask(slice_), zeros
             )
         return self._from_memory(array, value)
 
-    def store(self, array: int, position: Position, piece: Piece, value: Value) -> None:
-        at, stride = self._locate(array, position, piece)
+    def store(self, array: int, position: Position, slice_: VectorSlice, value: Value) -> None:
+        at, stride = self._locate(array, position, slice_)
         value = self.convert("zext", value, self._element(array))
         pointer, align = (
             self.address(array, at),
             Value("i32", None, str(self.nest.arrays[array].dtype.itemsize)),
         )
-        if stride != 1 and piece.lanes > 1:
-            pointers = self.offset(pointer, value.element, self._spread(stride, piece.lanes))
+        if stride != 1 and slice_.lanes > 1:
+            pointers = self.offset(pointer, value.element, self._spread(stride, slice_.lanes))
             name = f"llvm.masked.scatter.{suffix(value)}.{suffix(pointers)}"
-            self.call(name, None, value, pointers, align, self.mask(piece))
-        elif (count := self._plain_count(piece)) == 1:
+            self.call(name, None, value, pointers, align, self.mask(slice_))
+        elif (count := self._plain_count(slice_)) == 1:
             # LLVM 22 aborts on some shuffles down to one lane.
             first = self.emit(index(0), f"extractelement {value}, i32 0", value.element)
             self.line(f"store {first}, {pointer}, align {align.name}")
         elif count is not None:
             self.line(f"store {self.shuffle(value, range(count))}, {pointer}, align {align.name}")
         else:
-            self.call(f"llvm.masked.store.{suffix(value)}.p0", None, value, pointer, align, self.mask(piece))
+            self.call(f"llvm.masked.store.{suffix(value)}.p0", None, value, pointer, align, self.mask(slice_))
 
-    def _plain_count(self, piece: Piece) -> int | None:
+    def _plain_count(self, slice_: VectorSlice) -> int | None:
         """The lanes to move with plain loads and stores, or None if a mask serves better."""
-        if not isinstance(piece.count, int):
-            return piece.lanes if piece.count is None else None
-        return None if self.target.masks and piece.count.bit_count() > 1 else piece.count
+        if not isinstance(slice_.count, int):
+            return slice_.lanes if slice_.count is None else None
+        return None if self.target.masks and slice_.count.bit_count() > 1 else slice_.count
 
-    def evaluate(self, position: Position, piece: Piece, product: Value | None = None) -> list[Value]:
+    def evaluate(self, position: Position, slice_: VectorSlice, product: Value | None = None) -> list[Value]:
         """The value of each step."""
         values: list[Value] = []
         for step in self.nest.steps:
             if step.function == "load":
-                values.append(self.load(step.args[0], position, piece))
+                values.append(self.load(step.args[0], position, slice_))
             elif step.function == "product":
                 assert product is not None
                 values.append(product)
@@ -259,11 +263,13 @@ class NestWriter(Writer):
         dtype = self.nest.arrays[array].dtype
         return elementwise.compute(self, function, dtype, dtype, [a, b])
 
-    def store_outputs(self, position: Position, piece: Piece, values: Sequence[Value]) -> None:
+    def store_outputs(self, position: Position, slice_: VectorSlice, values: Sequence[Value]) -> None:
         """Stores the outputs that are not reductions."""
         for output in self.nest.outputs:
             if output.combine is None:
                 value = values[output.step]
                 if output.adds:
-                    value = self.combine("add", output.array, self.load(output.array, position, piece), value)
-                self.store(output.array, position, piece, value)
+                    value = self.combine(
+                        "add", output.array, self.load(output.array, position, slice_), value
+                    )
+                self.store(output.array, position, slice_, value)

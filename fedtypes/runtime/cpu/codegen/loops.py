@@ -7,19 +7,30 @@ import attrs
 
 from fedtypes.core.tensor.primitives.reductions import identity_of
 from fedtypes.runtime.cpu.codegen.elementwise import COSTLY
-from fedtypes.runtime.cpu.codegen.loop_nest import Nest, NestWriter, Piece, Position, estimate, lanes_for
+from fedtypes.runtime.cpu.codegen.loop_nest import (
+    Extent,
+    LoopNest,
+    LoopNestWriter,
+    Position,
+    VectorSlice,
+    estimate,
+    is_at_most,
+    lanes_for,
+)
+from fedtypes.runtime.cpu.codegen.summation import BlockedSums
 from fedtypes.runtime.cpu.codegen.writer import Value, Variable, element_of, vector
 from fedtypes.runtime.cpu.native.target import Target
 
+_BLOCK = 32  # The terms that one lane adds up before it compensates. That is about as accurate as NumPy.
 _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def _reduced_axes(nest: Nest) -> list[int]:
+def _reduced_axes(nest: LoopNest) -> list[int]:
     strides = next((nest.arrays[o.array].strides for o in nest.outputs if o.combine), ())
     return [axis for axis, stride in enumerate(strides) if stride == 0]
 
 
-def axis_cost(nest: Nest, axis: int, lanes: int) -> float:
+def axis_cost(nest: LoopNest, axis: int, lanes: int) -> float:
     """Roughly the instructions for one element, if vectors run along `axis`."""
     size = estimate(nest.sizes[axis])
     used = lanes_for(nest.sizes[axis], lanes)
@@ -29,11 +40,11 @@ def axis_cost(nest: Nest, axis: int, lanes: int) -> float:
     return (-(-size // used) * (moves + work) + folding) / size
 
 
-def vector_axis(nest: Nest, lanes: int) -> int | None:
+def vector_axis(nest: LoopNest, lanes: int) -> int | None:
     return min(reversed(range(len(nest.sizes))), key=lambda axis: axis_cost(nest, axis, lanes), default=None)
 
 
-def shared_axis(nest: Nest, lanes: int, shareable: Sequence[int]) -> int | None:
+def shared_axis(nest: LoopNest, lanes: int, shareable: Sequence[int]) -> int | None:
     """The axis that a mesh splits. It is never a reduced one, so no sum changes its order."""
     along = vector_axis(nest, lanes)
     kept = [axis for axis in shareable if axis not in _reduced_axes(nest)]
@@ -43,7 +54,7 @@ def shared_axis(nest: Nest, lanes: int, shareable: Sequence[int]) -> int | None:
 
 @attrs.frozen
 class LoopKernel:
-    nest: Nest
+    nest: LoopNest
     target: Target
     shared: int | None
 
@@ -53,7 +64,7 @@ class LoopKernel:
         return writer.text()
 
 
-class _LoopWriter(NestWriter):
+class _LoopWriter(LoopNestWriter):
     def write(self, shared: int | None) -> None:
         self.axis, reduced = vector_axis(self.nest, self.target.lanes), _reduced_axes(self.nest)
         self.reduced = [axis for axis in reduced if axis != self.axis]
@@ -77,26 +88,37 @@ class _LoopWriter(NestWriter):
         pairs = zip(self.reductions, dtypes)
         return [vector(element_of(d), [identity_of(str(o.combine), d).item()] * self.lanes) for o, d in pairs]
 
+    def blocks(self, totals: Sequence[Sequence[Variable]], steps: Extent) -> BlockedSums:
+        """`steps` is the number of terms for each index of the other reduced axes."""
+        sums = [total for own in totals for total, x in zip(own, self.reductions) if x.combine == "sum"]
+        is_short = is_at_most([steps, *(self.nest.sizes[axis] for axis in self.reduced)], _BLOCK)
+        return BlockedSums(self, [] if is_short else sums, _BLOCK)
+
     def fold(self, which: int, a: Value, b: Value) -> Value:
         output = self.reductions[which]
         return self.combine(_COMBINERS[str(output.combine)], output.array, a, b)
 
-    def visit(self, position: Position, piece: Piece, totals: Sequence[Variable], masked: bool) -> None:
-        values = self.evaluate(position, piece)
-        self.store_outputs(position, piece, values)
+    def visit(
+        self, position: Position, slice_: VectorSlice, totals: Sequence[Variable], masked: bool
+    ) -> None:
+        values = self.evaluate(position, slice_)
+        self.store_outputs(position, slice_, values)
         for which, (output, total) in enumerate(zip(self.reductions, totals)):
             folded = self.fold(which, values[output.step], total.get())
-            total.set(self.select(self.mask(piece), folded, total.get()) if masked else folded)
+            total.set(self.select(self.mask(slice_), folded, total.get()) if masked else folded)
 
-    def along_lanes(self, outer: Position, pieces: list[Piece]) -> None:
+    def along_lanes(self, outer: Position, slices: list[VectorSlice]) -> None:
         """Each lane has an output of its own."""
-        totals = [[Variable(self, first) for first in self.identities()] for _ in pieces]
+        totals = [[Variable(self, first) for first in self.identities()] for _ in slices]
+        blocks = self.blocks(totals, 1)
         with self.loops(self.reduced, outer) as position:
-            for piece, own in zip(pieces, totals):
-                self.visit(position, piece, own, masked=False)
-        for piece, own in zip(pieces, totals):
+            for slice_, own in zip(slices, totals):
+                self.visit(position, slice_, own, masked=False)
+            blocks.step()
+        blocks.finish()
+        for slice_, own in zip(slices, totals):
             for output, total in zip(self.reductions, own):
-                self.store(output.array, outer, piece, total.get())
+                self.store(output.array, outer, slice_, total.get())
 
     def across_lanes(self, outer: Position) -> None:
         """All lanes add to one output."""
@@ -104,13 +126,16 @@ class _LoopWriter(NestWriter):
         size = self.nest.sizes[self.axis]
         group = min(self.group, -(-estimate(size) // self.lanes))
         totals = [[Variable(self, first) for first in self.identities()] for _ in range(group)]
+        blocks = self.blocks(totals, -(-size // (group * self.lanes)) if isinstance(size, int) else size)
         with self.loops(self.reduced, outer) as position:
 
-            def body(pieces: list[Piece]) -> None:
-                for piece, own in zip(pieces, totals):
-                    self.visit(position, piece, own, masked=piece.count is not None)
+            def body(slices: list[VectorSlice]) -> None:
+                for slice_, own in zip(slices, totals):
+                    self.visit(position, slice_, own, masked=slice_.count is not None)
+                blocks.step()
 
             self.sweep(self.axis, self.lanes, group, body)
+        blocks.finish()
         for which, output in enumerate(self.reductions):
             total = totals[0][which].get()
             for other in totals[1:]:
@@ -118,4 +143,4 @@ class _LoopWriter(NestWriter):
             while (lanes := total.lanes or 1) > 1:
                 halves = self.shuffle(total, range(lanes // 2)), self.shuffle(total, range(lanes // 2, lanes))
                 total = self.fold(which, *halves)
-            self.store(output.array, outer, Piece(None, 0, 1), total)
+            self.store(output.array, outer, VectorSlice(None, 0, 1), total)

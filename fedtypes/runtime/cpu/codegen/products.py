@@ -9,18 +9,27 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from fedtypes.runtime.cpu.codegen.loop_nest import Nest, NestWriter, Piece, Position, estimate
+from fedtypes.runtime.cpu.codegen.loop_nest import (
+    LoopNest,
+    LoopNestWriter,
+    Position,
+    VectorSlice,
+    estimate,
+    is_at_most,
+)
+from fedtypes.runtime.cpu.codegen.summation import BlockedSums
 from fedtypes.runtime.cpu.codegen.tiling import A, B, Tiling, heights_used, vector_lanes
 from fedtypes.runtime.cpu.codegen.writer import Value, Variable, element_of, index, vector
 from fedtypes.runtime.cpu.native.target import Target
 
+_BLOCK = 512  # The terms that one lane adds up before it compensates. BLAS libraries use about as many.
 _LONG_ROW = 256
 _CACHE_LINE = 64
 
 
 @attrs.frozen
 class ProductKernel:
-    nest: Nest
+    nest: LoopNest
     tiling: Tiling
     target: Target
 
@@ -30,8 +39,8 @@ class ProductKernel:
         return writer.text()
 
 
-class _ProductWriter(NestWriter):
-    def __init__(self, nest: Nest, tiling: Tiling, target: Target) -> None:
+class _ProductWriter(LoopNestWriter):
+    def __init__(self, nest: LoopNest, tiling: Tiling, target: Target) -> None:
         super().__init__(nest, target)
         self.tiling, self.row, self.summed = tiling, tiling.row, tiling.summed
         self.dtype, self.lanes = nest.arrays[A].dtype, vector_lanes(nest, target)
@@ -40,14 +49,14 @@ class _ProductWriter(NestWriter):
         tiling = self.tiling
         tile = self.dots if tiling.dot else self.outer_products
 
-        def panels(body: Callable[[list[Piece]], None]) -> None:
+        def panels(body: Callable[[list[VectorSlice]], None]) -> None:
             self.sweep(tiling.column, tiling.lanes, tiling.width, body, tiling.shared == tiling.column)
 
         with self.loops(tiling.outer, {}, tiling.shared) as at:
             if tiling.rows_outside:
-                self.tiles(at, lambda rows: panels(lambda pieces: tile(rows, pieces)))
+                self.tiles(at, lambda rows: panels(lambda slices: tile(rows, slices)))
             else:
-                panels(lambda pieces: self.tiles(at, lambda rows: tile(rows, pieces)))
+                panels(lambda slices: self.tiles(at, lambda rows: tile(rows, slices)))
 
     def tiles(self, outer: Position, body: Callable[[list[Position]], None]) -> None:
         """Covers the rows with tiles. Each height has code of its own."""
@@ -85,17 +94,22 @@ class _ProductWriter(NestWriter):
     def zeros(self, lanes: int) -> Variable:
         return Variable(self, vector(element_of(self.dtype), [0] * lanes))
 
-    def finish(self, results: Sequence[tuple[Position, Piece, Value]]) -> None:
+    def blocks(self, totals: Sequence[Sequence[Variable]], lanes: int) -> BlockedSums:
+        """`lanes` is the number of terms that one step of the sum takes."""
+        is_short = is_at_most([self.nest.sizes[axis] for axis in self.summed], 2 * _BLOCK * lanes)
+        return BlockedSums(self, [] if is_short else [total for own in totals for total in own], _BLOCK)
+
+    def finish(self, results: Sequence[tuple[Position, VectorSlice, Value]]) -> None:
         """Part of a vector is stored last, since a load of the next row would overlap it and wait for it."""
         waiting = []
-        for row, piece, product in results:
-            values = self.evaluate(row, piece, product)
-            if piece.count is None:
-                self.store_outputs(row, piece, values)
+        for row, slice_, product in results:
+            values = self.evaluate(row, slice_, product)
+            if slice_.count is None:
+                self.store_outputs(row, slice_, values)
             else:
-                waiting.append((row, piece, values))
-        for row, piece, values in waiting:
-            self.store_outputs(row, piece, values)
+                waiting.append((row, slice_, values))
+        for row, slice_, values in waiting:
+            self.store_outputs(row, slice_, values)
 
     def prefetch_next_rows(self, rows: list[Position], depth: Position, step: int) -> None:
         """Asks for the next tile's rows of A, or the next batch's, as this tile reads its own.
@@ -111,44 +125,50 @@ class _ProductWriter(NestWriter):
             for byte in range(0, len(rows) * step * a.dtype.itemsize, _CACHE_LINE):
                 self.prefetch(self.offset(ahead, "i8", byte))
 
-    def outer_products(self, rows: list[Position], pieces: list[Piece]) -> None:
+    def outer_products(self, rows: list[Position], slices: list[VectorSlice]) -> None:
         """Each step of the sum multiplies a vector of B's columns by one element of each of A's rows."""
         if (axis := self.tiling.stacked) is not None:
             rows = [{**row, axis: i} for i in range(estimate(self.nest.sizes[axis])) for row in rows]
-        totals = [[self.zeros(piece.lanes) for piece in pieces] for _ in rows]
+        totals = [[self.zeros(slice_.lanes) for slice_ in slices] for _ in rows]
+        blocks = self.blocks(totals, 1)
         with self.loops(self.summed, {}) as depth:
             self.prefetch_next_rows(rows, depth, 1)
-            columns = [self.load(B, {**rows[0], **depth}, piece) for piece in pieces]
+            columns = [self.load(B, {**rows[0], **depth}, slice_) for slice_ in slices]
             for row, own in zip(rows, totals):
-                factor = self.splat(self.scalar(A, {**row, **depth}), pieces[0].lanes)
+                factor = self.splat(self.scalar(A, {**row, **depth}), slices[0].lanes)
                 for column, total in zip(columns, own):
                     self.multiply_add(total, factor, column)
+            blocks.step()
+        blocks.finish()
         self.finish(
-            [(row, piece, t.get()) for row, own in zip(rows, totals) for piece, t in zip(pieces, own)]
+            [(row, slice_, t.get()) for row, own in zip(rows, totals) for slice_, t in zip(slices, own)]
         )
 
-    def dots(self, rows: list[Position], pieces: list[Piece]) -> None:
+    def dots(self, rows: list[Position], slices: list[VectorSlice]) -> None:
         """Each pair of a row and a column has a vector of partial sums, whose lanes are added at the end."""
-        (piece,) = pieces
-        used = piece.count if isinstance(piece.count, int) else piece.lanes
-        columns = [self.lane_position(piece, lane) for lane in range(used)]
-        totals = [[self.zeros(self.lanes) for _ in range(piece.lanes)] for _ in rows]
+        (slice_,) = slices
+        used = slice_.count if isinstance(slice_.count, int) else slice_.lanes
+        columns = [self.lane_position(slice_, lane) for lane in range(used)]
+        totals = [[self.zeros(self.lanes) for _ in range(slice_.lanes)] for _ in rows]
+        blocks = self.blocks(totals, self.lanes)
         with self.loops(self.summed[:-1], {}) as depth:
 
-            def step(parts: list[Piece]) -> None:
+            def step(parts: list[VectorSlice]) -> None:
                 self.prefetch_next_rows(rows, {**depth, self.summed[-1]: parts[0].start}, self.lanes)
                 loaded = [self.factor(B, {**rows[0], **column, **depth}, parts[0]) for column in columns]
                 for row, own in zip(rows, totals):
                     factor = self.factor(A, {**row, **depth}, parts[0])
                     for column, total in zip(loaded, own):
                         self.multiply_add(total, factor, column)
+                blocks.step()
 
             self.sweep(self.summed[-1], self.lanes, 1, step)
-        self.finish([(row, piece, self.lane_sums([t.get() for t in own])) for row, own in zip(rows, totals)])
+        blocks.finish()
+        self.finish([(row, slice_, self.lane_sums([t.get() for t in own])) for row, own in zip(rows, totals)])
 
-    def factor(self, array: int, position: Position, piece: Piece) -> Value:
-        value = self.load(array, position, piece)
-        return value if piece.count is None else self.select(self.mask(piece), value, 0)
+    def factor(self, array: int, position: Position, slice_: VectorSlice) -> Value:
+        value = self.load(array, position, slice_)
+        return value if slice_.count is None else self.select(self.mask(slice_), value, 0)
 
     def lane_sums(self, vectors: list[Value]) -> Value:
         """One vector that holds the sum of the lanes of each, by adding neighbours."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from fedtypes.runtime.cpu.codegen.loop_nest import Extent, Nest, estimate, lanes_for
+from fedtypes.runtime.cpu.codegen.loop_nest import Extent, LoopNest, estimate, lanes_for
 from fedtypes.runtime.cpu.native.target import Target
 
 A, B = 0, 1
@@ -38,11 +38,11 @@ class Tiling:
     shared: int | None
 
 
-def vector_lanes(nest: Nest, target: Target) -> int:
+def vector_lanes(nest: LoopNest, target: Target) -> int:
     return max(2, min(target.lanes, target.lanes * 4 // nest.arrays[A].dtype.itemsize))
 
 
-def tile(nest: Nest, summed: int, dot: bool, target: Target, shareable: Sequence[int] = ()) -> Tiling:
+def tile(nest: LoopNest, summed: int, dot: bool, target: Target, shareable: Sequence[int] = ()) -> Tiling:
     """The last `summed` axes are summed. A mesh splits one of the axes `shareable`."""
     kept = range(len(nest.sizes) - summed)
     a, b = nest.arrays[A].strides, nest.arrays[B].strides
@@ -58,7 +58,7 @@ def tile(nest: Nest, summed: int, dot: bool, target: Target, shareable: Sequence
     choices = [axis for axis in outer if estimate(nest.sizes[axis]) >= _ENOUGH]
     preferred = column if vectors >= 4 else row if estimate(rows) >= _ENOUGH else None
     choices += [axis for axis in (preferred, *outer, row, column) if axis is not None]
-    if len(shareable) < len(kept):  # Stripes, or overlapping tiles, whose sums depend on where they are cut.
+    if len(shareable) < len(kept):  # Shards, or overlapping tiles, whose sums depend on where they are cut.
         choices = list(outer)
     shared = next((axis for axis in choices if axis in shareable), None)
     if dot:
@@ -77,7 +77,7 @@ def tile(nest: Nest, summed: int, dot: bool, target: Target, shareable: Sequence
     return Tiling(row, column, stacked, outer, depth, dot, tallest, width, lanes, rows_outside, shared)
 
 
-def _merit_as_rows(nest: Nest, axis: int, column: int | None) -> tuple[int, bool]:
+def _merit_as_rows(nest: LoopNest, axis: int, column: int | None) -> tuple[int, bool]:
     """Rows should be many, and not overlap in the output, where each would wait for the one before."""
     stride = nest.arrays[nest.outputs[0].array].strides[axis]
     is_apart = column is None or estimate(stride) >= estimate(nest.sizes[column])
@@ -115,7 +115,7 @@ def _best_shape(rows: Extent, vectors: int, registers: int, parts: int) -> tuple
     return min(shapes, key=lambda shape: _cycles(rows, _panels(vectors, shape[1], parts), shape[0]))
 
 
-def cost(nest: Nest, tiling: Tiling) -> float:
+def cost(nest: LoopNest, tiling: Tiling) -> float:
     """Roughly the cycles for one element of the result and one step of its sum."""
     rows, columns = (1 if axis is None else nest.sizes[axis] for axis in (tiling.row, tiling.column))
     panels = _panels(-(-estimate(columns) // tiling.lanes), tiling.width)

@@ -2,7 +2,7 @@
 
 import attrs
 
-from fedtypes.runtime.cpu.codegen.loop_nest import Nest, NestWriter, Piece, Position, estimate
+from fedtypes.runtime.cpu.codegen.loop_nest import LoopNest, LoopNestWriter, Position, VectorSlice, estimate
 from fedtypes.runtime.cpu.codegen.writer import Value, index
 from fedtypes.runtime.cpu.native.target import Target
 
@@ -10,7 +10,7 @@ _SOURCE, _TARGET = 0, 1
 _NARROWEST = 4
 
 
-def transposed_axes(nest: Nest) -> tuple[int, int] | None:
+def transposed_axes(nest: LoopNest) -> tuple[int, int] | None:
     """If the nest is such a copy, the axes along which it reads and writes."""
     if len(nest.steps) != 1 or len(nest.arrays) != 2 or nest.outputs[0].combine or nest.outputs[0].adds:
         return None
@@ -23,23 +23,23 @@ def transposed_axes(nest: Nest) -> tuple[int, int] | None:
 
 @attrs.frozen
 class TransposeKernel:
-    nest: Nest
+    nest: LoopNest
     axes: tuple[int, int]
     target: Target
     shared: bool
 
     def source(self) -> str:
-        w, (read, written), lanes = NestWriter(self.nest, self.target), self.axes, self.target.lanes
+        w, (read, written), lanes = LoopNestWriter(self.nest, self.target), self.axes, self.target.lanes
         with w.loops([axis for axis in range(len(self.nest.sizes)) if axis not in self.axes], {}) as position:
 
-            def strip(outgoing: list[Piece]) -> None:
+            def strip(outgoing: list[VectorSlice]) -> None:
                 w.sweep(read, lanes, 1, lambda incoming: _copy_square(w, position, incoming[0], outgoing[0]))
 
             w.sweep(written, lanes, 1, strip, self.shared)
         return w.text()
 
 
-def _copy_square(w: NestWriter, outer: Position, incoming: Piece, outgoing: Piece) -> None:
+def _copy_square(w: LoopNestWriter, outer: Position, incoming: VectorSlice, outgoing: VectorSlice) -> None:
     lanes = incoming.lanes
     vectors = [w.load(_SOURCE, {**outer, **w.lane_position(outgoing, i)}, incoming) for i in range(lanes)]
     # Interleaving the two halves of the list, as often as a lane's number has bits, transposes it.

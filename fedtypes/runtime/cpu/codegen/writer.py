@@ -76,11 +76,11 @@ class Variable:
     """A value that changes in a loop. LLVM keeps it in a register."""
 
     def __init__(self, writer: "Writer", first: Value) -> None:
-        self._writer, self._like, self._slot = writer, first, writer.stack_slot(first.type)
+        self._writer, self.like, self._slot = writer, first, writer.stack_slot(first.type)
         self.set(first)
 
     def get(self) -> Value:
-        return self._writer.emit(self._like, f"load {self._like.type}, ptr {self._slot}")
+        return self._writer.emit(self.like, f"load {self.like.type}, ptr {self._slot}")
 
     def set(self, value: Value) -> None:
         self._writer.line(f"store {value}, ptr {self._slot}")
@@ -211,9 +211,10 @@ class Writer:
         return f"b{next(self._serials)}"
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, *, is_rare: bool = False) -> Iterator[None]:
         inside, after = self._label(), self._label()
-        self.line(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * is_rare
+        self.line(f"br {condition}, label %{inside}, label %{after}{weights}\n{inside}:")
         yield
         self.line(f"br label %{after}\n{after}:")
 

@@ -31,13 +31,15 @@ class Handle:
     """A value that only Python can hold: a sequence, or an array of strings, of float16 or of unknown rank.
 
     Attributes:
-        record: Describes a sequence to kernels, if that has been prepared already.
+        descriptor: The address of a sequence's descriptor, if that has been prepared already.
+        shape: That of an array. Its arrival binds the symbols there.
     """
 
-    record: Buffer | None = None
+    descriptor: Dim | None = None
+    shape: Shape = ()
 
 
-Value = Tensor | Handle
+Lowered = Tensor | Handle
 Block = tuple["Statement", ...]
 
 
@@ -77,7 +79,7 @@ class Store:
 
 
 @attrs.frozen
-class Factors:
+class Contraction:
     """A product. Both views run over the statement's elements, and for each of them over `depth` terms."""
 
     left: View
@@ -93,7 +95,7 @@ class Loop(Statement):
     count: Dim
     stores: tuple[Store, ...]
     spans: tuple[Span | None, ...]
-    factors: Factors | None = None
+    contraction: Contraction | None = None
     commit: bool = False
 
     @functools.cached_property
@@ -106,7 +108,7 @@ class Loop(Statement):
 
     @functools.cached_property
     def factor_buffers(self) -> frozenset[Buffer]:
-        return _buffers([self.factors.left, self.factors.right] if self.factors else [])
+        return _buffers([self.contraction.left, self.contraction.right] if self.contraction else [])
 
     @functools.cached_property
     def reads(self) -> frozenset[Buffer]:
@@ -121,7 +123,7 @@ class Loop(Statement):
 
     @functools.cached_property
     def views(self) -> list[View]:
-        factors = [self.factors.left, self.factors.right] if self.factors else []
+        factors = [self.contraction.left, self.contraction.right] if self.contraction else []
         return [*factors, *self.loads, *(store.target for store in self.stores)]
 
     @functools.cached_property
@@ -130,7 +132,7 @@ class Loop(Statement):
 
 
 @attrs.frozen(eq=False, slots=False)
-class Call(Statement):
+class ScalarCall(Statement):
     """A scalar kernel. Views reach it as pointers, and it may change the first `changes` of them."""
 
     name: str
@@ -158,15 +160,15 @@ class Host(Statement):
     """Returns to Python for `action(job, *inputs)`, whose results become the outputs.
 
     Tensors are contiguous. An output binds the symbols in its shape that have no value yet. A buffer
-    is pointed at a sequence's record.
+    is pointed at a sequence's descriptor.
 
     Attributes:
         reason: Why it is not native, if it is work that the user asked for.
     """
 
     action: Callable[..., Sequence[Any]]
-    inputs: tuple[Value | Dim, ...] = ()
-    outputs: tuple[Value | Symbol | Buffer, ...] = ()
+    inputs: tuple[Lowered | Dim, ...] = ()
+    outputs: tuple[Lowered | Symbol | Buffer, ...] = ()
     name: str = ""
     reason: str | None = None
     span: Span | None = None
@@ -181,7 +183,7 @@ class Host(Statement):
 
     @property
     def binds(self) -> Iterable[Symbol]:
-        shapes = tuple(output.shape for output in self.outputs if isinstance(output, Tensor))
+        shapes = tuple(output.shape for output in self.outputs if isinstance(output, Lowered))
         return symbols_of_param(shapes) | {output for output in self.outputs if isinstance(output, Symbol)}
 
 
@@ -264,12 +266,12 @@ class Repeat(Statement):
 
 
 @attrs.frozen(eq=False, slots=False)
-class Chunks(Statement):
-    """Cuts `size` rows into `count` chunks, and runs its one block for each: in any order, or at once.
+class Microbatches(Statement):
+    """Cuts `size` rows into `count` microbatches, and runs its one block for each: in any order, or at once.
 
     Attributes:
-        index, first, rows: The chunk at work, its first row and its number of rows.
-        scratch: The buffers that no chunk leaves anything in.
+        index, first, rows: The microbatch at work, its first row and its number of rows.
+        scratch: The buffers that no microbatch leaves anything in.
     """
 
     size: Dim

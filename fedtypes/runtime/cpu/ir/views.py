@@ -25,14 +25,14 @@ class Buffer:
     Attributes:
         constant: Its contents, if they are known now.
         in_parts: Each statement that writes it writes other elements.
-        stripe: If each device of a mesh has a part of it, the elements in one.
+        shard: If each device of a mesh has a part of it, the elements in one.
     """
 
     dtype: np.dtype[Any]
     size: Dim | None = None
     constant: np.ndarray | None = None
     in_parts: bool = False
-    stripe: int | None = None
+    shard: int | None = None
 
 
 def _coalesced(modes: Iterable[Mode]) -> tuple[Mode, ...]:
@@ -133,7 +133,7 @@ def common_loops(layouts: Sequence[Sequence[Mode]]) -> tuple[list[Dim], list[lis
     return None if any(rests) else (sizes, strides)
 
 
-class Tangled(Exception):
+class NotStrided(Exception):
     """A view's modes do not line up with the axes of its shape."""
 
 
@@ -141,7 +141,7 @@ def by_axis(view: View, shape: Shape) -> list[list[Mode]]:
     """The modes of each axis."""
     found = common_loops([view.modes, [(size, 0) for size in shape if size != 1]])
     if found is None:
-        raise Tangled
+        raise NotStrided
     modes = list(zip(found[0], found[1][0]))
     axes: list[list[Mode]] = [[] for _ in shape]
     for own, size in zip(axes, shape):
@@ -156,7 +156,7 @@ def _from_axes(view: View, axes: Iterable[Sequence[Mode]], shift: Dim = 0) -> Vi
 
 def _stride(axis: Sequence[Mode]) -> Dim:
     if len(axis) > 1:
-        raise Tangled
+        raise NotStrided
     return axis[0][1] if axis else 0
 
 

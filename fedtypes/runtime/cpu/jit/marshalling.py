@@ -17,7 +17,7 @@ from numba.np.numpy_support import as_dtype
 
 from fedtypes.core.language.tensors import can_cast
 from fedtypes.core.types import StructType, TensorType, Type
-from fedtypes.runtime.cpu.scalar.numba_support import helper, pointer
+from fedtypes.runtime.cpu.scalar.numba_support import inlined, pointer
 
 # Python's own allocator, which needs no GIL and is there on every system.
 _allocate = types.ExternalFunction("PyMem_RawMalloc", types.int64(types.int64))
@@ -38,7 +38,7 @@ def _field_by_key(struct: Any, key: Any) -> Any:
     return lambda struct, key: struct[index]
 
 
-@helper
+@inlined
 def _fill(target: Any, items: Any, is_integer: bool) -> bool:
     """Returns whether the target's dtype holds them all."""
     for i, item in enumerate(items):

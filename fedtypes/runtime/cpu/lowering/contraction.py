@@ -6,13 +6,13 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.graph.nodes import Node
 from fedtypes.core.tensor.primitives.products import contract_groups
-from fedtypes.runtime.cpu.codegen.kernel_spec import estimate_size
 from fedtypes.runtime.cpu.ir import views
-from fedtypes.runtime.cpu.ir.statements import Factors, Loop, Store, Tensor
-from fedtypes.runtime.cpu.ir.views import Apply, Tangled, View
+from fedtypes.runtime.cpu.ir.statements import Contraction, Loop, Store, Tensor
+from fedtypes.runtime.cpu.ir.views import Apply, NotStrided, View
 from fedtypes.runtime.cpu.lowering.emitter import Emitter, allocate, fits_one_loop, view_of
+from fedtypes.runtime.passes.estimates import estimate_size
 
-# Summing along vectors ends with adding their lanes, which a sum must be this deep to pay for.
+# The least depth at which the dot kernel repays its final horizontal add.
 _DEEP = 48
 # With this many rows, a transposed copy of the right factor costs less than that.
 _TALL = 64
@@ -34,7 +34,7 @@ def _arranged(e: Emitter, x: Tensor, shape: Shape, swap: bool = False) -> Tensor
 
 
 def _is_contiguous_along(x: Tensor, axis: int) -> bool:
-    with contextlib.suppress(Tangled):
+    with contextlib.suppress(NotStrided):
         modes = views.by_axis(view_of(x), x.shape)[axis]
         return bool(modes) and modes[-1][1] == 1
     return False
@@ -82,5 +82,9 @@ def contract(e: Emitter, node: Node, a: Tensor, b: Tensor, *, batch: int, summed
     if is_turned:
         factors = factors[1], factors[0]
         result = Tensor(result.shape, views.transposed(view_of(result), (columns, rows), (1, 0)))
-    e.add(Loop(result.count, (Store(view_of(result), product),), (node.span,), Factors(*factors, depth, dot)))
+    e.add(
+        Loop(
+            result.count, (Store(view_of(result), product),), (node.span,), Contraction(*factors, depth, dot)
+        )
+    )
     return result

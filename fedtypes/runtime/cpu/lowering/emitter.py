@@ -16,21 +16,21 @@ from fedtypes.runtime.cpu.codegen.elementwise import COSTLY
 from fedtypes.runtime.cpu.ir.statements import (
     Bind,
     Branch,
-    Call,
     Handle,
     Host,
     Loop,
+    Lowered,
     Point,
+    ScalarCall,
     Statement,
     Store,
     Tensor,
-    Value,
 )
 from fedtypes.runtime.cpu.ir.views import (
     Apply,
     Buffer,
     Expression,
-    Tangled,
+    NotStrided,
     View,
     common_loops,
     replace_views,
@@ -39,6 +39,7 @@ from fedtypes.runtime.cpu.ir.views import (
     whole,
 )
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
+from fedtypes.runtime.cpu.vm.memory import TOO_MANY_ELEMENTS
 
 WORD = np.dtype(np.int64)
 _LONGEST_EXPRESSION = 48
@@ -63,9 +64,11 @@ def allocate(dtype: np.dtype[Any], shape: Shape, *, in_parts: bool = False) -> T
     return in_buffer(Buffer(dtype, dims.product(shape), in_parts=in_parts), shape)
 
 
-def external(var: Var) -> Value:
+def external(var: Var) -> Lowered:
     """A place for a value that comes from outside."""
-    return in_buffer(Buffer(var.type.dtype), var.type.shape) if is_native(var.type) else Handle()
+    if is_native(var.type):
+        return in_buffer(Buffer(var.type.dtype), var.type.shape)
+    return Handle(shape=var.type.shape if isinstance(var.type, Shaped) else ())
 
 
 def view_of(tensor: Tensor) -> View:
@@ -101,6 +104,8 @@ class Emitter:
         self._stored: dict[Expression, View] = {}
 
     def add(self, statement: Statement) -> None:
+        if isinstance(statement, Loop) and isinstance(statement.count, int) and statement.count >= 2**63:
+            raise MemoryError(TOO_MANY_ELEMENTS)
         self.statements.append(statement)
 
     @contextlib.contextmanager
@@ -131,7 +136,7 @@ class Emitter:
 
     def move(self, x: Tensor, shape: Shape, change: Callable[[View], View]) -> Tensor:
         """`x` with each of its views rearranged alike."""
-        with contextlib.suppress(Tangled):
+        with contextlib.suppress(NotStrided):
             (moved,) = replace_views([x.expression], change)
             if fits_one_loop([moved]):
                 self._spans.setdefault(moved, self._spans.get(x.expression))
@@ -188,7 +193,7 @@ class Emitter:
         return self.read_word(buffer_of(self.copy(self.apply("cast", WORD, (), flag))), 0)
 
     def call(self, kernel: ScalarKernel, *operands: View | Dim, changes: int = 1) -> Dim:
-        call = Call(kernel.name, kernel, operands, changes, self.span)
+        call = ScalarCall(kernel.name, kernel, operands, changes, self.span)
         self.add(call)
         return dims.of(call.result)
 
@@ -201,15 +206,15 @@ class Emitter:
     def host(
         self,
         action: Callable[..., Sequence[Any]],
-        inputs: Sequence[Value | Dim],
-        outputs: Sequence[Value | Symbol | Buffer] = (),
+        inputs: Sequence[Lowered | Dim],
+        outputs: Sequence[Lowered | Symbol | Buffer] = (),
         name: str = "",
         reason: str | None = None,
     ) -> None:
         given = tuple(self.contiguous(x) if isinstance(x, Tensor) else x for x in inputs)
         self.add(Host(action, given, tuple(outputs), name, reason, self.span))
 
-    def run_in_python(self, node: Node, inputs: Sequence[Value], reason: str | None) -> list[Value]:
+    def run_in_python(self, node: Node, inputs: Sequence[Lowered], reason: str | None) -> list[Lowered]:
         """Runs the op's reference. The graphs inside it are compiled."""
         symbols = list(symbols_of_param(tuple(node.params.values())))
 
@@ -247,4 +252,4 @@ class Emitter:
             )
 
         with self.when(condition):
-            self.host(action, [*values, *sizes, *map(dims.of, symbols)])
+            self.host(action, [*values, *sizes, *map(dims.of, symbols)], name="raise")

@@ -14,9 +14,9 @@ from fedtypes.runtime.cpu.ir.statements import (
     Branch,
     Fence,
     Handle,
+    Lowered,
     Repeat,
     Tensor,
-    Value,
     While,
 )
 from fedtypes.runtime.cpu.ir.views import Buffer
@@ -33,12 +33,12 @@ from fedtypes.runtime.cpu.lowering.emitter import (
 )
 from fedtypes.runtime.cpu.lowering.loop_carry import commit, final_state, start_state
 from fedtypes.runtime.cpu.lowering.tensor_rules import RULES, region
-from fedtypes.runtime.cpu.native import abi as protocol
+from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
-from fedtypes.runtime.cpu.vm import sequences as records
+from fedtypes.runtime.cpu.vm import sequences
 
 
-def lower(e: Emitter, graph: Graph, args: Sequence[Value]) -> list[Any]:
+def lower(e: Emitter, graph: Graph, args: Sequence[Lowered]) -> list[Any]:
     """Emits the statements of `graph`, and gives its outputs."""
     uses = collections.Counter([*(var for node in graph.nodes for var in node.inputs), *graph.outputs])
     values = dict(zip(graph.params, args, strict=True))
@@ -52,7 +52,7 @@ def lower(e: Emitter, graph: Graph, args: Sequence[Value]) -> list[Any]:
     return [values[var] for var in graph.outputs]
 
 
-def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Value]:
+def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Lowered]:
     if node.op.name == "note":
         return []
     if reason := _why_not_native(node):
@@ -167,25 +167,30 @@ def is_native_sequence(var: Var) -> bool:
 
 
 def _open(e: Emitter, sequence: Handle, type_: SequenceType) -> Buffer:
-    if sequence.record is not None:
-        return sequence.record
-    record = Buffer(WORD)
-    e.host(lambda job, stream: [records.open_stream(stream, type_)], [sequence], [record])
-    return record
+    """The descriptor for one pass over a sequence."""
+    if sequence.descriptor is None:
+        descriptor = Buffer(WORD)
+        e.host(lambda job, stream: [sequences.open_stream(stream, type_)], [sequence], [descriptor], "open")
+        return descriptor
+    descriptor = e.pointed(WORD, sequence.descriptor)
+    # A paged descriptor moves through its sequence, so passes that nest cannot share one.
+    with e.when(token := e.read_word(descriptor, abi.TOKEN)):
+        e.host(lambda job, token: [sequences.reopen(token)], [token], [descriptor], "reopen")
+    return descriptor
 
 
 def _reduce(e: Emitter, node: Node, inputs: list[Any], *, body: Graph) -> list[Tensor]:
-    carries, record, index = len(node.outputs), _open(e, inputs[0], node.inputs[0].type), Symbol()
+    carries, descriptor, index = len(node.outputs), _open(e, inputs[0], node.inputs[0].type), Symbol()
     state = start_state(e, body, inputs[1 : 1 + carries])
     columns = [param.type for param in body.params[carries : carries + len(columns_of(node.inputs[0].type))]]
-    with e.block() as piece:
+    with e.block() as page:
         length, scratch = (
-            e.read_word(record, protocol.LENGTH),
-            allocate(WORD, (e.read_word(record, protocol.SCRATCH),)),
+            e.read_word(descriptor, abi.LENGTH),
+            allocate(WORD, (e.read_word(descriptor, abi.SCRATCH),)),
         )
         with e.block() as block:
             words = allocate(WORD, (sum(1 + len(column.shape) for column in columns),))
-            operands = view_of(words), view_of(scratch), view_of(in_buffer(record, ())), dims.of(index)
+            operands = view_of(words), view_of(scratch), view_of(in_buffer(descriptor, ())), dims.of(index)
             e.call(ScalarKernel("feeding", "next_element"), *operands, changes=2)
             element, unbound, at = [], set(body.binds), 0
             for column in columns:
@@ -194,10 +199,10 @@ def _reduce(e: Emitter, node: Node, inputs: list[Any], *, body: Graph) -> list[T
             commit(e, state, lower(e, body, [*state, *element, *inputs[1 + carries :]]))
         e.add(Repeat(index, length, (tuple(block),)))
         e.add(Fence(frozenset([buffer_of(scratch)])))  # The element may lie in it.
-        with e.when(token := e.read_word(record, protocol.TOKEN)):
-            e.host(lambda job, token: records.advance(token), [token])
-        has_more = e.read_word(record, protocol.HAS_MORE)
-    e.add(While(has_more, (tuple(piece), ())))
+        with e.when(token := e.read_word(descriptor, abi.TOKEN)):
+            e.host(lambda job, token: sequences.advance(token), [token], name="next_page")
+        has_more = e.read_word(descriptor, abi.HAS_MORE)
+    e.add(While(has_more, (tuple(page), ())))
     return final_state(e, state)
 
 

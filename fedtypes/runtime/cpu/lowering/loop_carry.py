@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.nodes import Graph, Var
-from fedtypes.runtime.cpu.ir.statements import Alias, Block, Loop, Statement, Store, Tensor, with_blocks
+from fedtypes.runtime.cpu.ir.statements import Loop, Store, Tensor
 from fedtypes.runtime.cpu.ir.views import Buffer, View
 from fedtypes.runtime.cpu.lowering.contraction import is_narrow
 from fedtypes.runtime.cpu.lowering.emitter import Emitter, buffer_of, view_of
@@ -74,62 +74,3 @@ def commit(e: Emitter, state: Sequence[Tensor], new: Sequence[Tensor]) -> None:
             e.store(staged, x)
             commits.append(Loop(x.count, (Store(view_of(old), staged),), (e.span,), commit=True))
     e.statements += commits
-
-
-def _commits(statements: Sequence[Statement]) -> list[Loop]:
-    return [statement for statement in statements if isinstance(statement, Loop) and statement.commit]
-
-
-def _copied_from(statement: Statement) -> Buffer | None:
-    """The buffer that a statement does nothing but copy, element for element."""
-    if not isinstance(statement, Loop) or len(statement.stores) != 1:
-        return None
-    source, target = statement.stores[0].value, statement.stores[0].target
-    is_copy = isinstance(source, View) and attrs.evolve(source, buffer=target.buffer) == target
-    return source.buffer if is_copy and isinstance(source, View) and target.offset == 0 else None
-
-
-def scatter_in_place(block: Block) -> list[Statement]:
-    """Where the new state is a copy of the old with a few rows changed, changes those in the old."""
-    statements = [with_blocks(statement, scatter_in_place) for statement in block]
-    for last in _commits(statements):
-        (staged,), (state,) = last.reads, last.writes
-        staging = next(statement for statement in statements if staged in statement.writes)
-        changed = _copied_from(staging)
-        at = next((i for i, statement in enumerate(statements) if changed in statement.writes), None)
-        if changed is None or at is None or changed.size != state.size or changed.in_parts:
-            continue
-        if _copied_from(statements[at]) is state and not any(state in s.reads for s in statements[at + 1 :]):
-            statements[at] = Alias(changed, state)
-            statements = [statement for statement in statements if statement not in (staging, last)]
-    return statements
-
-
-def update_in_place(block: Block) -> list[Statement]:
-    """Writes a loop's new state straight over the old, wherever nothing still needs that."""
-    statements = [with_blocks(statement, update_in_place) for statement in block]
-    for last in _commits(statements):
-        (new,), (state,) = last.reads, last.writes
-        writers = [i for i, statement in enumerate(statements) if new in statement.writes]
-        if len(writers) != 1 or not isinstance(writer := statements[writers[0]], Loop):
-            continue
-        later = [statement for statement in statements[writers[0] + 1 :] if statement is not last]
-        renamed = _renamed(writer, new, state)
-        targets = [store.target for store in renamed.stores if store.target.buffer is state]
-        if (
-            state not in writer.factor_buffers
-            and all(view in targets for view in writer.loads if view.buffer is state)
-            and not any(state in statement.reads or new in statement.reads for statement in later)
-        ):
-            statements[writers[0]] = renamed
-            statements.remove(last)
-    return statements
-
-
-def _renamed(loop: Loop, old: Buffer, new: Buffer) -> Loop:
-    def rename(view: View) -> View:
-        return attrs.evolve(view, buffer=new) if view.buffer is old else view
-
-    return attrs.evolve(
-        loop, stores=tuple(attrs.evolve(store, target=rename(store.target)) for store in loop.stores)
-    )

@@ -1,16 +1,17 @@
-"""The two kinds of program: one call of a graph, and one device's share of a round of clients."""
+"""The two kinds of program: one call of a graph, and one device's part of a round of clients."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
-from fedtypes.core.graph.nodes import Graph, Var
+from fedtypes.core.graph.nodes import Graph, Shaped, Var
 from fedtypes.core.graph.replay import rebuild
-from fedtypes.runtime.cpu.assembly.assembler import assemble
-from fedtypes.runtime.cpu.ir.statements import Fence, Handle, Repeat, Tensor, Value, While
+from fedtypes.runtime.backend import Unit
+from fedtypes.runtime.cpu.ir.statements import Block, Fence, Handle, Lowered, Repeat, Tensor, While
 from fedtypes.runtime.cpu.ir.views import Buffer
 from fedtypes.runtime.cpu.lowering.emitter import (
     WORD,
@@ -23,30 +24,36 @@ from fedtypes.runtime.cpu.lowering.emitter import (
 )
 from fedtypes.runtime.cpu.lowering.graphs import is_native_sequence, lower
 from fedtypes.runtime.cpu.lowering.loop_carry import commit
-from fedtypes.runtime.cpu.native import abi as p
-from fedtypes.runtime.cpu.passes.pipeline import optimize
+from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
-from fedtypes.runtime.cpu.vm.program import ClientProgram, LocalProgram, Options
-from fedtypes.runtime.passes.pipeline import simplify
+from fedtypes.runtime.cpu.vm.program import ClientProgram, LocalProgram, Program
 from fedtypes.runtime.planner.stages import POSITION, ClientStage
 
 _LARGEST_STACKED = 1024  # In bytes. A larger result gets an array for each client, which can be freed alone.
 
 
-def compile_local(graph: Graph, options: Options) -> LocalProgram:
-    graph, e = simplify(graph), Emitter()
+@attrs.frozen
+class Module:
+    """A unit in the loop IR. `link` joins its assembled code with what a caller must know to run that."""
+
+    block: Block
+    link: Callable[[Program], LocalProgram | ClientProgram]
+
+
+def lower_unit(unit: Unit) -> Module:
+    return _lower_graph(unit) if isinstance(unit, Graph) else _ClientLowering(unit).module()
+
+
+def _lower_graph(graph: Graph) -> Module:
+    e, params = Emitter(), set(graph.params)
     symbols, args = tuple(graph.free_symbols), [external(param) for param in graph.params]
-    e.host(lambda job: job.inputs, [], [*symbols, *args])
-    made = [var for var in dict.fromkeys(graph.outputs) if var not in graph.params]
-    e.host(
-        lambda job, *results: job.finish(results), lower(e, attrs.evolve(graph, outputs=tuple(made)), args)
-    )
+    e.host(lambda job: job.inputs, [], [*symbols, *args], "arguments")
+    made = [var for var in dict.fromkeys(graph.outputs) if var not in params]
+    results = lower(e, attrs.evolve(graph, outputs=tuple(made)), args)
+    e.host(lambda job, *results: job.finish(results), results, name="return")
     index_of = {var: i for i, var in enumerate([*graph.params, *made])}
-    return LocalProgram(
-        assemble(optimize(e.statements, options.team), options),
-        symbols,
-        tuple(index_of[var] for var in graph.outputs),
-    )
+    sources = tuple(index_of[var] for var in graph.outputs)
+    return Module(tuple(e.statements), functools.partial(LocalProgram, symbols=symbols, sources=sources))
 
 
 def _bytes_of(var: Var) -> Dim:
@@ -58,23 +65,21 @@ def _is_stacked(var: Var) -> bool:
     return is_native(var.type) and isinstance(size := _bytes_of(var), int) and size <= _LARGEST_STACKED
 
 
-def compile_clients(stage: ClientStage, options: Options) -> ClientProgram:
-    return _ClientCompiler(stage).compile(options)
+class _ClientLowering:
+    """Lowers a client stage to one device's loop, which takes blocks of clients until none is left."""
 
-
-class _ClientCompiler:
     def __init__(self, stage: ClientStage) -> None:
         self.e, self.stage = Emitter(), stage
-        self.work, self.start, self.merge = simplify(stage.work), simplify(stage.start), simplify(stage.merge)
-        self.state_vars = self.start.outputs
-        sizes = [-(-_bytes_of(var) // p.ALIGNMENT) * p.ALIGNMENT for var in self.state_vars]
+        self.accumulate, self.zero, self.merge = stage.accumulate, stage.zero, stage.merge
+        self.state_vars = self.zero.outputs
+        sizes = [-(-_bytes_of(var) // abi.ALIGNMENT) * abi.ALIGNMENT for var in self.state_vars]
         self.offsets = tuple(size for size in itertools.accumulate(sizes, initial=0) if isinstance(size, int))
-        self.own = self.work.params[len(self.state_vars) + len(stage.shared) :]
-        self.kept = self.work.outputs[len(self.state_vars) :]
-        reads = [(node, i, var) for node in self.work.nodes for i, var in enumerate(node.inputs)]
+        self.per_client = self.accumulate.params[len(self.state_vars) + len(stage.shared) :]
+        self.kept = self.accumulate.outputs[len(self.state_vars) :]
+        reads = [(node, i, var) for node in self.accumulate.nodes for i, var in enumerate(node.inputs)]
         reduced = {var for node, i, var in reads if node.op.name == "sequence_reduce" and i == 0}
         self.in_row = [
-            is_native(var.type) or (var in reduced and is_native_sequence(var)) for var in self.own
+            is_native(var.type) or (var in reduced and is_native_sequence(var)) for var in self.per_client
         ]
         other_reads = {
             var
@@ -83,30 +88,31 @@ class _ClientCompiler:
         }
         other_reads.update(self.kept)
         self.as_object = [
-            not is_native(var.type) and (var in other_reads or (var in reduced and not flag))
-            for var, flag in zip(self.own, self.in_row)
+            not is_native(var.type)
+            and (var in other_reads or (var in reduced and not flag) or isinstance(var.type, Shaped))
+            for var, flag in zip(self.per_client, self.in_row)
         ]
         self.schedule, self.cursor = Buffer(WORD), Buffer(WORD)
-        self.shared = [external(param) for param in self.start.params]
+        self.shared = [external(param) for param in self.zero.params]
         self.stacks = {i: Buffer(var.type.dtype) for i, var in enumerate(self.kept) if _is_stacked(var)}
 
-    def compile(self, options: Options) -> ClientProgram:
+    def module(self) -> Module:
         e = self.e
         symbols = tuple(
-            (self.work.free_symbols | self.start.free_symbols | self.merge.free_symbols) - {POSITION}
+            (self.accumulate.free_symbols | self.zero.free_symbols | self.merge.free_symbols) - {POSITION}
         )
         pointers = [in_buffer(buffer, ()) for buffer in (self.schedule, self.cursor, *self.stacks.values())]
-        e.host(lambda job: job.inputs, [], [*symbols, *self.shared, *pointers])
+        e.host(lambda job: job.inputs, [], [*symbols, *self.shared, *pointers], "arguments")
         with e.block() as head:
             count = self.call("take_block")
         with e.block() as block:
             self.one_block(count)
         e.add(While(count, (tuple(head), tuple(block))))
         stacked = tuple(var.type if i in self.stacks else None for i, var in enumerate(self.kept))
-        row_types = tuple(var.type if flag else None for var, flag in zip(self.own, self.in_row))
+        row_types = tuple(var.type if flag else None for var, flag in zip(self.per_client, self.in_row))
         state = tuple(var.type for var in self.state_vars)
-        program = assemble(optimize(e.statements, options.team), options)
-        return ClientProgram(program, symbols, row_types, any(self.as_object), stacked, state, self.offsets)
+        interface = symbols, row_types, any(self.as_object), stacked, state, self.offsets
+        return Module(tuple(e.statements), lambda program: ClientProgram(program, *interface))
 
     def call(self, name: str) -> Dim:
         operands = [view_of(in_buffer(buffer, ())) for buffer in (self.schedule, self.cursor)]
@@ -114,59 +120,68 @@ class _ClientCompiler:
 
     def accumulator(self, word: int) -> list[Tensor]:
         e = self.e
-        base = e.read_word(self.schedule, p.ADDRESSES + e.read_word(self.cursor, word))
+        base = e.read_word(self.schedule, abi.ADDRESSES + e.read_word(self.cursor, word))
         places = zip(self.state_vars, self.offsets)
         return [in_buffer(e.pointed(var.type.dtype, base + offset), var.type.shape) for var, offset in places]
 
     def one_block(self, count: Dim) -> None:
         e, index = self.e, Symbol()
-        first, own = e.read_word(self.cursor, p.FIRST), e.read_word(self.cursor, p.OWN)
-        with e.when(1 - e.read_word(self.schedule, p.ADDRESSES + own)):
-            e.host(lambda job, own: job.add_accumulator(own), [own])
-        state = self.accumulator(p.OWN)
-        for target, zero in zip(state, lower(e, self.start, self.shared)):
+        first, own = e.read_word(self.cursor, abi.FIRST), e.read_word(self.cursor, abi.OWN)
+        with e.when(1 - e.read_word(self.schedule, abi.ADDRESSES + own)):
+            e.host(lambda job, own: job.add_accumulator(own), [own], name="add_accumulator")
+        state = self.accumulator(abi.OWN)
+        for target, zero in zip(state, lower(e, self.zero, self.shared)):
             e.store(view_of(target), zero)
         with e.block() as block:
             self.one_client(state, first + dims.of(index), first + count)
         e.add(Repeat(index, count, (tuple(block),), first + dims.of(index)))
-        e.add(Fence(frozenset(map(buffer_of, state))))  # The climb reads them through other pointers.
+        e.add(Fence(frozenset(map(buffer_of, state))))  # The merges read them through other pointers.
         with e.block() as head:
-            must_merge = self.call("climb")
+            must_merge = self.call("tree_reduce")
         with e.block() as block:
-            left, right = self.accumulator(p.OWN), self.accumulator(p.OTHER)
+            left, right = self.accumulator(abi.OWN), self.accumulator(abi.OTHER)
             commit(e, left, lower(e, self.merge, [*left, *right, *self.shared]))
         e.add(While(must_merge, (tuple(head), tuple(block))))
 
     def one_client(self, state: Sequence[Tensor], position: Dim, block_end: Dim) -> None:
         e = self.e
-        with e.when(position + 1 - e.read_word(self.cursor, p.TABLE_STOP)):
-            e.host(lambda job, position, stop: job.fetch(position, stop), [position, block_end])
-        self.work = rebuild(self.work, sizes={POSITION: position})
-        self.own = self.work.params[len(self.work.params) - len(self.own) :]
-        results = lower(e, self.work, [*state, *self.shared, *self.client_inputs(position)])
+        with e.when(position + 1 - e.read_word(self.cursor, abi.TABLE_STOP)):
+            e.host(lambda job, position, stop: job.fetch(position, stop), [position, block_end], name="fetch")
+        self.accumulate = rebuild(self.accumulate, sizes={POSITION: position})
+        self.per_client = self.accumulate.params[len(self.accumulate.params) - len(self.per_client) :]
+        results = lower(e, self.accumulate, [*state, *self.shared, *self.client_inputs(position)])
         kept = results[len(state) :]
         for i, stack in self.stacks.items():
-            place = (position - e.read_word(self.schedule, p.START)) * kept[i].count
+            place = (position - e.read_word(self.schedule, abi.START)) * kept[i].count
             e.store(view_of(in_buffer(stack, kept[i].shape, place)), kept[i])
         if separate := [value for i, value in enumerate(kept) if i not in self.stacks]:
-            e.host(lambda job, position, *values: job.keep(position, values), [position, *separate])
+            e.host(
+                lambda job, position, *values: job.keep(position, values), [position, *separate], name="keep"
+            )
         commit(e, state, results)
 
-    def client_inputs(self, position: Dim) -> list[Value]:
+    def client_inputs(self, position: Dim) -> list[Lowered]:
         e = self.e
         widths = [
-            flag * (1 + len(getattr(var.type, "shape", ()))) for var, flag in zip(self.own, self.in_row)
+            flag * (1 + len(getattr(var.type, "shape", ())))
+            for var, flag in zip(self.per_client, self.in_row)
         ]
-        table, start = e.read_word(self.cursor, p.TABLE), e.read_word(self.cursor, p.TABLE_START)
-        row, unbound = e.pointed(WORD, table + (position - start) * 8 * sum(widths)), set(self.work.binds)
-        values: list[Value] = []
-        for var, flag, at in zip(self.own, self.in_row, itertools.accumulate(widths, initial=0)):
+        table, start = e.read_word(self.cursor, abi.TABLE), e.read_word(self.cursor, abi.TABLE_START)
+        row, unbound = (
+            e.pointed(WORD, table + (position - start) * 8 * sum(widths)),
+            set(self.accumulate.binds),
+        )
+        values: list[Lowered] = []
+        for var, flag, at in zip(self.per_client, self.in_row, itertools.accumulate(widths, initial=0)):
             if is_native(var.type):
                 values.append(e.read_tensor(var.type, row, at, unbound))
             else:
-                values.append(Handle(e.pointed(WORD, e.read_word(row, at)) if flag else None))
+                values.append(Handle(e.read_word(row, at)) if flag else external(var))
         if wanted := [i for i, flag in enumerate(self.as_object) if flag]:
             e.host(
-                lambda job, position: job.objects(position, wanted), [position], [values[i] for i in wanted]
+                lambda job, position: job.objects(position, wanted),
+                [position],
+                [values[i] for i in wanted],
+                "objects",
             )
         return values

@@ -194,7 +194,7 @@ def _kernel(name: str, dtype: np.dtype[Any]) -> ScalarKernel:
 
 
 @_rule("check_index")
-def _check_index(e: Emitter, node: Node, index: Tensor, *, size: Dim, wrap: bool) -> Tensor:
+def _check_index(e: Emitter, node: Node, index: Tensor, *, size: Dim, wrap: bool, **_: Any) -> Tensor:
     result, index = _result(node), e.contiguous(index)
     kernel = _kernel("check_index", index.expression.dtype)
     e.fail_if(

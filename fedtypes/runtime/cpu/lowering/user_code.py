@@ -7,7 +7,7 @@ from fedtypes.core.errors import FedtypesError, relocate
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Node, symbols_of_param
-from fedtypes.runtime.cpu.ir.statements import Call, Tensor
+from fedtypes.runtime.cpu.ir.statements import ScalarCall, Tensor
 from fedtypes.runtime.cpu.ir.views import View
 from fedtypes.runtime.cpu.lowering.emitter import WORD, Emitter, allocate, buffer_of, view_of
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
@@ -28,7 +28,7 @@ def call(e: Emitter, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
 
     def jump(kernel: Any, *operands: View | Dim) -> Dim:
         trampoline, operands = ScalarKernel("trampoline", "jump"), (kernel.address, *operands)
-        e.add(statement := Call(node.params["code"].name, trampoline, operands, len(operands), e.span))
+        e.add(statement := ScalarCall(node.params["code"].name, trampoline, operands, len(operands), e.span))
         return dims.of(statement.result)
 
     def fail(job: Any, *leaves: Any) -> NoReturn:
@@ -46,7 +46,7 @@ def call(e: Emitter, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
     ]
     operands = [operand for x in arguments for operand in (view_of(x), *x.shape)]
     with e.when(jump(compiled.kernel, *map(view_of, places), *operands)):
-        e.host(fail, inputs)
+        e.host(fail, inputs, name="raise")
 
     results, unbound = list(places), symbols_of_param(tuple(type_.shape for type_ in types))
     for i, is_fixed in enumerate(compiled.is_fixed):

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import importlib.metadata
-import threading
+import importlib.resources
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,8 +13,11 @@ import llvmlite.binding as llvm
 
 from fedtypes.runtime.cpu.native import cache
 from fedtypes.runtime.cpu.native.target import host
+from fedtypes.runtime.memo import COMPILE_LOCK
 
 ENTRY = "kernel"
+# The runtime generates kernels, and takes constants such as those of Threefry from the primitives.
+_GENERATORS = ("runtime", "core/tensor/primitives")
 
 
 class Kernel(Protocol):
@@ -25,14 +28,13 @@ class Kernel(Protocol):
         ...
 
 
-_lock = threading.RLock()
 _addresses: dict[Kernel, int] = {}
 
 
 def load(kernels: Iterable[Kernel]) -> list[int]:
     """The address of each kernel. They stay loaded for the life of the process."""
     kernels, has_grown = list(kernels), False
-    with _lock:
+    with COMPILE_LOCK:
         for kernel in kernels:
             if kernel not in _addresses:
                 name = "k" + hashlib.sha256(f"{_toolchain()}{kernel!r}".encode()).hexdigest()[:40]
@@ -47,8 +49,10 @@ def load(kernels: Iterable[Kernel]) -> list[int]:
 
 @functools.cache
 def _toolchain() -> str:
-    """What else a kernel's code depends on: the processor, the compilers, and this package's source."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    """What else a kernel's code depends on: the processor, the compilers, and the code generators."""
+    package = Path(str(importlib.resources.files("fedtypes")))
+    paths = sorted(path for folder in _GENERATORS for path in (package / folder).rglob("*.py"))
+    sources = b"".join(path.read_bytes() for path in paths)
     versions = importlib.metadata.version("numba"), llvmlite.__version__
     return hashlib.sha256(repr((host(), versions)).encode() + sources).hexdigest()
 

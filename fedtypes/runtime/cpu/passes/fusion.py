@@ -6,7 +6,7 @@ import attrs
 
 from fedtypes.runtime.cpu.codegen import tiling
 from fedtypes.runtime.cpu.codegen.elementwise import COSTLY
-from fedtypes.runtime.cpu.codegen.kernel_spec import Description, describe
+from fedtypes.runtime.cpu.codegen.kernel_spec import KernelSpec, kernel_spec
 from fedtypes.runtime.cpu.codegen.loops import axis_cost, vector_axis
 from fedtypes.runtime.cpu.codegen.transposition import transposed_axes
 from fedtypes.runtime.cpu.ir.statements import Block, Loop, Statement, with_blocks
@@ -61,7 +61,7 @@ def _partners(done: Sequence[Statement], position: int, later: Loop) -> Iterator
     shared = {view for view in later.loads if view.buffer is not None and not view.is_uniform}
     for i, loop in loops:
         is_sibling = later.count == 1 or not shared.isdisjoint(loop.loads)
-        if is_sibling and not (loop.writes & later.reads or loop.factors or later.factors):
+        if is_sibling and not (loop.writes & later.reads or loop.contraction or later.contraction):
             yield i, loop
 
 
@@ -76,14 +76,14 @@ def _may_cross(loop: Loop, others: Sequence[Statement]) -> bool:
 
 
 def _merged(earlier: Loop, later: Loop) -> Loop | None:
-    stores, factors = earlier.stores + later.stores, earlier.factors or later.factors
+    stores, factors = earlier.stores + later.stores, earlier.contraction or later.contraction
     patterns = {tuple((size, stride == 0) for size, stride in s.target.modes) for s in stores if s.combine}
     if len(patterns) > 1 or (factors and patterns) or any(store.adds for store in earlier.stores):
         return None
-    if any(store.adds for store in later.stores) and not earlier.factors:
+    if any(store.adds for store in later.stores) and not earlier.contraction:
         return None
     if (
-        (earlier.factors and later.factors)
+        (earlier.contraction and later.contraction)
         or earlier.writes & later.factor_buffers
         or later.writes & earlier.reads
     ):
@@ -97,7 +97,7 @@ def _merged(earlier: Loop, later: Loop) -> Loop | None:
     stores = earlier.stores + tuple(
         attrs.evolve(store, value=value) for store, value in zip(later.stores, values)
     )
-    spans = later.spans + earlier.spans if later.factors else earlier.spans + later.spans
+    spans = later.spans + earlier.spans if later.contraction else earlier.spans + later.spans
     merged = Loop(later.count, stores, spans, factors)
     return merged if _is_better(merged, earlier, later) else None
 
@@ -105,31 +105,31 @@ def _merged(earlier: Loop, later: Loop) -> Loop | None:
 def _is_better(merged: Loop, earlier: Loop, later: Loop) -> bool:
     if len(merged.loads) + len(merged.stores) > _MOST_ARRAYS or len(merged.terms) > _MOST_TERMS:
         return False
-    if (described := describe(merged)) is None:
+    if (spec := kernel_spec(merged)) is None:
         return False
-    if merged.factors is None:
+    if merged.contraction is None:
         return _cost(merged) <= 1.2 * (_cost(earlier) + _cost(later))
     if len(merged.terms) > _MOST_EPILOGUE_TERMS or any(
         isinstance(t, Apply) and t.function in COSTLY for t in merged.terms
     ):
         return False
-    nest, tiles = described.nest, _tiling(merged, described)
+    nest, tiles = spec.nest, _tiling(merged, spec)
     jumps = tiles.column is not None and any(a.strides[tiles.column] not in (0, 1) for a in nest.arrays[2:])
     # Adding at once saves a whole array's way through memory, which is worth smaller tiles.
     allowance = 1.4 if any(store.adds for store in merged.stores) else 1.1
-    return not jumps and _cost(merged) <= allowance * _cost(earlier if earlier.factors else later)
+    return not jumps and _cost(merged) <= allowance * _cost(earlier if earlier.contraction else later)
 
 
-def _tiling(loop: Loop, described: Description) -> tiling.Tiling:
-    return tiling.tile(described.nest, described.summed, bool(loop.factors and loop.factors.dot), _MODEL)
+def _tiling(loop: Loop, spec: KernelSpec) -> tiling.Tiling:
+    return tiling.tile(spec.nest, spec.summed, bool(loop.contraction and loop.contraction.dot), _MODEL)
 
 
 def _cost(loop: Loop) -> float:
-    described = describe(loop)
-    assert described is not None
-    if loop.factors:
-        return tiling.cost(described.nest, _tiling(loop, described))
-    if transposed_axes(described.nest):
+    spec = kernel_spec(loop)
+    assert spec is not None
+    if loop.contraction:
+        return tiling.cost(spec.nest, _tiling(loop, spec))
+    if transposed_axes(spec.nest):
         return _TRANSPOSITION_COST
-    axis = vector_axis(described.nest, _MODEL.lanes)
-    return 1 if axis is None else axis_cost(described.nest, axis, _MODEL.lanes)
+    axis = vector_axis(spec.nest, _MODEL.lanes)
+    return 1 if axis is None else axis_cost(spec.nest, axis, _MODEL.lanes)

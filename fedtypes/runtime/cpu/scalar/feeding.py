@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedtypes.runtime.cpu.native import abi as p
+from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.numba_support import (
     Pointer,
     copy_bytes,
@@ -11,36 +11,37 @@ from fedtypes.runtime.cpu.scalar.numba_support import (
     observe,
     pointer,
 )
+from fedtypes.runtime.reduction_tree import MAX_BLOCKS
 
 
 def next_element(r: Pointer, o: Pointer, part: int, parts: int) -> int:
     """Describes element `i`. Only a batch of scattered rows is copied, into the scratch memory."""
-    out, scratch, record, i = pointer(r[o[0]], np.int64), r[o[1]], pointer(r[o[2]], np.int64), r[o[3]]
-    if record[p.LISTED]:
-        copy_bytes(r[o[0]], record[p.LISTED] + 8 * i * record[p.WIDTH], 8 * record[p.WIDTH])
+    out, scratch, descriptor, i = pointer(r[o[0]], np.int64), r[o[1]], pointer(r[o[2]], np.int64), r[o[3]]
+    if descriptor[abi.LISTED]:
+        copy_bytes(r[o[0]], descriptor[abi.LISTED] + 8 * i * descriptor[abi.WIDTH], 8 * descriptor[abi.WIDTH])
         return 0
-    rows, batch = pointer(record[p.ROWS], np.int64), record[p.BATCH]
-    if record[p.OFFSETS]:
-        offsets = pointer(record[p.OFFSETS], np.int64)
+    rows, batch = pointer(descriptor[abi.ROWS], np.int64), descriptor[abi.BATCH]
+    if descriptor[abi.OFFSETS]:
+        offsets = pointer(descriptor[abi.OFFSETS], np.int64)
         first, count = offsets[i], offsets[i + 1] - offsets[i]
     else:
         first = i * max(batch, 1)
-        count = min(batch, record[p.ROW_COUNT] - first)
-    read, written = p.COLUMNS, 0
-    for _ in range(record[p.COLUMN_COUNT]):
-        column, size, rank = record[read], record[read + 1], record[read + 2]
-        if record[p.ROWS] and batch:
+        count = min(batch, descriptor[abi.ROW_COUNT] - first)
+    read, written = abi.COLUMNS, 0
+    for _ in range(descriptor[abi.COLUMN_COUNT]):
+        column, size, rank = descriptor[read], descriptor[read + 1], descriptor[read + 2]
+        if descriptor[abi.ROWS] and batch:
             for row in range(count):
                 copy_bytes(scratch + row * size, column + rows[first + row] * size, size)
             out[written] = scratch
-            scratch += -(-count * size // p.ALIGNMENT) * p.ALIGNMENT
+            scratch += -(-count * size // abi.ALIGNMENT) * abi.ALIGNMENT
         else:
-            out[written] = column + (rows[first] if record[p.ROWS] else first) * size
+            out[written] = column + (rows[first] if descriptor[abi.ROWS] else first) * size
         if batch:
             written += 1
             out[written] = count
         for axis in range(rank):
-            out[written + 1 + axis] = record[read + 3 + axis]
+            out[written + 1 + axis] = descriptor[read + 3 + axis]
         read, written = read + 3 + rank, written + 1 + rank
     return 0
 
@@ -49,44 +50,44 @@ def take_block(r: Pointer, o: Pointer, part: int, parts: int) -> int:
     """Claims the next block of clients and a free accumulator. Returns the number of its clients."""
     schedule, cursor = pointer(r[o[0]], np.int64), pointer(r[o[1]], np.int64)
     while True:
-        turn = fetch_add(schedule, p.NEXT_TURN, 1)
-        if turn >= schedule[p.BLOCKS]:
+        turn = fetch_add(schedule, abi.NEXT_TURN, 1)
+        if turn >= schedule[abi.BLOCKS]:
             return 0
-        block = schedule[p.ORDER + turn]
-        first = schedule[p.START] + block * schedule[p.BLOCK_SIZE]
-        if first <= observe(schedule, p.LAST_WANTED):
+        block = schedule[abi.ORDER + turn]
+        first = schedule[abi.START] + block * schedule[abi.BLOCK_SIZE]
+        if first <= observe(schedule, abi.LAST_WANTED):
             break
     own = 0
-    while exchange(schedule, p.TAKEN + own, 1):
-        own = (own + 1) % p.MAX_BLOCKS
-    cursor[p.FIRST], cursor[p.OWN], cursor[p.OTHER], cursor[p.NODE], cursor[p.LEVEL] = (
+    while exchange(schedule, abi.TAKEN + own, 1):
+        own = (own + 1) % MAX_BLOCKS
+    cursor[abi.FIRST], cursor[abi.OWN], cursor[abi.OTHER], cursor[abi.NODE], cursor[abi.LEVEL] = (
         first,
         own,
         -1,
         block,
         0,
     )
-    return int(min(schedule[p.BLOCK_SIZE], schedule[p.STOP] - first))
+    return int(min(schedule[abi.BLOCK_SIZE], schedule[abi.STOP] - first))
 
 
-def climb(r: Pointer, o: Pointer, part: int, parts: int) -> int:
+def tree_reduce(r: Pointer, o: Pointer, part: int, parts: int) -> int:
     """Moves a finished accumulator up the tree of blocks. Returns 1 if it must now merge OTHER into OWN.
 
     Of two siblings, the first to finish parks its accumulator, and the second merges. The left one is always
     the first operand, so the result does not depend on who came first.
     """
     schedule, cursor = pointer(r[o[0]], np.int64), pointer(r[o[1]], np.int64)
-    if cursor[p.OTHER] >= 0:
-        exchange(schedule, p.TAKEN + cursor[p.OTHER], 0)
-    while 1 << cursor[p.LEVEL] < schedule[p.BLOCKS]:
-        is_right = cursor[p.NODE] & 1
-        meeting = (cursor[p.NODE] | 1) << cursor[p.LEVEL]  # The first block under the right sibling.
-        cursor[p.NODE] >>= 1
-        cursor[p.LEVEL] += 1
-        if meeting < schedule[p.BLOCKS]:
-            own = cursor[p.OWN]
-            other = exchange(schedule, p.PARKED + meeting, own + 1) - 1
-            cursor[p.OWN], cursor[p.OTHER] = (other, own) if is_right else (own, other)
+    if cursor[abi.OTHER] >= 0:
+        exchange(schedule, abi.TAKEN + cursor[abi.OTHER], 0)
+    while 1 << cursor[abi.LEVEL] < schedule[abi.BLOCKS]:
+        is_right = cursor[abi.NODE] & 1
+        meeting = (cursor[abi.NODE] | 1) << cursor[abi.LEVEL]  # The first block under the right sibling.
+        cursor[abi.NODE] >>= 1
+        cursor[abi.LEVEL] += 1
+        if meeting < schedule[abi.BLOCKS]:
+            own = cursor[abi.OWN]
+            other = exchange(schedule, abi.PARKED + meeting, own + 1) - 1
+            cursor[abi.OWN], cursor[abi.OTHER] = (other, own) if is_right else (own, other)
             return int(other >= 0)
-    schedule[p.RESULT] = cursor[p.OWN]
+    schedule[abi.RESULT] = cursor[abi.OWN]
     return 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtypes.runtime.cpu.scalar.numba_support import Pointer, copy_bytes, helper, pointer
+from fedtypes.runtime.cpu.scalar.numba_support import Pointer, copy_bytes, inlined, pointer
 
 Kernel = Callable[[Pointer, Pointer, int, int], int]
 
@@ -78,7 +78,7 @@ def cumsum(dtype: Any) -> Kernel:
     return kernel
 
 
-@helper
+@inlined
 def _merge(x: Pointer, source: Pointer, target: Pointer, start: int, middle: int, stop: int) -> None:
     left, right = start, middle
     for i in range(start, stop):

@@ -40,7 +40,7 @@ def llvm_source(function: Callable[..., int]) -> str:
     return str(module) + _WRAPPER.format(entry=ENTRY, name=compiled.native_name.removeprefix("cfunc."))
 
 
-def helper(function: F) -> F:
+def inlined(function: F) -> F:
     """Lets kernels call a plain function."""
     return register_jitable(error_model="numpy", forceinline=True)(function)  # type: ignore[no-any-return]
 
@@ -76,6 +76,21 @@ def copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memcpy(builder, *(builder.inttoptr(x, cgutils.voidptr_t) for x in args[:2]), args[2], 1)
 
     return types.void(*[types.int64] * 3), emit
+
+
+@_primitive
+def saturating_add(context: Any, left: Any, right: Any) -> Any:
+    def emit(c: Any, builder: Any, signature: Any, args: Any) -> Any:
+        add = builder.module.declare_intrinsic("llvm.sadd.sat", [_I64], ir.FunctionType(_I64, [_I64, _I64]))
+        return builder.call(add, args)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@_primitive
+def product_overflows(context: Any, left: Any, right: Any) -> Any:
+    signature = types.boolean(types.int64, types.int64)
+    return signature, lambda c, b, s, args: b.extract_value(b.smul_with_overflow(*args), 1)
 
 
 def _atomic(operation: str) -> Any:

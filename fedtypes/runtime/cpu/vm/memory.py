@@ -6,11 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from fedtypes.core.shared import find_shared
 from fedtypes.runtime.cpu.native.abi import ALIGNMENT
 
+TOO_MANY_ELEMENTS = "an array has more elements than 64 bits can count"
 _Anywhere: Any = ctypes.c_char * (sys.maxsize // 2)
 _GUARD_SIZE, _GUARD_BYTE = 4 * ALIGNMENT, 0xFF  # As floats, guard bytes are NaN, so reading them shows too.
 _HUGE_PAGE = 2**21
+_LARGE = (
+    2**18
+)  # On a huge page, weights of about this size or more cannot collide with themselves in the cache.
 
 
 def address_of(array: np.ndarray) -> int:
@@ -33,7 +38,9 @@ def as_native(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 def copy_from(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    return np.ndarray(shape, dtype, _Anywhere.from_address(address)).copy()
+    """An array that outlives the memory at `address`. One that can never change needs no copy."""
+    view = np.ndarray(shape, dtype, _Anywhere.from_address(address))
+    return view.copy() if (shared := find_shared(view)) is None else shared
 
 
 def round_up(size: int, unit: int = ALIGNMENT) -> int:
@@ -43,8 +50,10 @@ def round_up(size: int, unit: int = ALIGNMENT) -> int:
 class Memory:
     """Aligned bytes. With `guarded`, they lie between others that nothing may write."""
 
-    def __init__(self, size: int, guarded: bool = False, *, huge: bool = False) -> None:
-        margin, unit = _GUARD_SIZE * guarded, _HUGE_PAGE if huge else ALIGNMENT
+    def __init__(self, size: int, guarded: bool = False) -> None:
+        if size > sys.maxsize // 2:
+            raise MemoryError(f"cannot allocate {size:,} bytes")
+        margin, unit = _GUARD_SIZE * guarded, _HUGE_PAGE if size >= _LARGE and not guarded else ALIGNMENT
         self._bytes = np.empty(round_up(size, unit) + unit + 2 * margin, np.uint8)
         self._start = margin + -(address_of(self._bytes) + margin) % unit
         self.address, self._size, self._guarded = address_of(self._bytes) + self._start, size, guarded

@@ -12,10 +12,10 @@ from fedtypes.core.graph.nodes import Shaped
 from fedtypes.core.language.arguments import CohortLeaf
 from fedtypes.core.language.sequence_conversion import is_ready
 from fedtypes.core.types import SequenceType
+from fedtypes.runtime.backend import Column
 from fedtypes.runtime.cpu.vm.memory import address_of, as_native
-from fedtypes.runtime.cpu.vm.sequences import Record, open_stream
+from fedtypes.runtime.cpu.vm.sequences import SequenceDescriptor, open_stream
 
-Column = PerClient | CohortLeaf
 # A device fetches ahead up to one of these, to spread the cost of returning to Python.
 _MOST_CLIENTS, _MOST_BYTES = 64, 2**18
 
@@ -28,14 +28,14 @@ class Window:
     table: np.ndarray
     leaves: Sequence[Sequence[Any]]
     pinned: Any
-    records: Sequence[Record] = ()  # Each client's first sequence, if that is known.
+    descriptors: Sequence[SequenceDescriptor] = ()  # Each client's first sequence, if that is known.
 
     @property
     def stop(self) -> int:
         return self.start + len(self.table)
 
 
-class Feed:
+class Prefetcher:
     """`types` has the type of each column that stands in the rows, and None for the others."""
 
     def __init__(self, columns: Sequence[Column], types: Sequence[Any]) -> None:
@@ -94,9 +94,9 @@ class Feed:
             elif type_ is None:
                 size += _MOST_BYTES  # There is no telling.
             else:
-                pinned.append(record := open_stream(leaf, type_))
-                row.append(record.address)
-                size += record.size
+                pinned.append(descriptor := open_stream(leaf, type_))
+                row.append(descriptor.address)
+                size += descriptor.size
         return row, size
 
 
@@ -115,12 +115,14 @@ def _ready_words(column: Column, type_: Any) -> tuple[np.ndarray, Any] | None:
     if type_ is None or type(items) not in (list, tuple) or not isinstance(member, SequenceType):
         return None
     try:
-        records = [dataset._source.native for dataset in items]
-        addresses = np.array([record.address for record in records], np.int64)
+        descriptors = [dataset._source.native for dataset in items]
+        addresses = np.array([descriptor.address for descriptor in descriptors], np.int64)
     except AttributeError:  # One is no dataset, or has not been opened in an earlier round.
         return None
     first = items[0]._element_type
     others = [dataset._element_type for dataset in items if dataset._element_type is not first]
     return (
-        (addresses, records) if all(is_ready(found, member.element) for found in (first, *others)) else None
+        (addresses, descriptors)
+        if all(is_ready(found, member.element) for found in (first, *others))
+        else None
     )

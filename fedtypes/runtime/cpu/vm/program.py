@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
 
 from fedtypes.core.federated.primitives import as_client
 from fedtypes.core.graph.dims import Symbol
-from fedtypes.core.spans import Span
 from fedtypes.runtime.cpu.native.target import Target, current_target
 from fedtypes.runtime.cpu.vm.memory import address_of, as_native, copy_from
-
-if TYPE_CHECKING:
-    from fedtypes.runtime.cpu.vm.frame import Frame
+from fedtypes.runtime.profiling import KernelInfo
 
 
 @attrs.frozen(cache_hash=True)
@@ -24,27 +21,26 @@ class Options:
     """All that a program depends on besides its graph.
 
     Attributes:
-        team: The number of devices that share large kernels.
+        threads: The size of the thread group that shares large kernels.
         guarded: Each buffer has memory of its own, between guard bytes that are checked after each run.
     """
 
     target: Target
-    team: int
+    threads: int
     guarded: bool
 
     @staticmethod
-    def current(team: int = 1) -> Options:
-        return Options(current_target(), team, os.environ.get("FEDTYPES_GUARD_BYTES") == "1")
+    def current(threads: int = 1) -> Options:
+        return Options(current_target(), threads, os.environ.get("FEDTYPES_GUARD_BYTES") == "1")
 
 
-@attrs.frozen
-class Site:
-    """A kernel, or with a `reason` a step that runs in Python, as users see it."""
+class Frame(Protocol):
+    """What a host call sees of the device that makes it."""
 
-    name: str
-    span: Span | None
-    is_float64: bool = False
-    reason: str | None = None
+    registers: memoryview
+    objects: dict[int, Any]
+
+    def grow(self, slot: int, capacity: int, wanted: int) -> None: ...
 
 
 @attrs.frozen
@@ -58,19 +54,30 @@ class NumberPort:
         frame.registers[self.register] = value
 
 
+def _bind_sizes(frame: Frame, registers: tuple[int, ...], value: Any) -> None:
+    if any(registers):
+        for register, size in zip(registers, value.shape):
+            if register:
+                frame.registers[register] = size
+
+
 @attrs.frozen
 class ObjectPort:
+    """A value that only Python can hold. `shape` is as for writing an `ArrayPort`."""
+
     register: int
+    shape: tuple[int, ...] = ()
 
     def read(self, frame: Frame) -> Any:
         return frame.objects[self.register]
 
     def write(self, frame: Frame, value: Any) -> None:
         frame.objects[self.register] = value
+        _bind_sizes(frame, self.shape, value)
 
 
 @attrs.frozen
-class RecordPort(ObjectPort):
+class DescriptorPort(ObjectPort):
     def write(self, frame: Frame, value: Any) -> None:
         frame.objects[self.register], frame.registers[self.register] = value, value.address
 
@@ -90,10 +97,7 @@ class ArrayPort:
     def write(self, frame: Frame, value: Any) -> None:
         array = frame.objects[self.register] = as_native(value, self.dtype)
         frame.registers[self.register] = address_of(array)
-        if any(self.shape):
-            for register, size in zip(self.shape, array.shape):
-                if register:
-                    frame.registers[register] = size
+        _bind_sizes(frame, self.shape, array)
 
 
 Port = NumberPort | ObjectPort | ArrayPort
@@ -121,7 +125,7 @@ class Action:
 
 @attrs.frozen
 class Grow:
-    """A slot is too small for a buffer whose size was unknown."""
+    """An arena of unknown size needs more memory than its slot has. All three are registers."""
 
     slot: int
     capacity: int
@@ -136,31 +140,38 @@ class Finish:
     """The end of the program."""
 
 
-Stop = Action | Grow | Finish
+HostCall = Action | Grow | Finish
+
+
+@attrs.frozen
+class StaticArena:
+    """Memory of a known size, and for each register that points into it the offset."""
+
+    size: int
+    offsets: Mapping[int, int]
 
 
 @attrs.frozen(eq=False)
 class Program:
-    """Instructions for the driver.
+    """Instructions for the interpreter.
 
     Attributes:
         registers: Their first values.
-        static_slots: The bytes to point each of these registers at.
-        stops, sites: By their address in the code.
+        host_calls, kernels: By their address in the code.
         constants: The arrays that `registers` point at.
-        can_share: Whether a team would have any work.
+        can_share: Whether a thread group would have any work.
         idle_frames: Frames of earlier runs, whose memory the next ones reuse.
     """
 
     code: np.ndarray
     registers: np.ndarray
-    static_slots: Mapping[int, int]
-    stops: Mapping[int, Stop]
-    sites: Mapping[int, Site]
+    arenas: tuple[StaticArena, ...]
+    host_calls: Mapping[int, HostCall]
+    kernels: Mapping[int, KernelInfo]
     constants: tuple[np.ndarray, ...]
     options: Options
     can_share: bool
-    idle_frames: list[Frame] = attrs.field(factory=list)
+    idle_frames: list[Any] = attrs.field(factory=list)
 
 
 @attrs.frozen
@@ -182,7 +193,7 @@ class ClientProgram:
 
     Attributes:
         row_types: The type of each per-client input that stands in the client's row of words: a tensor as
-            its pointer and sizes, and a sequence as the pointer to its record. Otherwise None.
+            its pointer and sizes, and a sequence as the pointer to its descriptor. Otherwise None.
         needs_objects: Whether Python needs some of those inputs.
         stacked: The type of each kept value that is stored in one array for all clients. Otherwise None.
         state, offsets: The leaves of an accumulator, and where each starts. The last offset is its size.

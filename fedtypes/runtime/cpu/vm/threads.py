@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from fedtypes.runtime.cpu.native import abi as p
-from fedtypes.runtime.cpu.vm.frame import driver_function
+from fedtypes.runtime.cpu.native import abi
+from fedtypes.runtime.cpu.vm.frame import interpreter_function
 from fedtypes.runtime.cpu.vm.memory import address_of
 
 _NAP_SECONDS = 2e-4
@@ -57,23 +57,23 @@ def _run_on(cores: set[int], function: Callable[..., Any], *args: Any) -> Any:
 
 
 @contextlib.contextmanager
-def team(size: int) -> Iterator[int]:
-    """Has `size - 1` helpers stand by for parts of the caller's kernels. Gives their mailbox's address."""
+def group(size: int) -> Iterator[int]:
+    """Has `size - 1` workers stand by for parts of the caller's kernels. Gives the address of their slots."""
     if size == 1:
         yield 0
         return
-    mailbox, assist = np.zeros(size * p.LINE, np.int64), driver_function("assist")
-    mailbox[p.TEAM_SIZE] = size
-    # A helper that naps misses its parts, so one with a core of its own spins for longer.
+    slots, assist = np.zeros(size * abi.LINE, np.int64), interpreter_function("assist")
+    slots[abi.GROUP_SIZE] = size
+    # A worker that naps misses its parts, so one with a core of its own spins for longer.
     patience = _LONG_SPIN if size <= count_cores() else _SHORT_SPIN
 
     def stand_by(part: int) -> None:
-        while assist(address_of(mailbox), 0, part, patience) != p.DISMISSED:
+        while assist(address_of(slots), 0, part, patience) != abi.DISMISSED:
             time.sleep(_NAP_SECONDS)
 
     try:
         for part in range(1, size):
             start(size, stand_by, part)
-        yield address_of(mailbox)
+        yield address_of(slots)
     finally:
-        mailbox[p.LINE :: p.LINE] = p.DISMISSED
+        slots[abi.LINE :: abi.LINE] = abi.DISMISSED

@@ -1,7 +1,7 @@
-"""Finds the loops that treat the rows of a batch apart, and narrows them to some of those rows.
+"""Traces a batch axis through a block's loops, and restricts those loops to some of its rows.
 
-It goes by addresses, not by ops. A buffer has rows if it lies in memory as `[any, rows, stride]`, and a loop
-treats them apart if each of its views either stays within the row at work or is the same for all rows.
+It goes by addresses, not by ops. A buffer has the axis if it lies in memory as `[any, rows, stride]`. A loop
+can be split along it if each of its views either stays within the current row or is the same for all rows.
 """
 
 import collections
@@ -11,12 +11,12 @@ import attrs
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
-from fedtypes.runtime.cpu.ir.statements import Block, Factors, Loop, Repeat, Store, loops_in, walk
-from fedtypes.runtime.cpu.ir.views import Buffer, Mode, Tangled, View, by_axis, replace_views
+from fedtypes.runtime.cpu.ir.statements import Block, Contraction, Loop, Repeat, Store, loops_in, walk
+from fedtypes.runtime.cpu.ir.views import Buffer, Mode, NotStrided, View, by_axis, replace_views
 
 
 @attrs.frozen
-class Path:
+class AxisSplit:
     """A view's modes: those `outside` the rows, the `stride` from row to row, and those `inside` one."""
 
     outside: tuple[Mode, ...]
@@ -25,25 +25,27 @@ class Path:
 
 
 @attrs.frozen
-class Cut:
-    """Where the rows run in a loop: among its elements, or if `in_depth` among the terms of its product."""
+class LoopSplit:
+    """The batch axis in each view of a loop. If `in_depth`, the product of the loop sums over it."""
 
-    paths: Mapping[View, Path]
+    axes: Mapping[View, AxisSplit]
     in_depth: bool
 
 
 @attrs.frozen
 class Batch:
-    """`size` rows, with the stride of each buffer that has them and the cut of each loop that parts them."""
+    """A batch axis of `size` rows: its stride in each buffer that has it, and its place in each loop."""
 
     size: Dim
     strides: Mapping[Buffer, Dim]
-    cuts: Mapping[Loop, Cut]
+    splits: Mapping[Loop, LoopSplit]
 
 
-def sums_of(loop: Loop, cut: Cut) -> list[Buffer]:
+def sums_of(loop: Loop, split: LoopSplit) -> list[Buffer]:
     """The buffers to which all rows contribute."""
-    targets = [store.target for store in loop.stores if cut.in_depth or cut.paths[store.target].stride == 0]
+    targets = [
+        store.target for store in loop.stores if split.in_depth or split.axes[store.target].stride == 0
+    ]
     return [target.buffer for target in targets if target.buffer is not None]
 
 
@@ -65,25 +67,29 @@ class Loops:
 
 
 def follow_rows(loops: Loops, seed: Loop, passes: Dim, size: Dim) -> Batch:
-    """Takes `seed` for so many `passes` over `size` rows, and follows those from buffer to buffer."""
+    """Assumes that `seed` iterates as `[passes, size, ...]`, and follows that axis from buffer to buffer."""
     strides: dict[Buffer, Dim] = {}
-    cuts: dict[Loop, Cut] = {}
+    splits: dict[Loop, LoopSplit] = {}
     pending = {seed}
     while pending:
         pending.remove(loop := min(pending, key=loops.order.__getitem__))
         outer = passes if loop is seed else _outer_count(loop, size, strides)
-        if outer is None or not (cut := _cut(loop, outer, size)) or not _agrees(cut, strides, strict=False):
+        if (
+            outer is None
+            or not (split := _split_loop(loop, outer, size))
+            or not _agrees(split, strides, strict=False)
+        ):
             continue
-        cuts[loop] = cut
-        for view, path in cut.paths.items():
-            if view.buffer is not None and view.buffer not in strides and path.stride != 0:
-                strides[view.buffer] = path.stride
-                pending.update(user for user in loops.users[view.buffer] if user not in cuts)
+        splits[loop] = split
+        for view, axis in split.axes.items():
+            if view.buffer is not None and view.buffer not in strides and axis.stride != 0:
+                strides[view.buffer] = axis.stride
+                pending.update(user for user in loops.users[view.buffer] if user not in splits)
     sound = {
-        loop: cut
-        for loop, cut in cuts.items()
-        if _agrees(cut, strides, strict=True)
-        and all(_stays_in_row(view, path, size, loops.last_steps) for view, path in cut.paths.items())
+        loop: split
+        for loop, split in splits.items()
+        if _agrees(split, strides, strict=True)
+        and all(_stays_in_row(view, axis, size, loops.last_steps) for view, axis in split.axes.items())
     }
     return Batch(size, strides, sound)
 
@@ -103,32 +109,34 @@ def _outer_count(loop: Loop, size: Dim, strides: Mapping[Buffer, Dim]) -> Dim | 
     return None
 
 
-def _cut(loop: Loop, outer: Dim, size: Dim) -> Cut | None:
-    """Takes the loop for `outer` passes over `size` rows, if all its views allow that."""
+def _split_loop(loop: Loop, outer: Dim, size: Dim) -> LoopSplit | None:
+    """Splits the loop's iterations as `[outer, size, ...]`, if all its views allow that."""
     in_depth = dims.divide(loop.count, outer * size) is None
-    if in_depth and (loop.factors is None or dims.divide(outer, loop.count) is None):
+    if in_depth and (loop.contraction is None or dims.divide(outer, loop.count) is None):
         return None
-    paths = {}
-    for view in [loop.factors.left, loop.factors.right] if loop.factors and in_depth else loop.views:
+    axes = {}
+    for view in (
+        [loop.contraction.left, loop.contraction.right] if loop.contraction and in_depth else loop.views
+    ):
         inner = dims.divide(dims.product(count for count, _ in view.modes), outer * size)
         if inner is None:
             return None
         try:
             outside, rows, inside = by_axis(view, (outer, size, inner))
-        except Tangled:
+        except NotStrided:
             return None
         if len(rows) != 1 or not dims.never_negative(rows[0][1]):
             return None
-        paths[view] = Path(tuple(outside), rows[0][1], tuple(inside))
-    overwrites = not in_depth and any(paths[s.target].stride == 0 and not s.combine for s in loop.stores)
-    return None if overwrites else Cut(paths, in_depth)
+        axes[view] = AxisSplit(tuple(outside), rows[0][1], tuple(inside))
+    overwrites = not in_depth and any(axes[s.target].stride == 0 and not s.combine for s in loop.stores)
+    return None if overwrites else LoopSplit(axes, in_depth)
 
 
-def _agrees(cut: Cut, strides: Mapping[Buffer, Dim], *, strict: bool) -> bool:
+def _agrees(split: LoopSplit, strides: Mapping[Buffer, Dim], *, strict: bool) -> bool:
     """Whether the views step through rows as their buffers do. If `strict`, other buffers have no rows."""
     return all(
-        strides.get(view.buffer, 0 if strict else path.stride) == path.stride
-        for view, path in cut.paths.items()
+        strides.get(view.buffer, 0 if strict else axis.stride) == axis.stride
+        for view, axis in split.axes.items()
         if view.buffer is not None
     )
 
@@ -142,14 +150,14 @@ def _in_passes(distance: Dim, span: Dim) -> tuple[Dim, Dim]:
     return passes, distance - passes * span
 
 
-def _stays_in_row(view: View, path: Path, size: Dim, last_steps: Mapping[Symbol, Dim]) -> bool:
+def _stays_in_row(view: View, axis: AxisSplit, size: Dim, last_steps: Mapping[Symbol, Dim]) -> bool:
     """Whether it can be proved that, in every step of the scans around it, the view meets no other row."""
-    if view.buffer is None or path.stride == 0:
+    if view.buffer is None or axis.stride == 0:
         return True
-    span = size * path.stride
+    span = size * axis.stride
     start = _in_passes(view.offset, span)[1]
     low = high = dims.substitute(start, dict.fromkeys(last_steps, 0))
-    moves = [(count - 1, _in_passes(stride, span)[1]) for count, stride in (*path.outside, *path.inside)]
+    moves = [(count - 1, _in_passes(stride, span)[1]) for count, stride in (*axis.outside, *axis.inside)]
     for index in dims.symbols(start) & last_steps.keys():
         step = dims.substitute(start, {index: dims.of(index) + 1}) - start
         if not last_steps.keys().isdisjoint(dims.symbols(step)):
@@ -162,15 +170,15 @@ def _stays_in_row(view: View, path: Path, size: Dim, last_steps: Mapping[Symbol,
             low += count * step
         else:
             return False
-    return dims.never_negative(low) and dims.never_negative(path.stride - 1 - high)
+    return dims.never_negative(low) and dims.never_negative(axis.stride - 1 - high)
 
 
 @attrs.frozen
-class Chunk:
+class Microbatch:
     """`count` rows from the row `first`, of a batch of `size`.
 
     Attributes:
-        scratch: For each buffer that only the chunk uses, a smaller one that holds just its rows.
+        scratch: For each buffer that only the microbatch uses, a smaller one that holds just its rows.
     """
 
     size: Dim
@@ -178,31 +186,33 @@ class Chunk:
     count: Dim
     scratch: Mapping[Buffer, Buffer]
 
-    def view(self, view: View, path: Path) -> View:
-        row = (self.count, path.stride)
+    def view(self, view: View, axis: AxisSplit) -> View:
+        row = (self.count, axis.stride)
         if view.buffer is None or view.buffer not in self.scratch:
-            offset = view.offset + self.first * path.stride
-            return View(view.buffer, view.dtype, offset, (*path.outside, row, *path.inside))
+            offset = view.offset + self.first * axis.stride
+            return View(view.buffer, view.dtype, offset, (*axis.outside, row, *axis.inside))
 
         def closer(distance: Dim) -> Dim:
-            passes, rest = _in_passes(distance, self.size * path.stride)
-            return passes * self.count * path.stride + rest
+            passes, rest = _in_passes(distance, self.size * axis.stride)
+            return passes * self.count * axis.stride + rest
 
         def modes(old: Iterable[Mode]) -> list[Mode]:
             return [(count, closer(stride)) for count, stride in old]
 
         buffer = self.scratch[view.buffer]
-        return View(buffer, view.dtype, closer(view.offset), (*modes(path.outside), row, *modes(path.inside)))
+        return View(buffer, view.dtype, closer(view.offset), (*modes(axis.outside), row, *modes(axis.inside)))
 
-    def loop(self, loop: Loop, cut: Cut) -> Loop:
+    def loop(self, loop: Loop, split: LoopSplit) -> Loop:
         def narrowed(view: View) -> View:
-            return self.view(view, cut.paths[view]) if view in cut.paths else view
+            return self.view(view, split.axes[view]) if view in split.axes else view
 
         def share(total: Dim, has_rows: bool) -> Dim:
             return total // self.size * self.count if has_rows else total
 
         values = replace_views([store.value for store in loop.stores], narrowed)
         stores = [Store(narrowed(s.target), x, s.combine, s.adds) for s, x in zip(loop.stores, values)]
-        f = loop.factors
-        factors = f and Factors(narrowed(f.left), narrowed(f.right), share(f.depth, cut.in_depth), f.dot)
-        return Loop(share(loop.count, not cut.in_depth), tuple(stores), loop.spans, factors)
+        f = loop.contraction
+        factors = f and Contraction(
+            narrowed(f.left), narrowed(f.right), share(f.depth, split.in_depth), f.dot
+        )
+        return Loop(share(loop.count, not split.in_depth), tuple(stores), loop.spans, factors)

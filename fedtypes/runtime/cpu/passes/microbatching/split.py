@@ -1,8 +1,8 @@
-"""Runs a stretch of loops on one chunk of a batch after another, where a row's activations are large.
+"""Runs a region of consecutive loops on one microbatch after another, where a row's activations are large.
 
-What passes between the loops then stays in the cache, and a mesh's devices each take whole chunks without
-waiting for one another. A sum over the batch becomes a sum for each chunk, and then one over the chunks.
-Chunks depend on sizes alone, so the bits do not depend on the mesh.
+What passes between the loops then stays in the cache, and a mesh's devices each take whole microbatches
+without waiting for one another. A sum over the batch becomes a sum for each microbatch, and then a sum of
+those. Microbatches depend on sizes alone, so the bits do not depend on the mesh.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,27 +11,27 @@ import attrs
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
-from fedtypes.runtime.cpu.ir.statements import Chunks, Loop, Statement, Store, loops_in, with_blocks
+from fedtypes.runtime.cpu.ir.statements import Loop, Microbatches, Statement, Store, loops_in, with_blocks
 from fedtypes.runtime.cpu.ir.views import Buffer, View, whole
-from fedtypes.runtime.cpu.passes.microbatching.batch_axis import Batch, Chunk, sums_of
-from fedtypes.runtime.cpu.passes.microbatching.regions import Stretch, StretchFinder, Zone
+from fedtypes.runtime.cpu.passes.microbatching.batch_axis import Batch, Microbatch, sums_of
+from fedtypes.runtime.cpu.passes.microbatching.regions import Region, RegionFinder, Zone
 
 
-def chunk_batches(block: Sequence[Statement], outside: frozenset[Buffer] = frozenset()) -> list[Statement]:
+def microbatch(block: Sequence[Statement], outside: frozenset[Buffer] = frozenset()) -> list[Statement]:
     """`outside` has the buffers that statements outside the block use."""
-    finder, done, pending = StretchFinder(block), list[Statement](), [(block, outside)]
+    finder, done, pending = RegionFinder(block), list[Statement](), [(block, outside)]
     while pending:
-        piece, outside = pending.pop()
-        if (found := finder.longest(piece)) is None:
-            done += [_within(s, piece, outside) if s.blocks else s for s in piece]
+        part, outside = pending.pop()
+        if (found := finder.longest(part)) is None:
+            done += [_within(s, part, outside) if s.blocks else s for s in part]
             continue
-        stretch, most_rows = found
-        before, inside, after = (_used_by(stretch.statements(zone)) for zone in Zone)
-        scratch = _scratch(stretch.batch, most_rows, inside - outside - before - after)
+        region, most_rows = found
+        before, inside, after = (_used_by(region.statements(zone)) for zone in Zone)
+        scratch = _scratch(region.batch, most_rows, inside - outside - before - after)
         pending += [
-            (stretch.statements(Zone.AFTER), outside | before | inside),
-            (_chunked(stretch, most_rows, scratch), outside | before | after),
-            (stretch.statements(Zone.BEFORE), outside | inside | after),
+            (region.statements(Zone.AFTER), outside | before | inside),
+            (_microbatched(region, most_rows, scratch), outside | before | after),
+            (region.statements(Zone.BEFORE), outside | inside | after),
         ]
     return done
 
@@ -41,17 +41,17 @@ def _used_by(statements: Sequence[Statement]) -> frozenset[Buffer]:
 
 
 def _within(statement: Statement, block: Sequence[Statement], outside: frozenset[Buffer]) -> Statement:
-    def chunked(inner: Sequence[Statement]) -> list[Statement]:
+    def microbatched(inner: Sequence[Statement]) -> list[Statement]:
         others = [other for other in block if other is not statement]
         others += [other for sibling in statement.blocks if sibling is not inner for other in sibling]
-        return chunk_batches(inner, outside | _used_by(others))
+        return microbatch(inner, outside | _used_by(others))
 
-    has_product = any(loop.factors for loop in loops_in([statement]))
-    return with_blocks(statement, chunked) if has_product else statement
+    has_product = any(loop.contraction for loop in loops_in([statement]))
+    return with_blocks(statement, microbatched) if has_product else statement
 
 
 def _scratch(batch: Batch, most_rows: int, private: frozenset[Buffer]) -> dict[Buffer, Buffer]:
-    """For each `private` buffer that has rows, one with room for those of a chunk."""
+    """For each `private` buffer that has rows, one with room for those of a microbatch."""
     found = {}
     for buffer in private & batch.strides.keys():
         stride = batch.strides[buffer]
@@ -63,19 +63,22 @@ def _scratch(batch: Batch, most_rows: int, private: frozenset[Buffer]) -> dict[B
     return found
 
 
-def _chunk_count(size: Dim, most_rows: int) -> Dim:
+def _microbatch_count(size: Dim, most_rows: int) -> Dim:
     """An even number unless one is enough, so that two devices finish together."""
     needed, even = (size + most_rows - 1) // most_rows, 2 * ((size + 2 * most_rows - 1) // (2 * most_rows))
     return dims.minimum(size, dims.minimum(even, dims.maximum(1, 2 * needed - 1)))
 
 
-def _chunked(stretch: Stretch, most_rows: int, scratch: Mapping[Buffer, Buffer]) -> list[Statement]:
-    """The chunks, and the loops that add up their sums."""
-    index, first, rows, size = Symbol(), Symbol(), Symbol(), stretch.batch.size
-    count, chunk = _chunk_count(size, most_rows), Chunk(size, dims.of(first), dims.of(rows), scratch)
+def _microbatched(region: Region, most_rows: int, scratch: Mapping[Buffer, Buffer]) -> list[Statement]:
+    """The microbatches, and the loops that add up their sums."""
+    index, first, rows, size = Symbol(), Symbol(), Symbol(), region.batch.size
+    count, microbatch = (
+        _microbatch_count(size, most_rows),
+        Microbatch(size, dims.of(first), dims.of(rows), scratch),
+    )
     totals: list[Statement] = []
 
-    def for_each_chunk(store: Store, loop: Loop) -> Store:
+    def for_each_microbatch(store: Store, loop: Loop) -> Store:
         total = store.target.buffer
         assert total is not None and total.size is not None
         parts = whole(Buffer(total.dtype, count * total.size), count * total.size)
@@ -87,10 +90,10 @@ def _chunked(stretch: Stretch, most_rows: int, scratch: Mapping[Buffer, Buffer])
     def narrowed(statement: Statement) -> Statement:
         if not isinstance(statement, Loop):
             return with_blocks(statement, lambda block: map(narrowed, block))
-        cut = stretch.cuts[statement]
-        loop, sums = chunk.loop(statement, cut), sums_of(statement, cut)
-        stores = (for_each_chunk(s, loop) if s.target.buffer in sums else s for s in loop.stores)
+        split = region.splits[statement]
+        loop, sums = microbatch.loop(statement, split), sums_of(statement, split)
+        stores = (for_each_microbatch(s, loop) if s.target.buffer in sums else s for s in loop.stores)
         return attrs.evolve(loop, stores=tuple(stores))
 
-    body = tuple(map(narrowed, stretch.statements(Zone.INSIDE)))
-    return [Chunks(size, count, index, first, rows, frozenset(scratch.values()), (body,)), *totals]
+    body = tuple(map(narrowed, region.statements(Zone.INSIDE)))
+    return [Microbatches(size, count, index, first, rows, frozenset(scratch.values()), (body,)), *totals]
