@@ -1,12 +1,13 @@
 """Lines labels and masks up with predictions, without ever broadcasting one against the other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.core.errors import Code
+from fedtypes.core.containers import describe
+from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.graph.dims import Shape
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.operands import dims_of, shape_error
@@ -37,9 +38,20 @@ def _aligned(y_true: Array, shape: Shape, message: str, hint: str | None = None)
     return with_shape(y_true, shape, message, hint)
 
 
+def _shape_of_predictions(y_pred: Any) -> Shape:
+    if isinstance(y_pred, list | tuple | Mapping) and any(
+        hasattr(p, "shape") for p in ft.tree_leaves(y_pred)
+    ):
+        raise FedtypesTypeError(
+            f"this loss or metric takes one array of predictions, found {describe(y_pred)}",
+            hint="for a model with several outputs, give a function of the labels and all of them",
+        )
+    return dims_of(y_pred)
+
+
 def class_labels(y_true: Array, y_pred: Array, mask: Array | None = None) -> Array:
     """One label for each row of scores in `y_pred`. Where `mask` is False it is 0, whatever was given."""
-    if len(dims_of(y_pred)) < 2:
+    if len(_shape_of_predictions(y_pred)) < 2:
         raise shape_error("predictions need a batch axis and a last axis of classes", dims_of(y_pred))
     hint = "one-hot labels go with `CategoricalCrossentropy` and `CategoricalAccuracy`"
     is_one_hot = dims_of(y_true)[1:] == dims_of(y_pred)[1:]
@@ -61,7 +73,9 @@ def picker(y_true: Array, y_pred: Array, mask: Array | None = None) -> Callable[
 
 def targets(y_true: Array, y_pred: Array) -> Array:
     """One target for each element of `y_pred`, of its dtype."""
-    aligned = _aligned(y_true, dims_of(y_pred), "the labels must have the shape of the predictions")
+    aligned = _aligned(
+        y_true, _shape_of_predictions(y_pred), "the labels must have the shape of the predictions"
+    )
     return aligned.astype(np.result_type(y_pred.dtype, np.float16))
 
 

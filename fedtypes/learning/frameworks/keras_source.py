@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.core.checks import look_up
-from fedtypes.core.containers import describe, fields_of
+from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.extras import require
 from fedtypes.core.language.probing import with_size
@@ -58,7 +58,11 @@ class KerasSource(Source):
         self.title = f"the Keras model {model.name}"
         self.names = ft.tree_map(lambda variable: self._name_of[id(variable)], self._variables)
         self.weights = ft.tree_map(_to_numpy, self._variables)
-        self._backend = look_up(_BACKENDS, keras.backend.backend(), "trainable Keras backend")(self._call)
+        self._backend, self._is_random = self._new_backend(), True
+
+    def _new_backend(self) -> Callable[..., Any]:
+        wrap = look_up(_BACKENDS, keras.backend.backend(), "trainable Keras backend")
+        return wrap(self._call)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Keras pickles a model as a file, which would part it from the variables held here.
@@ -69,13 +73,14 @@ class KerasSource(Source):
         others = [*self._variables.non_trainable, *self._seed_states]
         mapping = [*zip(self._variables.trainable, trainable), *zip(others, state)]
         with keras.StatelessScope(mapping, collect_losses=True) as scope:
-            predictions = self._model(x, training=training)
-            if not keras.ops.is_tensor(predictions):
-                raise FedtypesTypeError(f"{self.title} must return one tensor, found {describe(predictions)}")
-            penalty = sum(map(keras.ops.sum, self._model.losses), keras.ops.zeros((), predictions.dtype))
-            masks = self._mask_reader(predictions)
+            outputs = keras_graph.predictions_of(self._model(x, training=training))
+            tensors = keras.tree.flatten(outputs)
+            if not tensors or not all(map(keras.ops.is_tensor, tensors)):
+                raise FedtypesTypeError(f"{self.title} must return tensors, found {describe(outputs)}")
+            penalty = sum(map(keras.ops.sum, self._model.losses), keras.ops.zeros((), tensors[0].dtype))
+            mask = keras_graph.only_mask([next(iter(self._mask_reader(each)), None) for each in tensors])
         updated = [scope.get_current_value(variable) for variable in self._variables.non_trainable]
-        return (predictions, penalty), (masks[0] if masks else None, updated)
+        return (keras_graph.in_keras_containers(outputs), penalty), (mask, updated)
 
     def run(
         self, weights: ModelWeights, x: Any, training: bool, key: int, cotangent: Cotangent | None = None
@@ -97,7 +102,23 @@ class KerasSource(Source):
             return output, tuple(map(_to_numpy, gradients))
 
     def convert(self, x_type: ft.Type) -> NativeForward:
-        return keras_graph.convert(self._model, self.names, self._name_of)
+        return keras_graph.convert(self._model, self.names, self._name_of, lambda: self._is_random)
+
+    @contextlib.contextmanager
+    def without_randomness(self) -> Iterator[None]:
+        # Of the layers that are converted, only dropout draws. Attention holds such a layer.
+        dropouts = [
+            layer for layer in self._model._flatten_layers() if isinstance(layer, keras.layers.Dropout)
+        ]
+        with FRAMEWORK_LOCK, contextlib.ExitStack() as undo:
+            changes: list[tuple[Any, str, Any]] = [(self, "_is_random", False)]
+            changes += [(layer, "rate", 0.0) for layer in dropouts]
+            if dropouts:  # What JAX has compiled holds the rates.
+                changes.append((self, "_backend", self._new_backend()))
+            for holder, name, value in changes:
+                undo.callback(setattr, holder, name, getattr(holder, name))
+                setattr(holder, name, value)
+            yield
 
     def place(self, device: Any) -> None:
         try:
@@ -143,12 +164,9 @@ def _named_variables(model: Any) -> dict[str, Any]:
 
 def _to_keras(value: Any) -> Any:
     """Tensors of the backend, in the only containers that Keras knows."""
-    fields = fields_of(value)
-    if fields is None:
-        return keras.ops.convert_to_tensor(np.array(value, order="C"))
-    if fields and all(name for name, _ in fields):
-        return {name: _to_keras(item) for name, item in fields}
-    return [_to_keras(item) for _, item in fields]
+    return keras_graph.in_keras_containers(
+        value, lambda x: keras.ops.convert_to_tensor(np.array(x, order="C"))
+    )
 
 
 def _to_numpy(tensor: Any) -> np.ndarray:
@@ -183,7 +201,8 @@ def _on_torch(call: Callable[..., Any]) -> Callable[..., Any]:
 
         def pull_back(cotangents: Any) -> Any:
             with torch.enable_grad():
-                total = sum((result * cotangent).sum() for result, cotangent in zip(results[0], cotangents))
+                pairs = zip(*map(keras.tree.flatten, (results[0], cotangents)))
+                total = sum((result * cotangent).sum() for result, cotangent in pairs)
             return torch.autograd.grad(total, trainable, materialize_grads=True) if trainable else ()
 
         return results, pull_back
@@ -209,4 +228,8 @@ def _on_tensorflow(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # Each turns `KerasSource._call` into a function that also gives the backward pass.
-_BACKENDS: dict[str, Callable[..., Any]] = {"jax": _on_jax, "tensorflow": _on_tensorflow, "torch": _on_torch}
+_BACKENDS: dict[str, Callable[..., Callable[..., Any]]] = {
+    "jax": _on_jax,
+    "tensorflow": _on_tensorflow,
+    "torch": _on_torch,
+}

@@ -15,6 +15,7 @@ RNG = np.random.default_rng(0)
 VECTORS = {"x": RNG.standard_normal((3, 5), np.float32), "y": np.array([0, 2, 1], np.int32)}
 IMAGES = {"x": RNG.integers(0, 256, (3, 7, 7, 2), np.uint8), "y": VECTORS["y"]}
 TOKENS = {"x": np.array([[1, 2, 0, 0], [3, 0, 4, 5], [0, 1, 1, 2]]), "y": RNG.integers(0, 3, (3, 4))}
+TOKEN_CLASSES = {**TOKENS, "y": VECTORS["y"]}
 CROSS_ENTROPY = losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
@@ -81,7 +82,62 @@ class Subclassed(keras.Model):
 
 
 def regularized():
-    return keras.Sequential([L.Dense(3, kernel_regularizer=keras.regularizers.L2(0.1))])
+    first = L.Dense(4, kernel_regularizer=keras.regularizers.L1L2(0.1, 0.2))
+    frozen = L.Dense(4, kernel_regularizer="l2", trainable=False)
+    source = keras.Sequential([keras.Input((5,)), first, frozen, L.Dense(3)])
+    source.layers[-1].kernel.regularizer = keras.regularizers.L2(0.1)
+    return source
+
+
+def regularized_by_a_function():
+    source = keras.Sequential([keras.Input((5,)), L.Dense(3)])
+    source.layers[0].bias.regularizer = keras.ops.sum
+    return source
+
+
+def regularized_activity():
+    return keras.Sequential([L.Dense(3, activity_regularizer="l2")])
+
+
+def added_bytes():
+    x = keras.Input((7, 7, 2))
+    return keras.Model(x, L.Dense(3)(L.GlobalMaxPooling2D()(L.Add()([x, x]) / 500 - 0.5)))
+
+
+def truncated_floats():
+    return keras.Sequential([keras.Input((5,), dtype="int32"), L.Rescaling(0.5), L.Dense(3)])
+
+
+def mobile_unet():
+    frozen = L.BatchNormalization(trainable=False, moving_mean_initializer="random_normal")
+    stack = [L.Normalization(mean=[120, 130], variance=[4000, 5000]), L.ZeroPadding2D(((0, 1), (1, 0)))]
+    stack += [L.Conv2D(4, 2, groups=2, dilation_rate=2), L.DepthwiseConv2D(2, 2, "same", 2), frozen]
+    stack += [L.SeparableConv2D(3, 2, activation="hard_swish"), L.Conv2DTranspose(2, 3, 2, "same")]
+    return keras.Sequential([*stack, L.UpSampling2D((1, 2)), L.Permute((3, 1, 2)), L.Flatten(), L.Dense(3)])
+
+
+def one_dimensional():
+    stack = [L.Embedding(6, 4), L.Conv1D(4, 2, padding="causal", dilation_rate=2), L.Conv1DTranspose(3, 3, 2)]
+    stack += [L.DepthwiseConv1D(2, depth_multiplier=2), L.MaxPooling1D(), L.ZeroPadding1D((1, 2))]
+    stack += [L.SeparableConv1D(3, 2), L.UpSampling1D(), L.AveragePooling1D(3, 2, "same")]
+    return keras.Sequential([*stack, L.GlobalMaxPooling1D()])
+
+
+def transformer():
+    x = keras.Input((4,), dtype="int32")
+    tokens = L.Embedding(6, 4)(x)
+    attended = L.MultiHeadAttention(2, 3)(tokens, value=tokens, use_causal_mask=True)
+    return keras.Model(x, L.Dense(3)(L.LayerNormalization()(attended)))
+
+
+def two_outputs():
+    x = keras.Input((5,))
+    return keras.Model(x, [x, L.Dense(3)(x)])
+
+
+def other_mask():
+    x = keras.Input((4,))
+    return keras.Model(x, L.GRU(3)(L.Embedding(6, 3)(x), mask=x < 3))
 
 
 def masked_unit_norm():
@@ -108,9 +164,17 @@ def seeded():
         (cnn, IMAGES, "was converted"),
         (masked_rnn, TOKENS, "was converted"),
         (functional, VECTORS, "was converted"),
-        (bag_of_words, {**TOKENS, "y": VECTORS["y"]}, "was converted"),
+        (bag_of_words, TOKEN_CLASSES, "was converted"),
         (Subclassed, VECTORS, "not converted: Subclassed has a `call` of its own"),
-        (regularized, VECTORS, "not converted: fedtypes' Dense lacks kernel_regularizer"),
+        (regularized, VECTORS, "was converted"),
+        (regularized_by_a_function, VECTORS, "not converted: fedtypes has no counterpart of the regularizer"),
+        (regularized_activity, VECTORS, "has an activity regularizer"),
+        (added_bytes, IMAGES, "was converted"),
+        (truncated_floats, VECTORS, "was converted"),
+        (mobile_unet, IMAGES, "was converted"),
+        (one_dimensional, TOKEN_CLASSES, "was converted"),
+        (transformer, TOKENS, "was converted"),
+        (other_mask, TOKEN_CLASSES, "is called with more than its inputs"),
         (masked_unit_norm, TOKENS, "not converted: fedtypes has no counterpart of UnitNormalization"),
     ],
 )
@@ -141,6 +205,67 @@ def test_training_with_dropout_is_reproducible_and_writes_back_by_name(convert):
     ft.tree_map(np.testing.assert_array_equal, weights.trainable, source.get_weights())
 
 
+def test_dropout_does_not_hide_training_mode_from_the_trial():
+    source = keras.Sequential([keras.Input((5,)), L.Dropout(0.5), L.BatchNormalization(), L.Dense(3)])
+    assert adopt(source, VECTORS).converted
+    source.layers[1]._moments = lambda x, mask: (keras.ops.zeros(5), keras.ops.ones(5))
+    assert "on a trial batch" in adopt(source, VECTORS).description
+    assert source.layers[0].rate == 0.5
+
+
+def test_noise_is_drawn_anew_for_each_key():
+    model = adopt(keras.Sequential([L.Dropout(0.1), L.GaussianNoise(0.5)]), VECTORS)
+    batch = ft.tree_map(np.zeros_like, VECTORS)
+    with ft.LocalExecutor(backend="numpy"):
+        outputs = [model.forward(model.initial_weights, batch, training=True, key=k) for k in range(30)]
+    assert np.std([output.predictions for output in outputs], axis=0).mean() == pytest.approx(0.5, rel=0.2)
+
+
+@pytest.mark.parametrize("convert", [True, False])
+def test_several_inputs_and_outputs(convert):
+    wide, deep = keras.Input((5,), name="wide"), keras.Input((1,), name="deep")
+    hidden = L.Dense(4, "tanh")(L.Concatenate()([wide, deep]))
+    source = keras.Model([wide, deep], {"size": L.Dense(1)(hidden), "kind": L.Dense(3)(hidden)})
+    x, y = (
+        {"deep": np.float32([1, 2, 3]), "wide": VECTORS["x"]},
+        {"size": np.float32([[2], [0], [1]]), "kind": VECTORS["y"]},
+    )
+
+    def loss(y, outputs):
+        return CROSS_ENTROPY.call(y["kind"], outputs["kind"]) + np.square(outputs["size"] - y["size"])[:, 0]
+
+    model = adopt(source, {"x": x, "y": y}, loss, convert=convert)
+    assert model.converted == convert
+    with ft.LocalExecutor(backend="numpy"):
+        output, gradients = model.loss_and_gradients(model.initial_weights, {"x": x, "y": y})
+    own_losses = {"size": "mse", "kind": keras.losses.SparseCategoricalCrossentropy(from_logits=True)}
+    source.compile(keras.optimizers.SGD(1.0), own_losses)
+    assert output.loss == pytest.approx(source.train_on_batch(x, y)[0], rel=1e-4)
+    for before, gradient, after in zip(model.initial_weights.trainable, gradients, source.get_weights()):
+        np.testing.assert_allclose(before - gradient, after, atol=1e-5)
+
+
+@pytest.mark.parametrize("convert", [True, False])
+def test_an_output_called_logits_is_the_prediction(convert):
+    x = keras.Input((5,))
+    source = keras.Model(x, {"features": x * 2, "logits": L.Dense(3)(x)})
+    model = adopt(source, VECTORS, convert=convert)
+    assert model.converted == convert
+    expected = source.predict_on_batch(VECTORS["x"])["logits"]
+    np.testing.assert_allclose(model.predict(model.initial_weights, VECTORS["x"]), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("ignore_class", [None, 2])
+def test_a_sigmoid_head_has_the_loss_that_keras_gives_it(ignore_class):
+    source, loss = (
+        keras.Sequential([L.Dense(3, "sigmoid")]),
+        keras.losses.SparseCategoricalCrossentropy(ignore_class=ignore_class),
+    )
+    model = adopt(source, VECTORS, loss)
+    expected = float(loss(VECTORS["y"], source.predict_on_batch(VECTORS["x"])))
+    assert model.evaluate(model.initial_weights, VECTORS).loss == pytest.approx(expected, rel=1e-5)
+
+
 def test_the_losses_and_metrics_of_keras_have_counterparts():
     source = keras.Sequential([L.Dense(3, "softmax")])
     loss = keras.losses.SparseCategoricalCrossentropy()
@@ -159,13 +284,10 @@ def test_the_losses_and_metrics_of_keras_have_counterparts():
     ("make", "options", "message"),
     [
         (list, {}, "expected a Keras 3 model"),
+        (two_outputs, {}, "takes one array of predictions"),
         (lambda: L.Dense(3, kernel_constraint="non_neg"), {}, "constraints"),
         (lambda: L.Dense(3), {"loss": keras.losses.Huber()}, "no counterpart of Huber"),
-        (
-            lambda: L.Dense(3),
-            {"loss": keras.losses.SparseCategoricalCrossentropy(ignore_class=0)},
-            "ignore_class=0",
-        ),
+        (lambda: L.Dense(3), {"loss": keras.losses.MeanSquaredError("sum")}, "reduction='sum'"),
         (lambda: L.Dense(3), {"metrics": [keras.metrics.AUC()]}, "no counterpart of AUC"),
     ],
 )
