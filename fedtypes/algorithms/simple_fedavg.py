@@ -11,6 +11,10 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.algorithms import trees
+from fedtypes.algorithms.rounds.frozen import FrozenWeights
+from fedtypes.core.graph.builder import is_tracing
+from fedtypes.core.language.values import is_same
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm, check_optimizer
 
@@ -62,7 +66,8 @@ class ClientOutput:
         weights_delta: The change in the trainable weights.
         client_weight: Its weight in the mean: the number of examples.
         model_output: What the server adds up: the unfinalized metrics, `non_finite_clients`, and
-            `non_trainable_delta`, the change in the other weights times `client_weight`.
+            `non_trainable_delta`, the change in the other weights times `client_weight`. In a
+            computation, it has `()` for each frozen one.
     """
 
     weights_delta: Any
@@ -108,7 +113,10 @@ def client_update(
         ClientProgress(start, optimizer_state, model.zero_metrics(), ft.ops.random.key(key)),
         lambda progress, batch: batch_client_update(model, batch, progress, client_optimizer),
     )
-    delta = ft.tree_map(_change, start, end.weights)
+    delta = ModelWeights(
+        ft.tree_map(_change, start.trainable, end.weights.trainable),
+        ft.tree_map(_change_unless_frozen, start.non_trainable, end.weights.non_trainable),
+    )
     is_finite = functools.reduce(np.logical_and, (np.all(np.isfinite(d)) for d in ft.tree_leaves(delta)))
     delta, metrics = ft.tree_map(lambda x: np.where(is_finite, x, 0), (delta, end.metrics))
     weight = metrics["num_examples"].astype(np.float32)
@@ -126,6 +134,10 @@ def _change(old: Any, new: Any) -> Any:
     return np.where(new == old, 0, new.astype(dtype) - old.astype(dtype))
 
 
+def _change_unless_frozen(old: Any, new: Any) -> Any:
+    return () if is_tracing() and is_same(old, new) else _change(old, new)
+
+
 def server_update(
     model: Model,
     server_optimizer: Optimizer,
@@ -136,6 +148,8 @@ def server_update(
     """Steps the optimizer with the negated mean delta as its gradient. Non-trainable weights bypass it."""
 
     def moved(initial: Any, old: Any, delta: Any) -> Any:
+        if trees.is_empty(delta):
+            return old
         return (old + delta if initial.dtype.kind == "f" else np.rint(old + delta)).astype(initial.dtype)
 
     gradients = ft.tree_map(np.negative, weights_delta)
@@ -171,6 +185,7 @@ def build_federated_averaging_process(
     client = build_sgdm(0.1) if client_optimizer is None else client_optimizer
     check_optimizer("server_optimizer", server)
     check_optimizer("client_optimizer", client)
+    frozen = FrozenWeights.of(model)
 
     @ft.numpy_computation
     def initial_state() -> ServerState:
@@ -187,10 +202,10 @@ def build_federated_averaging_process(
     @ft.numpy_computation
     def finish_round(state: ServerState, weights_delta: Any, total_weight: Any, totals: Any) -> Any:
         others = ft.tree_map(lambda total: total / total_weight, totals["non_trainable_delta"])
-        state = ft.ops.cond(
+        state = trees.select(
             total_weight > 0,
-            lambda: server_update(model, server, state, weights_delta, others),
-            lambda: ft.update_struct(state, round_num=state.round_num + 1),
+            server_update(model, server, state, weights_delta, others),
+            ft.update_struct(state, round_num=state.round_num + 1),
         )
         return state, {**model.finalize_metrics(totals), "non_finite_clients": totals["non_finite_clients"]}
 
@@ -202,7 +217,7 @@ def build_federated_averaging_process(
         message = ft.federated_map(ft.numpy_computation(build_server_broadcast_message), server_state)
         keys = ft.federated_split_key(ft.federated_map(round_key, server_state))
         client_work = (ft.federated_computation if use_sequence_reduce else ft.numpy_computation)(train)
-        outputs = ft.federated_map(client_work, (federated_dataset, ft.federated_broadcast(message), keys))
+        outputs = ft.federated_map(client_work, (federated_dataset, frozen.broadcast(message), keys))
 
         weights_delta = ft.federated_mean(outputs.weights_delta, outputs.client_weight)
         total_weight, totals = ft.federated_sum(outputs.client_weight), ft.federated_sum(outputs.model_output)
@@ -211,4 +226,6 @@ def build_federated_averaging_process(
 
     state_type = initialize.type_signature.result
     data_type = ft.type_at_clients(ft.SequenceType(model.input_type))
-    return ft.IterativeProcess(initialize, ft.federated_computation(run_one_round, state_type, data_type))
+    next_round = ft.federated_computation(run_one_round, state_type, data_type)
+    frozen.share_in(next_round)
+    return ft.IterativeProcess(initialize, next_round)

@@ -34,9 +34,10 @@ class FrozenWeights:
             flags = ModelWeights(flags.trainable, others)
         return FrozenWeights(model, tuple(ft.tree_leaves(flags)))
 
-    def broadcast(self, weights: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """`federated_broadcast`, in which traffic counts the frozen weights as a download made once."""
-        return broadcast_partly_once(weights, self._flags)
+        once = [initial is not None for initial in self._initial_values(value.type_signature)]
+        return broadcast_partly_once(value, once)
 
     def share_in(self, *computations: ft.Computation) -> None:
         """Makes calls turn the frozen weights that a program gives them into shared arrays.

@@ -42,7 +42,7 @@ class FrameworkModel(Model, abc.ABC):
         loss, metrics = counterparts.of_loss(loss), counterparts.of_metrics(metrics)
         super().__init__(source.weights, input_type, self._on_batch, loss, metrics, weight_names=source.names)
         source.weights = self.initial_weights  # One copy serves both.
-        self.description = "; ".join([self.description, *getattr(source, "notes", ())])
+        self.description = "; ".join([self.description, *source.notes])
 
     @abc.abstractmethod
     def _on_batch(self, weights: ModelWeights, batch: Any, *, training: bool, key: Array) -> ForwardOutput:

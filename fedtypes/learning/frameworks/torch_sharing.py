@@ -9,6 +9,7 @@ import ctypes
 import mmap
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 from fedtypes.core.shared import LEAST_SHARED_BYTES, find_shared, share_memory
 
 _MADV_PAGEOUT = 21
+_PART_ELEMENTS = 2**21
 # By the id of a shared array and a device, the tensor with its values. An entry goes when its array does.
 _tensors: dict[tuple[int, Any], Any] = {}
 
@@ -66,12 +68,19 @@ def read_back(tensor: Any, array: np.ndarray) -> np.ndarray:
 
 
 def holds(tensor: Any, array: np.ndarray) -> bool:
-    """Whether the tensor lies on the memory of this shared array, and so has its values."""
-    return (
-        _is_frozen(tensor)
-        and find_shared(array) is not None
-        and (tensor.is_contiguous() and _address(tensor) == array.ctypes.data)
-    )
+    """Whether a frozen parameter has the values of this shared array, which a write would only copy."""
+    shared = find_shared(array)
+    values = _tensors.get((id(shared), tensor.device)) if _is_frozen(tensor) else None
+    if (
+        values is None
+        or values.dtype != tensor.dtype
+        or values.shape != tensor.shape
+        or not tensor.is_contiguous()
+    ):
+        return False
+    if _address(tensor) == _address(values):
+        return True
+    return all(torch.equal(*pair) for pair in zip(_read_in_parts(tensor), _parts(values)))
 
 
 def _is_frozen(tensor: Any) -> bool:
@@ -98,22 +107,35 @@ def _remember(array: np.ndarray, tensor: Any) -> None:
 
 def _clone(tensor: Any) -> Any:
     """The same values on the CPU in C order, which no later write to `tensor` reaches."""
-    # A storage cannot be resized if NumPy or a file holds it too. Those could write behind PyTorch's back.
-    is_borrowed = not tensor.untyped_storage().resizable()
-    if tensor.is_cpu and tensor.is_contiguous() and not is_borrowed and not tensor.is_shared():
+    if tensor.is_cpu and tensor.is_contiguous() and not _is_borrowed(tensor) and not tensor.is_shared():
         return torch._lazy_clone(tensor)
     own = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-    if tensor.is_cpu and is_borrowed:
-        _page_out(tensor)
+    _page_out(tensor)
     return own
 
 
+def _is_borrowed(tensor: Any) -> bool:
+    """Whether NumPy or a file holds the memory too, and could write to it behind PyTorch's back."""
+    return not tensor.untyped_storage().resizable()
+
+
+def _parts(tensor: Any) -> Any:
+    return tensor.detach().view(-1).split(_PART_ELEMENTS)
+
+
+def _read_in_parts(tensor: Any) -> Iterator[Any]:
+    """The parts of a tensor in C order, of which only one is in memory at a time if it maps a file."""
+    for part in _parts(tensor):
+        yield part
+        _page_out(part)
+
+
 def _page_out(tensor: Any) -> None:
-    """Advises Linux that this memory is not needed soon. It changes no value.
+    """Advises Linux that borrowed memory is not needed soon. It changes no value.
 
     A pretrained module usually maps its file, whose pages would stay resident now that they have been read.
     """
-    if sys.platform == "linux":
+    if sys.platform == "linux" and tensor.is_cpu and tensor.is_contiguous() and _is_borrowed(tensor):
         address = _address(tensor)
         start = address - address % mmap.PAGESIZE
         length = address + tensor.nbytes - start

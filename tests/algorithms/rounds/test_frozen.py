@@ -30,6 +30,7 @@ BUILDERS = {
     "mime_lite": lambda model: algorithms.build_weighted_mime_lite(model, SGD),
     "adaptive": lambda model: algorithms.build_adaptive_fed_avg(model, PLATEAU, PLATEAU),
     "scaffold": lambda model: algorithms.build_scaffold(model, SGD, num_clients=3),
+    "simple_fedavg": algorithms.simple_fedavg.build_federated_averaging_process,
     "fed_async": lambda model: algorithms.build_fed_async(model, SGD),
     "fed_buff": lambda model: algorithms.build_fed_buff(model, SGD, buffer_size=2),
     "semi_sync": lambda model: algorithms.build_semi_sync(model, SGD),
@@ -61,7 +62,8 @@ def table_of(weights):
 
 
 def train(process, rounds=2, **options):
-    return process.get_model_weights(simulation.run_training_process(process, SELECTION, rounds, **options))
+    state = simulation.run_training_process(process, SELECTION, rounds, **options)
+    return process.get_model_weights(state) if hasattr(process, "get_model_weights") else state.model
 
 
 def traffic_of(process):

@@ -45,3 +45,12 @@ def test_a_pass_uses_the_values_that_it_gets_and_cannot_write_to_them(rows):
         assert private.weight.sum() == ones.size and sharing.read_back(private.weight, ones) is ones
         private.weight.data.mul_(2)
         assert (sharing.read_back(private.weight, ones) == 2).all() and (ones == 1).all()
+
+
+def test_a_parameter_on_borrowed_memory_holds_the_array_until_it_changes():
+    layer = frozen_layer()
+    view = layer.weight.numpy()
+    array = sharing.to_array(sharing.copy_module(layer).weight)
+    assert sharing.holds(layer.weight, array)
+    view[-1, -1] += 1
+    assert not sharing.holds(layer.weight, array)
