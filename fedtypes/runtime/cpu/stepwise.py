@@ -57,6 +57,6 @@ def _in_order(
     for first in firsts:
         running.append(threads.start(devices, run, first))
         if len(running) == devices:
-            yield running.popleft().result()
+            yield threads.result(running.popleft())
     while running:
-        yield running.popleft().result()
+        yield threads.result(running.popleft())

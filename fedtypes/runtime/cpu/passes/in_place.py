@@ -66,8 +66,8 @@ def update_in_place(block: Block) -> list[Statement]:
     statements = [with_blocks(statement, update_in_place) for statement in block]
     uses, dropped = _Uses(statements), set[int]()
     for last, staged, state in _commits(statements):
-        at, *others = uses.writers[staged]
-        if others or not isinstance(writer := statements[at], Loop):
+        writers = uses.writers[staged]
+        if len(writers) != 1 or not isinstance(writer := statements[at := writers[0]], Loop):
             continue
         renamed = _renamed(writer, staged, state)
         targets = [store.target for store in renamed.stores if store.target.buffer is state]

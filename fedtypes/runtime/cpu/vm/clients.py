@@ -72,7 +72,7 @@ class Round:
             self._work(group_size)
             for other in others:
                 if not other.cancel():
-                    other.result()
+                    threads.result(other)
         except BaseException:
             self._give_up_after(-1)
             raise

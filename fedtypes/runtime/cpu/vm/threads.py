@@ -5,11 +5,12 @@ import contextvars
 import ctypes
 import functools
 import os
+import queue
 import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.vm.frame import interpreter_function
 from fedtypes.runtime.cpu.vm.memory import address_of
 
+T = TypeVar("T")
 _NAP_SECONDS = 2e-4
 _SHORT_SPIN, _LONG_SPIN = 100_000, 50_000_000
 
@@ -47,6 +49,13 @@ def start(devices: int, function: Callable[..., Any], *args: Any, limit: int = 4
     if _current_core and devices <= len(cores):
         cores.discard(_current_core())
     return _pool(limit).submit(contextvars.copy_context().run, _run_on, cores, function, *args)
+
+
+def result(future: Future[T]) -> T:
+    """Waits on a queue, since Ctrl-C inside `Future.result` can surface as an error about its lock."""
+    done: queue.SimpleQueue[Future[T]] = queue.SimpleQueue()
+    future.add_done_callback(done.put)
+    return done.get().result()
 
 
 def _run_on(cores: set[int], function: Callable[..., Any], *args: Any) -> Any:
