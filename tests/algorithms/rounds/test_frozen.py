@@ -98,10 +98,10 @@ def test_a_builder_trains_and_sends_as_if_they_were_constants(name):
 
 
 @pytest.mark.parametrize("name", ["fed_avg", "fed_buff", "decentralized"])
-def test_a_run_makes_no_copy(name):
+def test_a_run_makes_no_copy(name, backend):
     process = BUILDERS[name](MODEL)
     train(process, 1)
-    with ft.LocalExecutor(backend="numpy", devices=2):
+    with ft.LocalExecutor(backend=backend, devices=2):
         train(process, 1)
         assert copies_made(lambda: train(process)) < 0.9
 

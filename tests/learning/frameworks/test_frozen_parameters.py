@@ -37,7 +37,6 @@ def after_one_step(module):
 
 
 @EITHER_WAY
-@pytest.mark.parametrize("backend", ["numpy"], indirect=True)
 def test_a_round_neither_uploads_nor_copies_them(convert, backend):
     module = classifier()
     expected, (model, process) = after_one_step(module), fed_avg(module, convert)
