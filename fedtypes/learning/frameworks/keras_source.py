@@ -15,6 +15,7 @@ from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.extras import require
 from fedtypes.core.language.probing import with_size
+from fedtypes.core.shared import is_shared
 from fedtypes.learning.frameworks import keras_graph
 from fedtypes.learning.frameworks.source import (
     FRAMEWORK_LOCK,
@@ -52,6 +53,7 @@ class KerasSource(Source):
             raise FedtypesValueError(f"only Keras's own optimizers apply the constraints on {constrained}")
         self._model, self._mask_reader, self._device = model, _MaskReader(), None
         self._x_type = x_type
+        self._converted: dict[str, tuple[np.ndarray, Any]] = {}
         self._variables = ModelWeights(tuple(model.trainable_weights), tuple(model.non_trainable_weights))
         self._name_of = {id(variable): name for name, variable in _named_variables(model).items()}
         self._seed_states = [variable for variable in model.variables if id(variable) not in self._name_of]
@@ -69,37 +71,52 @@ class KerasSource(Source):
         return KerasSource, (self._model, self._x_type), {"_device": self._device}
 
     def _call(self, trainable: Sequence[Any], state: Sequence[Any], x: Any, training: bool) -> Any:
-        """What is differentiated, predictions and penalty, and then the mask and non-trainable weights."""
+        """What is differentiated, predictions and penalty, and then the mask and non-trainable weights.
+
+        A weight that the pass did not assign is None.
+        """
         others = [*self._variables.non_trainable, *self._seed_states]
         mapping = [*zip(self._variables.trainable, trainable), *zip(others, state)]
         with keras.StatelessScope(mapping, collect_losses=True) as scope:
+            before = list(map(scope.get_current_value, self._variables.non_trainable))
             outputs = keras_graph.predictions_of(self._model(x, training=training))
             tensors = keras.tree.flatten(outputs)
             if not tensors or not all(map(keras.ops.is_tensor, tensors)):
                 raise FedtypesTypeError(f"{self.title} must return tensors, found {describe(outputs)}")
             penalty = sum(map(keras.ops.sum, self._model.losses), keras.ops.zeros((), tensors[0].dtype))
             mask = keras_graph.only_mask([next(iter(self._mask_reader(each)), None) for each in tensors])
-        updated = [scope.get_current_value(variable) for variable in self._variables.non_trainable]
+        after = map(scope.get_current_value, self._variables.non_trainable)
+        updated = [None if new is old else new for old, new in zip(before, after)]
         return (keras_graph.in_keras_containers(outputs), penalty), (mask, updated)
 
     def run(
         self, weights: ModelWeights, x: Any, training: bool, key: int, cotangent: Cotangent | None = None
     ) -> tuple[ForwardOutput, tuple[np.ndarray, ...]]:
         drawn = seeds(key, len(self._seed_states))
-        state = [
-            *weights.non_trainable,
-            *(np.array([s, 0], v.dtype) for s, v in zip(drawn, self._seed_states)),
-        ]
+        seed_states = [np.array([s, 0], v.dtype) for s, v in zip(drawn, self._seed_states)]
         on_device = keras.device(self._device) if self._device else contextlib.nullcontext()
         with FRAMEWORK_LOCK, on_device, _seeded_backend(key):
-            arguments = map(_to_keras, (weights.trainable, state, x))
+            state = [
+                *map(self._tensor_of, self.names.non_trainable, weights.non_trainable),
+                *_to_keras(seed_states),
+            ]
+            arguments = _to_keras(weights.trainable), state, _to_keras(x)
             results, pull_back = self._backend(*arguments, training, cotangent is not None)
             (predictions, penalty), (mask, updated) = ft.tree_map(_to_numpy, results)
-            output = ForwardOutput(predictions, mask, tuple(updated), penalty)
+            others = tuple(old if new is None else new for old, new in zip(weights.non_trainable, updated))
+            output = ForwardOutput(predictions, mask, others, penalty)
             if cotangent is None:
                 return output, ()
             gradients = pull_back(tuple(_to_keras([cotangent(predictions, mask), np.ones_like(penalty)])))
             return output, tuple(map(_to_numpy, gradients))
+
+    def _tensor_of(self, name: str, array: np.ndarray) -> Any:
+        """A non-trainable weight as the backend has it. A shared array is converted once for all steps."""
+        if not is_shared(array):
+            return _to_keras(array)
+        if name not in self._converted or self._converted[name][0] is not array:
+            self._converted[name] = array, _to_keras(array)
+        return self._converted[name][1]
 
     def convert(self, x_type: ft.Type) -> NativeForward:
         return keras_graph.convert(self._model, self.names, self._name_of, lambda: self._is_random)
