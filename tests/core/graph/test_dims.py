@@ -136,6 +136,13 @@ def test_thirty_steps_on_an_unknown_size_have_the_gradient_of_a_known_one(step):
     np.testing.assert_array_equal(unknown, known)
 
 
+@pytest.mark.parametrize("step", ["crop", "tail"])
+def test_thirty_steps_on_an_unknown_size_compile(step):
+    x = np.arange(100, dtype=np.float32)
+    function = repeated(step, 30)
+    np.testing.assert_array_equal(ft.numpy_computation(function, "float32[?]")(x), function(x))
+
+
 @pytest.mark.parametrize(
     "function",
     [
