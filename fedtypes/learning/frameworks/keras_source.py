@@ -17,6 +17,7 @@ from fedtypes.core.extras import require
 from fedtypes.core.language.probing import with_size
 from fedtypes.core.shared import is_shared
 from fedtypes.learning.frameworks import keras_graph
+from fedtypes.learning.frameworks.samples import made_up
 from fedtypes.learning.frameworks.source import (
     FRAMEWORK_LOCK,
     Cotangent,
@@ -25,7 +26,6 @@ from fedtypes.learning.frameworks.source import (
     check_same_weights,
     seeds,
 )
-from fedtypes.learning.frameworks.trials import made_up
 from fedtypes.learning.model import ForwardOutput
 from fedtypes.learning.weights import ModelWeights
 

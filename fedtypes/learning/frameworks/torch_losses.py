@@ -16,7 +16,7 @@ from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of
 from fedtypes.learning import labels, losses
 from fedtypes.learning.batches import BatchLayout
-from fedtypes.learning.frameworks import torch_effects, trials
+from fedtypes.learning.frameworks import samples, torch_effects, trials
 from fedtypes.learning.frameworks.aten.rules.losses import class_losses, soft_losses
 from fedtypes.learning.frameworks.source import NativeForward, Unconvertible
 from fedtypes.learning.frameworks.torch_source import TorchSource
@@ -160,7 +160,7 @@ def _traces(loss: Callable[..., Any], y_type: ft.Type, predictions_type: ft.Type
     return True
 
 
-class _LossModule(nn.Module):  # type: ignore[misc]
+class _LossModule(torch.nn.Module):  # type: ignore[misc]
     """A loss as a module. The gradient for `scale`, which is 1, lets the trial compare backward passes."""
 
     def __init__(self, loss: Any, dtype: Any) -> None:
@@ -190,7 +190,8 @@ class _ExportedLoss(losses.Loss):
     weights: ModelWeights
 
     def call(self, y_true: Array, y_pred: Array) -> Array:
-        return self.forward(self.weights, (y_pred, y_true), True, ft.ops.random.key(0)).predictions
+        weights = ft.tree_map(ft.ops.asarray, self.weights)
+        return self.forward(weights, (y_pred, y_true), True, ft.ops.random.key(0)).predictions
 
 
 def _exported(loss: Any, predictions: Any, predictions_type: ft.Type, x: Any, layout: BatchLayout) -> Any:
@@ -215,7 +216,7 @@ def _exported(loss: Any, predictions: Any, predictions_type: ft.Type, x: Any, la
             raise Unconvertible("it uses parameters, which would not train")
         native = source.convert_at(sample, types)
         trials.check_conversion(source, native, types, sample)
-        if trials.is_random(source, native, types):
+        if trials.Trial(source, native, types).is_random():
             raise Unconvertible("it draws random numbers")
     except Unconvertible as reason:
         raise FedtypesValueError(
@@ -227,7 +228,7 @@ def _exported(loss: Any, predictions: Any, predictions_type: ft.Type, x: Any, la
 def _labels_for(x: Any, layout: BatchLayout) -> Any:
     """Labels of 0 and 1, or between those, whose unknown sizes are those of the inputs `x`."""
     size = len(ft.tree_leaves(x)[0])
-    return ft.tree_map(np.abs, trials.made_up(with_size(layout.y_type, size)))
+    return ft.tree_map(np.abs, samples.made_up(with_size(layout.y_type, size)))
 
 
 def _mentions_torch(function: Any) -> bool:

@@ -13,7 +13,7 @@ import fedtypes as ft
 from fedtypes.core.containers import describe, tree_like
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.tensor.array import Array
-from fedtypes.learning.frameworks import torch_effects, torch_modules, torch_sharing, trials
+from fedtypes.learning.frameworks import samples, torch_effects, torch_modules, torch_sharing, trials
 from fedtypes.learning.frameworks.aten.conversion import Conversion, convert
 from fedtypes.learning.frameworks.aten.guards import Breach
 from fedtypes.learning.frameworks.source import (
@@ -43,6 +43,7 @@ class TorchSource(Source):
         self._original, self._device = module, torch.device("cpu")
         self._module, self._held = torch_modules.private_copy(module), torch_modules.held_in_eval(module)
         self._allow_structs, self._is_random = allow_structs, True
+        self._ranks: list[int] = []  # Of the predictions for several rows.
         tensors = tensors_of(self._module)
         trainable = tuple(name for name, p in self._module.named_parameters() if p.requires_grad)
         self.title = f"the PyTorch module {type(module).__name__}"
@@ -78,14 +79,18 @@ class TorchSource(Source):
 
     def forward_pass(self, x: Any) -> Any:
         """The predictions for ordinary arrays as tensors, with the module's present weights and mode."""
-        return self._call(self._to_torch(self._cast(x)))
-
-    def _call_on_one_row(self, x: Any) -> Any:
-        with SingleRow():
-            result = self.forward_pass(x)
+        has_one_row = len(ft.tree_leaves(x)[0]) == 1
+        with SingleRow() if has_one_row else contextlib.nullcontext():
+            result = self._call(self._to_torch(self._cast(x)))
+        if not has_one_row:
+            self._ranks = [leaf.ndim for leaf in ft.tree_leaves(result)]
+            return result
         # A bare `squeeze()` takes the batch axis of a single row too.
-        return (
-            result.unsqueeze(0) if isinstance(result, torch.Tensor) and result.shape[:1] != (1,) else result
+        leaves, ranks = ft.tree_leaves(result), self._ranks
+        if len(ranks) != len(leaves):
+            return result
+        return tree_like(
+            result, (leaf[None] if leaf.ndim < rank else leaf for leaf, rank in zip(leaves, ranks))
         )
 
     def run(
@@ -93,9 +98,8 @@ class TorchSource(Source):
     ) -> tuple[ForwardOutput, tuple[np.ndarray, ...]]:
         with FRAMEWORK_LOCK, seeded(self._device, key), torch.set_grad_enabled(cotangent is not None):
             self._prepare(weights, training)
-            call = self._call_on_one_row if len(ft.tree_leaves(x)[0]) == 1 else self.forward_pass
             with contextlib.nullcontext() if self._is_random else FixedDraws():
-                result = call(x)
+                result = self.forward_pass(x)
             tensors, predictions = tensors_of(self._module), ft.tree_map(_to_numpy, result)
             parameters = [tensors[name] for name in self.names.trainable]
             gradients = (
@@ -128,7 +132,13 @@ class TorchSource(Source):
                 self._is_random = True
 
     def convert(self, x_type: ft.Type) -> NativeForward:
-        return self.convert_at(trials.first_accepted(self, x_type), x_type)
+        # An export takes a size of 1, or two equal sizes, for the rule. So the sample is large and oblong if
+        # the module accepts that, and pooling leaves more than one cell of it.
+        lengths = [lambda axis: 32 * (axis + 1), *(lambda _, n=n: n for n in (48, 32, 12, 5, 3))]
+        inputs = (samples.sized(x_type, rows, length) for rows in trials.SIZES for length in lengths)
+        if (sample := trials.first_accepted(self, inputs)) is None:
+            raise Unconvertible("it accepts none of the sizes at which it could be exported")
+        return self.convert_at(sample, x_type)
 
     def convert_at(self, sample: Any, x_type: ft.Type) -> NativeForward:
         """As `convert`, given inputs that the module accepts."""
@@ -140,12 +150,9 @@ class TorchSource(Source):
         breaches = sorted(modes[False].breaches | modes[True].breaches, key=lambda breach: breach.shapes)
         limits = [breach for breach in breaches if not _can_try(breach)]
         native = functools.partial(self._native_forward, modes, limits)
-        for shapes in dict.fromkeys(breach.shapes for breach in breaches if _can_try(breach)):
-            types = [ft.TensorType(leaf.dtype, shape) for leaf, shape in zip(ft.tree_leaves(sample), shapes)]
-            try:
-                trials.check_forward(self, native, x_type, tree_like(sample, map(trials.made_up, types)))
-            except Unconvertible as error:
-                raise Unconvertible(f"its Python code branches on a size: {error.message}") from error
+        trial = trials.Trial(self, native, x_type)
+        for breach in filter(_can_try, breaches):
+            _check_breach(trial, breach, sample)
         return native
 
     def _convert_mode(self, x: Any, x_type: ft.Type, training: bool) -> Conversion:
@@ -195,6 +202,17 @@ class TorchSource(Source):
 
 def _can_try(breach: Breach) -> bool:
     return breach.size <= _LONGEST_TRIAL and sum(map(math.prod, breach.shapes)) <= _LARGEST_TRIAL
+
+
+def _check_breach(trial: trials.Trial, breach: Breach, like: Any) -> None:
+    types = [ft.TensorType(leaf.dtype, shape) for leaf, shape in zip(ft.tree_leaves(like), breach.shapes)]
+    trial.trace()  # A failure here has nothing to do with the size.
+    try:
+        trial.compare(tree_like(like, map(samples.made_up, types)))
+    except Unconvertible as error:
+        # An error will do for inputs that do not fit each other, such as a mask shorter than its text.
+        if not (breach.is_partial and isinstance(error, trials.TrialRefused)):
+            raise Unconvertible(f"its Python code branches on a size: {error.message}") from error
 
 
 def _notes(narrow: Sequence[str], held: Sequence[str]) -> tuple[str, ...]:

@@ -1,7 +1,8 @@
 """Runs a model of another framework on made-up inputs: to learn its types, and to check its conversion."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -12,33 +13,27 @@ from fedtypes.core.containers import tree_like
 from fedtypes.core.errors import Code, FedtypesError
 from fedtypes.core.graph.evaluator import evaluate
 from fedtypes.core.language.arguments import from_leaves
-from fedtypes.core.language.probing import probe_result, with_size
+from fedtypes.core.language.probing import probe_result
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.primitives.elementwise import THREEFRY
-from fedtypes.core.types.leaves import map_type, replace_leaves, tensor_types
+from fedtypes.learning.frameworks import samples
 from fedtypes.learning.frameworks.source import NativeForward, Source, Unconvertible
 from fedtypes.learning.model import ForwardOutput
 from fedtypes.learning.weights import ModelWeights
 
 # For unknown dimensions. The large ones serve images of unknown size, which pooling must not use up.
-_SIZES = (3, 5, 32, 48)
+SIZES = (3, 5, 32, 48)
 # Relative errors. Rounding can move a value across the kink of a ReLU, so gradients get more room, and so do
 # large inputs, whose errors a model may magnify.
 _OUTPUT_TOLERANCE, _LARGE_INPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 1e-2, 2e-2
-# The ranges of large inputs, of which the first is taken that the dtype holds and the model accepts.
-_FLOAT_RANGES = ((-50, 50), (0, 50), (0, 1))
-_INTEGER_RANGES = ((-(2**16), 2**16), (0, 2**14), (0, 255), (0, 15), (0, 4))
+# The most that is added to them for a model whose own results vary with rounding.
+_MOST_NOISE = 0.2
+
+_Parts = dict[str, Any]  # What a pass gives, by its name in a message.
 
 
-def made_up(type_: ft.Type) -> Any:
-    """Arrays of a type whose sizes are known. Integers are 0 or 1, which any vocabulary has."""
-    rng = np.random.default_rng(0)
-
-    def draw(leaf: Any) -> np.ndarray:
-        values = rng.uniform(-1, 1, leaf.shape)
-        return np.asarray(values if leaf.dtype.kind == "f" else values > -0.5, leaf.dtype)
-
-    return map_type(draw, type_)
+class TrialRefused(Unconvertible):
+    """A conversion raised an error for inputs that the model takes."""
 
 
 def try_out(source: Source, x_type: ft.Type) -> tuple[Any, Any]:
@@ -46,18 +41,17 @@ def try_out(source: Source, x_type: ft.Type) -> tuple[Any, Any]:
     accepted = []
 
     def result_for(concrete: ft.Type) -> Any:
-        x = made_up(concrete)
+        x = samples.made_up(concrete)
         output, _ = source.run(source.weights, x, False, 0)
         accepted.append(x)
         return ft.type_from_tensors(output)
 
-    return probe_result(source.title, result_for, x_type, _SIZES), accepted[0]
+    return probe_result(source.title, result_for, x_type, SIZES), accepted[0]
 
 
-def first_accepted(source: Source, x_type: ft.Type) -> Any:
-    """The inputs that `try_out` gives, for a model that has passed it."""
-    samples = (made_up(with_size(x_type, size)) for size in _SIZES)
-    return next(x for x in samples if _output_of(source, source.weights, x, False) is not None)
+def first_accepted(source: Source, inputs: Iterable[Any]) -> Any:
+    """The first of the inputs on which the model runs, or None."""
+    return next((x for x in inputs if _output_of(source, source.weights, x, False) is not None), None)
 
 
 def check_conversion(source: Source, native: NativeForward, x_type: ft.Type, x: Any) -> None:
@@ -66,109 +60,139 @@ def check_conversion(source: Source, native: NativeForward, x_type: ft.Type, x: 
     Gradients are compared for `x`, in training. The rest is compared in both modes, also for other sizes, for
     one row, and for large values. This catches what a framework's graph does not show.
     """
-    with source.without_randomness():
-        weights = _without_zeros(source.weights)
-        inference, training = (_Trial.of(source, native, weights, x_type, mode) for mode in (False, True))
-        inference.compare(x)
-        _Trial.of(source, native, weights, x_type, True, with_gradients=True).compare(x)
-        for other in (_enlarged(inference, _other_size(inference, x_type, x)), _first_row(x, x_type)):
-            training.compare(other, _LARGE_INPUT_TOLERANCE)
-        inference.compare(_first_row(x, x_type))
+    trial = Trial(source, native, x_type)
+    trial.compare_gradients(x)
+    trial.compare(x, modes=[False])
+    trial.compare(samples.first_row(x, x_type))
+    rows = len(ft.tree_leaves(x)[0])
+    others = (samples.sized(x_type, 4, lambda _, n=n: n) for n in SIZES if n > rows)  # type: ignore[misc]
+    other = first_accepted(source, others)
+    trial.compare_large(x if other is None else other)
 
 
-def check_forward(source: Source, native: NativeForward, x_type: ft.Type, x: Any) -> None:
-    """Compares the forward passes for `x` in both modes, as far as the model accepts it."""
-    with source.without_randomness():
-        weights = _without_zeros(source.weights)
-        for training in (False, True):
-            if _output_of(source, weights, x, training) is not None:
-                _Trial.of(source, native, weights, x_type, training).compare(x)
-
-
-def is_random(source: Source, native: NativeForward, x_type: ft.Type) -> bool:
-    """Whether a training pass draws random numbers."""
-    return _Trial.of(source, native, source.weights, x_type, True).is_random
-
-
-@attrs.frozen(eq=False)
-class _Trial:
-    """A model and its conversion, traced in one mode."""
+@attrs.frozen(eq=False, slots=False)
+class Trial:
+    """Compares a model with its conversion. Inputs on which the model fails prove nothing, and pass."""
 
     source: Source
-    weights: ModelWeights
-    training: bool
-    with_gradients: bool
-    step: Any
+    native: NativeForward
+    x_type: ft.Type
 
-    @staticmethod
-    def of(
-        source: Source,
-        native: NativeForward,
-        weights: ModelWeights,
-        x_type: ft.Type,
-        training: bool,
-        with_gradients: bool = False,
-    ) -> "_Trial":
-        def step(weights: ModelWeights, x: Any, key: Array) -> tuple[ForwardOutput, Any]:
-            def objective(trainable: Any) -> tuple[Array, ForwardOutput]:
-                output = native(ModelWeights(trainable, weights.non_trainable), x, training, key)
-                terms = [
-                    np.sum(p * _direction(p))
-                    for p in ft.tree_leaves(output.predictions)
-                    if p.dtype.kind == "f"
-                ]
-                return sum(terms, np.float32(0) if output.penalty is None else output.penalty), output
+    @functools.cached_property
+    def _weights(self) -> ModelWeights:
+        return samples.without_zeros(self.source.weights)
 
-            if not with_gradients:
-                return native(weights, x, training, key), ()
-            gradients, output = ft.grad(objective, has_aux=True)(weights.trainable)
-            return output, gradients
+    @functools.cached_property
+    def _passes(self) -> dict[bool, Any]:
+        with self.source.without_randomness():
+            return {mode: self._trace(functools.partial(self._forward, mode)) for mode in (False, True)}
 
+    def trace(self) -> None:
+        """Raises if the conversion cannot be traced."""
+        _ = self._passes
+
+    def is_random(self) -> bool:
+        """Whether a real training pass draws random numbers."""
+        return _draws(self._trace(functools.partial(self._forward, True)))
+
+    def compare(self, x: Any, modes: Iterable[bool] = (False, True), is_large: bool = False) -> bool:
+        """Raises if the forward passes differ. Otherwise says whether there was anything to compare."""
+        was_compared = False
+        for training in modes:
+            if _draws(self._passes[training]):
+                continue  # The two would draw different numbers.
+            run = functools.partial(self._expected, training)
+            expected = run(self._weights, x)
+            if expected is not None and (not is_large or _is_finite(expected["predictions"])):
+                found = _parts(self._evaluate(self._passes[training], x), ())
+                self._check(
+                    found, expected, run, x, _LARGE_INPUT_TOLERANCE if is_large else _OUTPUT_TOLERANCE
+                )
+                was_compared = True
+        return was_compared
+
+    def compare_large(self, x: Any) -> None:
+        """Compares with each array of `x` in turn made as large as the model accepts it."""
+        leaves, is_enlarged = ft.tree_leaves(x), False
+        for i, leaf in enumerate(leaves):
+            for large in samples.large_values(leaf):
+                if self._takes_large(tree_like(x, [*leaves[:i], large, *leaves[i + 1 :]])):
+                    leaves[i], is_enlarged = large, True
+                    break
+        self.compare(tree_like(x, leaves), [True] if is_enlarged else [False, True], is_enlarged)
+
+    def _takes_large(self, x: Any) -> bool:
         try:
-            traced = ft.numpy_computation(step, ft.type_from_tensors(weights), x_type, np.uint64)
+            return self.compare(x, [False], is_large=True)
+        except TrialRefused as refusal:
+            if refusal.code is not Code.INDEX:
+                raise
+            return False  # JAX lets a token out of range pass.
+
+    def compare_gradients(self, x: Any) -> None:
+        """Raises if the training passes differ, forwards or backwards."""
+        with self.source.without_randomness():
+            step = self._trace(self._forward_and_backward)
+        if not _draws(step):
+            expected = self._expected_with_gradients(self._weights, x)
+            found = _parts(*self._evaluate(step, x))
+            self._check(found, expected, self._expected_with_gradients, x, _OUTPUT_TOLERANCE)
+
+    def _expected(self, training: bool, weights: ModelWeights, x: Any) -> _Parts | None:
+        with self.source.without_randomness():
+            output = _output_of(self.source, weights, x, training)
+        return None if output is None else _parts(output, ())
+
+    def _expected_with_gradients(self, weights: ModelWeights, x: Any) -> _Parts:
+        with self.source.without_randomness():
+            return _parts(*self.source.run(weights, x, True, 0, lambda p, _: ft.tree_map(_direction, p)))
+
+    def _check(
+        self, found: _Parts, expected: _Parts, run: Callable[..., Any], x: Any, tolerance: float
+    ) -> None:
+        @functools.cache
+        def jittered() -> _Parts:
+            # Some models magnify rounding, as batch norm over few values does. This measures by how much.
+            weights = ModelWeights(samples.jittered(self._weights.trainable), self._weights.non_trainable)
+            return run(weights, samples.jittered(x)) or expected
+
+        for what, wanted in expected.items():
+            room = {"mask": 0, "gradients": _GRADIENT_TOLERANCE}.get(what, tolerance)
+            if not _agree(found[what], wanted, wanted, room) and not _agree(
+                found[what], wanted, jittered()[what], room
+            ):
+                raise Unconvertible(f"a conversion gave other {what} on {_batch(x)}")
+
+    def _forward(self, training: bool, weights: ModelWeights, x: Any, key: Array) -> ForwardOutput:
+        return self.native(weights, x, training, key)
+
+    def _forward_and_backward(self, weights: ModelWeights, x: Any, key: Array) -> tuple[ForwardOutput, Any]:
+        def objective(trainable: Any) -> tuple[Array, ForwardOutput]:
+            output = self.native(ModelWeights(trainable, weights.non_trainable), x, True, key)
+            floats = [p for p in ft.tree_leaves(output.predictions) if p.dtype.kind == "f"]
+            penalty = ft.ops.zeros(()) if output.penalty is None else output.penalty
+            return sum((np.sum(p * _direction(p)) for p in floats), penalty), output
+
+        gradients, output = ft.grad(objective, has_aux=True)(weights.trainable)
+        return output, gradients
+
+    def _trace(self, function: Any) -> Any:
+        types = ft.type_from_tensors(self._weights), self.x_type, np.uint64
+        try:
+            return ft.numpy_computation(lambda weights, x, key: function(weights, x, key), *types)
         except FedtypesError as error:
             raise Unconvertible(error.message) from error
-        return _Trial(source, weights, training, with_gradients, traced)
 
-    @property
-    def is_random(self) -> bool:
-        return any(node.op is THREEFRY for node in self.step._graph.nodes)
-
-    def compare(self, x: Any, tolerance: float = _OUTPUT_TOLERANCE) -> bool:
-        """Raises if the two differ. Otherwise says whether the model accepts `x` and gives finite numbers."""
-        if self.is_random:
-            return False  # The two would draw different numbers.
-        if self.with_gradients:
-            expected, expected_gradients = self.source.run(
-                self.weights, x, self.training, 0, lambda predictions, _: ft.tree_map(_direction, predictions)
-            )
-        elif (output := _output_of(self.source, self.weights, x, self.training)) is not None:
-            expected, expected_gradients = output, ()
-        else:
-            return False
-        is_finite = all(np.isfinite(leaf).all() for leaf in ft.tree_leaves(expected.predictions))
-        if tolerance == _LARGE_INPUT_TOLERANCE and not is_finite:
-            return False
-        shapes = ", ".join(str(ft.type_from_tensors(leaf)) for leaf in ft.tree_leaves(x))
+    def _evaluate(self, step: Any, x: Any) -> Any:
         try:
-            leaves = evaluate(self.step._graph, ft.tree_leaves((self.weights, x, np.zeros((), np.uint64))))
+            leaves = evaluate(step._graph, ft.tree_leaves((self._weights, x, np.zeros((), np.uint64))))
         except FedtypesError as error:
-            if error.code is Code.INDEX and tolerance == _LARGE_INPUT_TOLERANCE:
-                return False  # JAX lets a token out of range pass.
-            raise Unconvertible(
-                f"a conversion failed on a trial batch of {shapes}: {error.message}"
-            ) from error
-        found, gradients = from_leaves(self.step.type_signature.result, leaves)
-        for what, ours, theirs, room in (
-            ("mask", found.mask, expected.mask, 0),
-            ("predictions", found.predictions, expected.predictions, tolerance),
-            ("non-trainable weights", found.non_trainable, expected.non_trainable, tolerance),
-            ("penalties", _penalty(found), _penalty(expected), tolerance),
-            ("gradients", gradients, expected_gradients, _GRADIENT_TOLERANCE),
-        ):
-            if not _agree(ours, theirs, room):
-                raise Unconvertible(f"a conversion gave other {what} on a trial batch of {shapes}")
-        return is_finite
+            raise TrialRefused(f"a conversion failed on {_batch(x)}: {error.message}", error.code) from error
+        return from_leaves(step.type_signature.result, leaves)
+
+
+def _draws(step: Any) -> bool:
+    return any(node.op is THREEFRY for node in step._graph.nodes)
 
 
 def _output_of(source: Source, weights: ModelWeights, x: Any, training: bool) -> ForwardOutput | None:
@@ -177,57 +201,8 @@ def _output_of(source: Source, weights: ModelWeights, x: Any, training: bool) ->
     return None
 
 
-def _penalty(output: ForwardOutput) -> np.ndarray:
-    return np.asarray(0 if output.penalty is None else output.penalty, np.float64)
-
-
-def _without_zeros(weights: ModelWeights) -> ModelWeights:
-    """Puts noise into trainable arrays of zeros, such as LoRA's, which would hide all that they multiply."""
-    rng = np.random.default_rng(0)
-
-    def filled(array: np.ndarray) -> np.ndarray:
-        return array if array.any() else np.asarray(rng.uniform(-0.02, 0.02, array.shape), array.dtype)
-
-    return ModelWeights(ft.tree_map(filled, weights.trainable), weights.non_trainable)
-
-
-def _first_row(x: Any, x_type: ft.Type) -> Any:
-    batched = [(leaf.shape or (0,))[0] is None for leaf in tensor_types(x_type)]
-    return tree_like(x, (leaf[:1] if is_open else leaf for leaf, is_open in zip(ft.tree_leaves(x), batched)))
-
-
-def _other_size(trial: _Trial, x_type: ft.Type, x: Any) -> Any:
-    """Inputs of four rows whose other unknown sizes differ from those of `x`, or failing that `x`."""
-    four_rows = replace_leaves(_with_four_rows, x_type)
-    samples = (made_up(with_size(four_rows, size)) for size in _SIZES if size > len(ft.tree_leaves(x)[0]))
-    return next((other for other in samples if _output_of(trial.source, trial.weights, other, False)), x)
-
-
-def _with_four_rows(leaf: Any) -> ft.Type:
-    return ft.TensorType(leaf.dtype, [4, *leaf.shape[1:]]) if leaf.shape[:1] == (None,) else leaf
-
-
-def _enlarged(trial: _Trial, x: Any) -> Any:
-    """`x` with each array in turn as large as the model accepts it. Every step is compared."""
-    leaves, is_compared = ft.tree_leaves(x), False
-    for i, leaf in enumerate(leaves):
-        for large in _large_values(leaf):
-            if trial.compare(tree_like(x, [*leaves[:i], large, *leaves[i + 1 :]]), _LARGE_INPUT_TOLERANCE):
-                leaves[i], is_compared = large, True
-                break
-    if not is_compared:
-        trial.compare(x)
-    return tree_like(x, leaves)
-
-
-def _large_values(like: np.ndarray) -> Iterator[np.ndarray]:
-    rng = np.random.default_rng(0)
-    if like.dtype.kind == "f":
-        yield from (rng.uniform(*bounds, like.shape).astype(like.dtype) for bounds in _FLOAT_RANGES)
-    elif like.dtype.kind in "iu":
-        info = np.iinfo(like.dtype)
-        for low, high in _INTEGER_RANGES:
-            yield rng.integers(max(low, info.min), min(high, info.max), like.shape, like.dtype, endpoint=True)
+def _is_finite(struct: Any) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in ft.tree_leaves(struct))
 
 
 def _direction(predictions: Array) -> Array:
@@ -236,14 +211,35 @@ def _direction(predictions: Array) -> Array:
     return np.cos(count).reshape(predictions.shape).astype(predictions.dtype)
 
 
-def _agree(found: Any, wanted: Any, tolerance: float) -> bool:
+def _batch(x: Any) -> str:
+    return "a trial batch of " + ", ".join(str(ft.type_from_tensors(leaf)) for leaf in ft.tree_leaves(x))
+
+
+def _parts(output: ForwardOutput, gradients: Any) -> _Parts:
+    return {
+        "mask": output.mask,
+        "predictions": output.predictions,
+        "non-trainable weights": output.non_trainable,
+        "penalties": np.float64(0 if output.penalty is None else output.penalty),
+        "gradients": gradients,
+    }
+
+
+def _agree(found: Any, wanted: Any, also_right: Any, tolerance: float) -> bool:
+    """Whether `found` is within `tolerance` of `wanted`, or not much farther from it than `also_right` is."""
     if ft.type_from_tensors(found) != ft.type_from_tensors(wanted):
         return False
-    pairs = zip(ft.tree_leaves(found), ft.tree_leaves(wanted))
-    norms = [_norms(a, b) for a, b in pairs if a is not b]
+    norms = [
+        (*_norms(a, b), 0 if c is b or b.dtype.kind != "f" else _norms(c, b)[0])
+        for a, b, c in zip(*map(ft.tree_leaves, (found, wanted, also_right)))
+        if a is not b
+    ]
     # An array that should be zeros holds only rounding, so the largest array sets a floor.
-    floor = 0.01 * max((size for _, size in norms), default=0)
-    return all(error <= tolerance * (size + floor) for error, size in norms)
+    floor = 0.01 * max((size for _, size, _ in norms), default=0)
+    return all(
+        error <= tolerance * (size + floor) + min(3 * noise, _MOST_NOISE * (size + floor))
+        for error, size, noise in norms
+    )
 
 
 def _norms(found: np.ndarray, wanted: np.ndarray) -> tuple[float, float]:

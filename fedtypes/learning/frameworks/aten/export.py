@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -33,12 +34,41 @@ def _recurrent_shapes(cell: str, x: Any, states: list[Any], *settings: Any) -> l
 _LIBRARY.impl("recurrent", _recurrent_shapes, "Meta")
 
 
+def _max_pool1d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """PyTorch's own fixes the length, and that for images does not."""
+
+    def pair(first: int, second: Any) -> tuple[int, Any]:
+        return first, second[0] if isinstance(second, list | tuple) else second
+
+    window = pair(1, kernel_size)
+    if isinstance(window[1], torch.SymInt) and window[1] == input.shape[-1] and padding == 0:
+        return torch.nn.functional.adaptive_max_pool1d(input, 1)
+    steps = window if stride in (None, (), []) else pair(1, stride)
+    settings = window, steps, pair(0, padding), pair(1, dilation)
+    return torch.nn.functional.max_pool2d(input.unsqueeze(-2), *settings, *args, **kwargs).squeeze(-2)
+
+
 class _Intercept(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Sees the calls that the graph would record badly, or not at all."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.register_hook:
             raise Unconvertible("it puts a gradient hook on a tensor")
+        if function == torch.Tensor.data.__get__:
+            return args[0].detach()
+        if function == torch.Tensor.data.__set__:
+            args[0].detach().copy_(args[1])
+            return None
+        if function in (torch.max_pool1d, torch.nn.functional.max_pool1d):
+            return _max_pool1d(*args, **(kwargs or {}))
         if function in _RECURRENT and isinstance(args[3], bool):  # A packed sequence has other arguments.
             x, states, *rest = args
             states = [states] if isinstance(states, torch.Tensor) else list(states)
@@ -54,8 +84,15 @@ class _Root(torch.nn.Module):  # type: ignore[misc]
         self.module, self._function = module, function
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        buffers = [(part._buffers, dict(part._buffers)) for part in self.module.modules()]
         with _Intercept():
-            return tuple(self._function(inputs))
+            outputs = tuple(self._function(inputs))
+        # The graph has writes into a buffer, and would miss an assignment of another tensor.
+        for now, before in buffers:
+            for name, buffer in before.items():
+                if buffer is not None and now.get(name) is not buffer:
+                    now[name] = buffer.copy_(now[name].detach())
+        return outputs
 
 
 def export(
@@ -70,7 +107,7 @@ def export(
         for shape in shapes
     )
     try:
-        with quiet(), _exportable_batch_norms(module), torch.enable_grad():
+        with quiet(), _exportable_batch_norms(module), _symbolic_sqrt(), torch.enable_grad():
             root = _Root(module, function)
             return torch.export.export(root, tuple(inputs), dynamic_shapes=(dynamic,), strict=False)
     except Unconvertible:
@@ -97,6 +134,17 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+@contextlib.contextmanager
+def _symbolic_sqrt() -> Iterator[None]:
+    """Lets `math.sqrt` take an unknown size, which it would otherwise fix."""
+    plain = math.sqrt
+    math.sqrt = lambda x: x**0.5 if isinstance(x, torch.SymInt) else plain(x)
+    try:
+        yield
+    finally:
+        math.sqrt = plain
 
 
 @contextlib.contextmanager

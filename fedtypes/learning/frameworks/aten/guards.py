@@ -23,6 +23,7 @@ class Breach:
     shapes: Shapes
     axes: tuple[tuple[int, int], ...]
     size: int
+    is_partial: bool  # Another input has an unknown size on the same axis, and that stays.
 
 
 def breaches(exported: Any, shapes: Shapes) -> set[Breach]:
@@ -37,15 +38,19 @@ def breaches(exported: Any, shapes: Shapes) -> set[Breach]:
     }
     symbols = {place: size._expr for place, size in sizes.items()}
     # An axis changes in all inputs at once, as the batch does, and a length also in one input alone.
-    groups = {tuple(p for p in sizes if p[1] == axis) for _, axis in sizes} | {(p,) for p in sizes if p[1]}
+    whole = {tuple(place for place in sizes if place[1] == axis) for _, axis in sizes}
+    groups = whole | {(place,) for place in sizes if place[1]}
     guards = {guard.expr for size in list(sizes.values())[:1] for guard in size.shape_env.guards}
     present = {symbol: sympy.Integer(shapes[i][axis]) for (i, axis), symbol in symbols.items()}
-    return {
-        Breach(_resized(shapes, axes, size), axes, size)
+    failures = {
+        (axes, size)
         for guard in guards
         for axes in groups
         for size in _nearest_failures(guard, present, [symbols[place] for place in axes])
     }
+    # An export assumes without a guard that no size is 1. Every trial has a batch of one row.
+    failures |= {(axes, 1) for axes in whole if axes[0][1]}
+    return {Breach(_resized(shapes, axes, size), axes, size, axes not in whole) for axes, size in failures}
 
 
 def _nearest_failures(guard: Any, present: dict[Any, Any], changed: Sequence[Any]) -> Iterator[int]:

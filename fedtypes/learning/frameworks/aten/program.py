@@ -30,8 +30,8 @@ class Step:
         rule: Its native form, which takes `args` and `kwargs`. A `Ref` may stand anywhere in them.
         result: What the later steps call its result.
         dtype: That of the result, if it is one tensor.
+        target: The tensor into which the result is written, if it gets no memory of its own.
         is_view: The result lies in the memory of the first argument.
-        is_in_place: The result is written into the first argument.
         is_detached: No gradient flows through the result.
         is_random: The rule takes `draws`.
     """
@@ -42,8 +42,8 @@ class Step:
     kwargs: Mapping[str, Any]
     result: Ref
     dtype: np.dtype[Any] | None = None
+    target: Ref | None = None
     is_view: bool = False
-    is_in_place: bool = False
     is_detached: bool = False
     is_random: bool = False
 
@@ -152,8 +152,8 @@ def _execute(step: Step, values: Mapping[Ref, _Value], draws: Draws) -> _Value:
         result = cast(result, step.dtype)
     if step.is_detached:
         result = ft.ops.stop_gradient(result)
-    if not step.is_in_place:
+    if step.target is None:
         return _Value(result)
-    target = values[step.args[0]]
-    target.write(result if result.ndim or not args[0].ndim else np.broadcast_to(result, args[0].shape))
+    target = values[step.target]
+    target.write(result)
     return target

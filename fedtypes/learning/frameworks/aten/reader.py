@@ -80,7 +80,8 @@ class _Reader:
     def inline(self, module: Any, arguments: Sequence[Any], no_grad: bool) -> Any:
         """Adds the steps of a `GraphModule`, and gives its outputs."""
         module.graph.eliminate_dead_code(_has_effect)
-        values, given = {}, iter(arguments)
+        values: dict[Any, Any] = {}
+        given = iter(arguments)
         for node in module.graph.nodes:
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "placeholder":
@@ -109,7 +110,8 @@ class _Reader:
             args, kwargs = _bind(op, args, kwargs)
         value, parameters = node.meta.get("val"), _parameters(rule)
         dtype = _to_dtype(value.dtype) if isinstance(value, torch.Tensor) else None
-        is_in_place = _is_in_place(op)
+        target = args[0] if _is_in_place(op) else kwargs.get("out")
+        kwargs = {name: argument for name, argument in kwargs.items() if name != "out"}
         step = Step(
             _name(op),
             rule,
@@ -117,8 +119,8 @@ class _Reader:
             {**kwargs, "dtype": dtype} if "dtype" in parameters else kwargs,
             self.new_ref(),
             dtype,
-            is_view=not is_in_place and _is_view(node),
-            is_in_place=is_in_place,
+            target,
+            is_view=target is None and _is_view(node),
             is_detached=(no_grad and bool(_tensors_in(value))) or _name(op) in ("detach", "detach_"),
             is_random="draws" in parameters,
         )
@@ -126,18 +128,18 @@ class _Reader:
 
     def _add(self, step: Step) -> Ref:
         self.steps.append(step)
-        if step.is_in_place:
-            self._check_write(step)
-            return step.args[0]  # type: ignore[no-any-return]
+        if step.target is not None:
+            self._check_write(step, step.target)
+            return step.target
         if step.is_view:
             self.bases[step.result] = step.args[0]
         if step.is_detached or (step.dtype is not None and step.dtype.kind != "f"):
             self.without_gradient.add(step.result)
         return step.result
 
-    def _check_write(self, step: Step) -> None:
+    def _check_write(self, step: Step, target: Ref) -> None:
         """Refuses a write that autograd does not see, after which gradients are those of the old values."""
-        owner, is_unseen = step.args[0], step.is_detached
+        owner, is_unseen = target, step.is_detached
         while owner in self.bases:
             is_unseen |= owner in self.without_gradient
             owner = self.bases[owner]

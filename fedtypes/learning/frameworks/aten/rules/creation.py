@@ -26,8 +26,8 @@ def _full_like(x: Array, value: Array, *, dtype: Any) -> Array:
     return _full(x.shape, value, dtype=dtype)
 
 
-def _arange(*bounds: Any, dtype: Any) -> Array:
-    return ft.ops.arange(*bounds, dtype=dtype)
+def _arange(start: Any, stop: Any = None, step: Any = 1, *, dtype: Any) -> Array:
+    return ft.ops.arange(start, stop, step, dtype)
 
 
 def _eye(rows: Any, columns: Any = None) -> Array:

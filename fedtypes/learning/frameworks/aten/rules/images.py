@@ -38,23 +38,23 @@ def _kernel(weight: Array) -> Array:
 def _convolve(
     x: Array, weight: Array, bias: Array, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Array:
-    convolve = ft.ops.conv1d if x.ndim == 3 else ft.ops.conv2d
+    convolve: Rule = ft.ops.conv1d if x.ndim == 3 else ft.ops.conv2d
     margins = padding if isinstance(padding, str) else [(n, n) for n in _each_axis(padding, x)]
     options = {"dilation": _each_axis(dilation, x), "groups": groups}
     return scale_and_shift(
         convolve(x, _kernel(weight), _each_axis(stride, x), margins, **options), None, bias
-    )  # type: ignore[operator]
+    )
 
 
 def _convolve_transposed(
     x: Array, weight: Array, bias: Array, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
 ) -> Array:
-    convolve = ft.ops.conv1d_transpose if x.ndim == 3 else ft.ops.conv2d_transpose
+    convolve: Rule = ft.ops.conv1d_transpose if x.ndim == 3 else ft.ops.conv2d_transpose
     margins = [(n, n) for n in _each_axis(padding, x)]
     options = {"output_padding": _each_axis(extra, x), "dilation": _each_axis(dilation, x), "groups": groups}
     return scale_and_shift(
         convolve(x, _kernel(weight), _each_axis(stride, x), margins, **options), None, bias
-    )  # type: ignore[operator]
+    )
 
 
 def _pooled(pool: Rule, x: Array, window: Any, steps: Any, margins: list[Pair], fill: float) -> Array:

@@ -24,8 +24,8 @@ def _running_norm(over_batch: bool) -> Rule:
         x: Array,
         weight: Array | None,
         bias: Array | None,
-        running_mean: Array | None,
-        running_var: Array | None,
+        running_mean: Array,
+        running_var: Array,
         use_input: bool,
         momentum: float,
         eps: float,
@@ -35,14 +35,14 @@ def _running_norm(over_batch: bool) -> Rule:
         if use_input:
             output, mean, variance = _standardized(x, tuple(range(0 if over_batch else 1, x.ndim - 1)), eps)
         else:
-            output = (x - running_mean) * ft.ops.rsqrt(running_var + eps)  # type: ignore[operator]
+            output = (x - running_mean) * ft.ops.rsqrt(running_var + eps)
         if use_input and running_mean is not None:
             count = cast((x if over_batch else x[0]).size // x.shape[-1], x.dtype)
             unbiased = variance * (count / np.maximum(count - 1, 1))
             for position, old, new in ((3, running_mean, mean), (4, running_var, unbiased)):
                 new = np.ravel(new) if over_batch else np.mean(new, tuple(range(x.ndim - 1)))
                 # One value has no unbiased variance, so it moves nothing.
-                written[position] = np.where(count > 1, (1 - momentum) * old + momentum * new, old)  # type: ignore[operator]
+                written[position] = np.where(count > 1, (1 - momentum) * old + momentum * new, old)
         return Updates(np.moveaxis(scale_and_shift(output, weight, bias), -1, 1), written)
 
     return rule

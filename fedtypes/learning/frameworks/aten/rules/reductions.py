@@ -40,8 +40,13 @@ def _spread(function: Rule) -> dict[str, Rule]:
     def corrected(x: Array, dim: Any, correction: Any = None, keepdim: bool = False) -> Array:
         return function(x, _axes(dim), ddof=1 if correction is None else correction, keepdims=keepdim)
 
+    def with_mean(x: Array, dim: Any, correction: Any = None, keepdim: bool = False) -> list[Array]:
+        return [corrected(x, dim, correction, keepdim), np.mean(x, _axes(dim), keepdims=keepdim)]
+
     name = function.__name__
     return {
+        f"{name}_mean.correction": with_mean,
+        f"{name}_mean.dim": lambda x, dim, unbiased, keepdim: with_mean(x, dim, int(unbiased), keepdim),
         f"{name}.correction": corrected,
         f"{name}.default": lambda x, unbiased: corrected(x, None, int(unbiased)),
         f"{name}.dim": lambda x, dim, unbiased, keepdim: corrected(x, dim, int(unbiased), keepdim),

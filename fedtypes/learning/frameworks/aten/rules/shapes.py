@@ -63,7 +63,7 @@ def _pad(x: Array, amounts: list[Any], mode: str = "constant", value: Any = None
     widths = [[max(n, 0) if isinstance(n, int) else np.maximum(n, 0) for n in pair] for pair in pairs]
     if any(not isinstance(n, int) or n for pair in widths for n in pair):
         options = {"constant_values": value or 0} if mode == "constant" else {"mode": _PAD_MODES[mode]}
-        x = np.pad(x, widths, **options)  # type: ignore[call-overload]
+        x = np.pad(x, widths, **options)
     for axis, ((before, after), (added_before, added_after)) in enumerate(zip(pairs, widths)):
         cut_before, cut_after = added_before - before, added_after - after
         x = narrow(x, axis, cut_before, x.shape[axis] - cut_before - cut_after)
@@ -82,6 +82,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("chunk", "unsafe_chunk"), lambda x, n, dim: _split(x, -(-x.shape[dim] // n), dim)),
     **dict.fromkeys(("swapaxes", "swapdims", "transpose"), np.swapaxes),
     "constant_pad_nd": lambda x, amounts, value: _pad(x, amounts, "constant", value),
+    "diagonal": np.diagonal,
     "expand_as": lambda x, other: _expand(x, other.shape),
     "flatten": _flatten,
     "flip": lambda x, dims: np.flip(x, tuple(dims)),
