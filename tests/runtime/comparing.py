@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import fedtypes as ft
@@ -30,3 +31,19 @@ def assert_backends_agree(computation, *arrays, width=8, slack=1.0):
     with guarded(width), COMPILED:
         assert_same(computation(*arrays), expected, slack)
     assert_same(arrays, before, slack=0)
+
+
+def integers(*shape, low=-2, high=3, dtype=np.float32):
+    """Their sums and products are exact in any order."""
+    return np.random.default_rng(sum(shape)).integers(low, high, shape).astype(dtype)
+
+
+def check(function, *arrays, unknown=(), width=16):
+    """The first axis of the arrays at `unknown` has no declared size."""
+    types = [
+        ft.TensorType(x.dtype, (None, *x.shape[1:]) if i in unknown else x.shape)
+        for i, x in enumerate(arrays)
+    ]
+    computation = ft.numpy_computation(function, *types)
+    assert_backends_agree(computation, *arrays, width=width, slack=0)
+    return computation
