@@ -1,5 +1,6 @@
 """When buffers need memory, and which of them can have the same."""
 
+import collections
 from collections.abc import Container
 
 import attrs
@@ -11,13 +12,15 @@ from fedtypes.runtime.cpu.native.abi import ALIGNMENT
 from fedtypes.runtime.passes.estimates import estimate_size
 
 
-def _is_local_to_one_block(buffer: Buffer, statement: Statement) -> bool:
+def _local_to_one_block(statement: Statement) -> Container[Buffer]:
     if isinstance(statement, Microbatches):
-        return buffer in statement.scratch
-    touches = (
-        any(buffer in inner.reads or buffer in inner.writes for inner in block) for block in statement.blocks
+        return statement.scratch
+    blocks_using = collections.Counter(
+        buffer
+        for block in statement.blocks
+        for buffer in {buffer for inner in block for buffer in inner.reads | inner.writes}
     )
-    return sum(touches) == 1
+    return {buffer for buffer, count in blocks_using.items() if count == 1}
 
 
 def live_ranges(block: Block, placed: Container[object]) -> list[tuple[list[Buffer], list[Buffer]]]:
@@ -34,8 +37,9 @@ def live_ranges(block: Block, placed: Container[object]) -> list[tuple[list[Buff
                 first.setdefault(buffer, i)
                 last[buffer] = i
     found: list[tuple[list[Buffer], list[Buffer]]] = [([], []) for _ in block]
+    local = {i: _local_to_one_block(statement) for i, statement in enumerate(block) if statement.blocks}
     for buffer, i in first.items():
-        if i != last[buffer] or not _is_local_to_one_block(buffer, block[i]):
+        if i != last[buffer] or buffer not in local.get(i, ()):
             found[i][0].append(buffer)
             found[last[buffer]][1].append(buffer)
     return found

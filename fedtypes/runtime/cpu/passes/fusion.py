@@ -36,6 +36,8 @@ def _merge_backwards(done: list[Statement], position: int) -> int | None:
     if not isinstance(later, Loop) or later.commit:
         return None
     for index, earlier in _partners(done, position, later):
+        if not _has_room(earlier, later):
+            continue
         between = done[index + 1 : position]
         # Sinking the earlier one is preferred: an update then follows all readers of the old weights.
         sinks = _may_cross(earlier, between)
@@ -63,6 +65,12 @@ def _partners(done: Sequence[Statement], position: int, later: Loop) -> Iterator
         is_sibling = later.count == 1 or not shared.isdisjoint(loop.loads)
         if is_sibling and not (loop.writes & later.reads or loop.contraction or later.contraction):
             yield i, loop
+
+
+def _has_room(earlier: Loop, later: Loop) -> bool:
+    """Rules out a full loop before the costlier checks, which a long run of like loops would repeat."""
+    new = len(later.reads - earlier.reads - earlier.writes - later.writes - later.factor_buffers)
+    return len(earlier.loads) + new + len(earlier.stores) + len(later.stores) <= _MOST_ARRAYS
 
 
 def _may_cross(loop: Loop, others: Sequence[Statement]) -> bool:

@@ -1,7 +1,7 @@
 """Chooses the statements of a block that gain from running on one microbatch after another."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
@@ -142,10 +142,7 @@ class Region:
         size = self.batch.size
         axes = [(view, axis) for split in self.splits.values() for view, axis in split.axes.items()]
         strides = {view.buffer: axis.stride for view, axis in axes if view.buffer and axis.stride != 0}
-        row = sum(
-            estimate_size(stride if buffer.size is None else buffer.size // size) * buffer.dtype.itemsize
-            for buffer, stride in strides.items()
-        )
+        row = _row_bytes(strides, size)
         weights = [_weight(loop, split, size) for loop, split in self.splits.items() if loop.contraction]
         if row < _LARGE_ROW or not weights:
             return None
@@ -191,11 +188,19 @@ def _batches(block: Sequence[Statement]) -> Iterator[Batch]:
             if (loop, sizes[axis]) not in tried and total >= _LARGE_ROW * estimate_size(sizes[axis]):
                 batch = follow_rows(loops, loop, dims.product(sizes[:axis]), sizes[axis])
                 tried.update((found, batch.size) for found in batch.splits)
-                if any(
+                if _row_bytes(batch.strides, batch.size) >= _LARGE_ROW and any(
                     found.contraction and _pays(found, split, batch.size)
                     for found, split in batch.splits.items()
                 ):
                     yield batch
+
+
+def _row_bytes(strides: Mapping[Buffer, Dim], size: Dim) -> int:
+    """What one of `size` rows takes in these buffers."""
+    return sum(
+        estimate_size(stride if buffer.size is None else buffer.size // size) * buffer.dtype.itemsize
+        for buffer, stride in strides.items()
+    )
 
 
 def _bytes(buffer: Buffer) -> int:
