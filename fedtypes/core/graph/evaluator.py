@@ -30,11 +30,13 @@ def evaluate(graph: Graph, args: Sequence[Any], sizes: Mapping[Symbol, int] | No
     known = {symbol: size for symbol, size in (sizes or {}).items() if symbol not in graph.binds}
     values = dict(zip(graph.params, args, strict=True))
     bind_shapes(graph.params, args, known)
-    for node in graph.nodes:
+    for node, dead in zip(graph.nodes, graph.dead_after):
         results = run_node(node, [values[var] for var in node.inputs], known)
         values.update(zip(node.outputs, results, strict=True))
         if node.op.effect:
             bind_shapes(node.outputs, results, known)
+        for var in dead:
+            del values[var]
     return [values[var] for var in graph.outputs]
 
 

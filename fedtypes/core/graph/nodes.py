@@ -159,6 +159,15 @@ class Graph:
             own |= _symbols_of_vars(node.outputs) - used
         return frozenset(used - own)
 
+    @functools.cached_property
+    def dead_after(self) -> tuple[tuple[Var, ...], ...]:
+        """For each node, the variables that it is the last to use."""
+        seen, found = set(self.outputs), []
+        for node in reversed(self.nodes):
+            found.append(tuple({*node.inputs, *node.outputs} - seen))
+            seen.update(found[-1])
+        return tuple(reversed(found))
+
     def walk(self) -> Iterator[Node]:
         """Its nodes, and those of the graphs inside it."""
         for node in self.nodes:
