@@ -1,8 +1,10 @@
 """What the runtime asks of a back end."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.evaluator import PerClient, Sizes
 from fedtypes.core.graph.nodes import Graph
@@ -13,6 +15,21 @@ from fedtypes.runtime.reduction_tree import CohortShard, PartialAggregate
 
 Column = PerClient | CohortLeaf  # One leaf of every client: at hand, or fetched when its turn comes.
 Unit = Graph | ClientStage  # What a back end compiles at once.
+BACKENDS = ("numba", "numpy", "xla")
+
+
+def checked_backend(name: Any, setting: str = "backend") -> str:
+    if not isinstance(name, str) or name not in BACKENDS:
+        raise FedtypesValueError(
+            f"{setting} must be 'numba' or 'numpy', or 'xla' for GPUs, found {name!r}", Code.EXECUTOR
+        )
+    return name
+
+
+def backend_from_environment() -> str | None:
+    """The back end that `FEDTYPES_BACKEND` names, if it is set."""
+    name = os.environ.get("FEDTYPES_BACKEND")
+    return checked_backend(name, "FEDTYPES_BACKEND") if name else None
 
 
 class Backend(Protocol):

@@ -24,6 +24,7 @@ from fedtypes.cli.run.toml import read_toml
 from fedtypes.cli.sources import importable
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.extras import require
+from fedtypes.runtime.backend import BACKENDS, backend_from_environment
 
 _DEMO = Path(__file__).with_name("digits.toml")
 
@@ -41,10 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=A,B",
         help="run each combination, in a folder of its own",
     )
+    parser.add_argument("--backend", choices=BACKENDS, help="what computes: xla for GPUs (default: numba)")
     where = parser.add_mutually_exclusive_group()
-    where.add_argument(
-        "--devices", type=int, metavar="N", help="logical devices (default: one for each core)"
-    )
+    where.add_argument("--devices", type=int, metavar="N", help="how many cores or GPUs (default: all)")
     where.add_argument(
         "--scheduler", metavar="ADDRESS", help="run the clients on this Dask scheduler's workers"
     )
@@ -60,10 +60,13 @@ def run(args: argparse.Namespace) -> int:
             for name, settings in combinations(args.sweep).items()
         }
         results = {}
-        with _executor(args.devices, args.scheduler):
-            for name, config in configs.items():
-                if name:
-                    print(f"\n== {name}")
+        for name, config in configs.items():
+            if name:
+                print(f"\n== {name}")
+            backend = args.backend or config.backend or backend_from_environment()
+            with _executor(backend, args.devices, args.scheduler) as executor:
+                if backend == "xla":
+                    print(f"Running on {executor.hardware}.")
                 results[name] = run_job(config, args.out and args.out / name)
     if args.sweep:
         print(
@@ -73,10 +76,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _executor(devices: int | None, scheduler: str | None) -> Iterator[None]:
+def _executor(backend: str | None, devices: int | None, scheduler: str | None) -> Iterator[Any]:
+    chosen: dict[str, Any] = {} if backend is None else {"backend": backend}
     if scheduler is None:
-        with ft.LocalExecutor(devices=devices):
-            yield
+        with ft.LocalExecutor(devices=devices, **chosen) as executor:
+            yield executor
         return
     distributed = require("distributed", "dask")
     try:
@@ -85,8 +89,8 @@ def _executor(devices: int | None, scheduler: str | None) -> Iterator[None]:
         raise FedtypesValueError(
             f"cannot reach the scheduler at {scheduler}: {error}", Code.EXECUTOR
         ) from error
-    with client, ft.DaskExecutor(client):
-        yield
+    with client, ft.DaskExecutor(client, **chosen) as executor:
+        yield executor
 
 
 @contextlib.contextmanager

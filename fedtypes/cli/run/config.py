@@ -12,6 +12,7 @@ from fedtypes.cli.run.imports import keywords_of
 from fedtypes.cli.run.parts import blaming, maker, nested_parts, resolve_arguments
 from fedtypes.cli.run.toml import Table, config_error, inline
 from fedtypes.core.checks import check_integer, check_number
+from fedtypes.runtime.backend import BACKENDS
 from fedtypes.simulation import EarlyStopping
 from fedtypes.simulation.training.results import join
 
@@ -31,6 +32,12 @@ def _count(default: int | None, least: int = 1) -> Any:
             check_integer(field.name, value, least)
 
     return attrs.field(default=default, validator=check)
+
+
+def _backend(name: str) -> str:
+    if name not in BACKENDS:
+        raise config_error(f"`backend` must be one of {', '.join(BACKENDS)}, found {inline(name)}")
+    return name
 
 
 @attrs.frozen(kw_only=True)
@@ -77,6 +84,7 @@ class Config:
     rounds_per_evaluation: int = _count(1)
     rounds_per_checkpoint: int = _count(10)
     track_memory: bool = False
+    backend: str | None = attrs.field(default=None, converter=attrs.converters.optional(_backend))
     data: Table
     test: Table
     partition: Table | None = None
