@@ -24,7 +24,7 @@ ROUNDS, CLIENTS_PER_ROUND, TEST_BATCHES = 10, 4, 32
 
 
 def read_speakers(play, tokenizer):
-    """The start of each speaker's text in pieces of `LENGTH` tokens, with the token after each as its label."""
+    """The start of each speaker's text in pieces, with the next token as each token's label."""
     texts = collections.defaultdict(str)
     for speaker, speech in re.findall(r"^(.+):\n((?:.+\n?)+)", Path(play).read_text("utf-8-sig"), re.M):
         texts[speaker] += speech

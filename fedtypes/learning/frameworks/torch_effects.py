@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import fedtypes as ft
+from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning.frameworks.source import Unconvertible
 
 _NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState)
@@ -60,3 +61,14 @@ def _generator_state(generator: Any) -> Any:
         return generator.getstate()
     is_modern = isinstance(generator, np.random.Generator)
     return repr(generator.bit_generator.state if is_modern else generator.get_state())
+
+
+def check_self_contained(original: Any, result: Any) -> None:
+    """Raises if the copy of a module gave `result` by way of the original's parameters, which never train."""
+    names = {id(parameter): name for name, parameter in original.named_parameters()}
+    for node in autograd_nodes(result):
+        if (name := names.get(id(getattr(node, "variable", None)))) is not None:
+            raise FedtypesValueError(
+                f"a hook or another function reaches {name} in your module, and not in the copy that trains",
+                hint="reach it through `self`, or through the module that the hook is given",
+            )

@@ -64,7 +64,8 @@ def of_loss(loss: Any, source: TorchSource, input_type: Any) -> Any:
     output_type, x = trials.try_out(source, layout.x_type)
     if not isinstance(loss, nn.Module) and _traces(loss, layout.y_type, output_type.predictions):
         return loss
-    predictions = source.run(source.weights, x, False, 0)[0].predictions
+    # With gradients, so that a tensor that a hook hands to the loss shows where it came from.
+    predictions = source.run(source.weights, x, False, 0, lambda p, _: p)[0].predictions
     return _exported(loss, predictions, output_type.predictions, x, layout)
 
 
@@ -213,7 +214,7 @@ def _exported(loss: Any, predictions: Any, predictions_type: ft.Type, x: Any, la
         raise FedtypesTypeError(f"the loss {name} fails on {types}: {cause}", hint=hint) from error
     try:
         if sum(hasattr(node, "variable") for node in torch_effects.autograd_nodes(result)) > 1:
-            raise Unconvertible("it uses parameters, which would not train")
+            raise Unconvertible("it uses parameters or activations besides the predictions: return those too")
         native = source.convert_at(sample, types)
         trials.check_conversion(source, native, types, sample)
         if trials.Trial(source, native, types).is_random():

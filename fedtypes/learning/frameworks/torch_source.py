@@ -42,7 +42,7 @@ class TorchSource(Source):
         torch_modules.check_module(module)
         self._original, self._device = module, torch.device("cpu")
         self._module, self._held = torch_modules.private_copy(module), torch_modules.held_in_eval(module)
-        self._allow_structs, self._is_random = allow_structs, True
+        self._allow_structs, self._is_random, self._was_checked = allow_structs, True, False
         self._ranks: list[int] = []  # Of the predictions for several rows.
         tensors = tensors_of(self._module)
         trainable = tuple(name for name, p in self._module.named_parameters() if p.requires_grad)
@@ -112,6 +112,9 @@ class TorchSource(Source):
         return ForwardOutput(predictions, None, non_trainable), gradients
 
     def _backward(self, result: Any, parameters: list[Any], cotangent: Any) -> tuple[np.ndarray, ...]:
+        if not self._was_checked:
+            torch_effects.check_self_contained(self._original, result)
+            self._was_checked = True
         pairs = zip(ft.tree_leaves(result), ft.tree_leaves(self._to_torch(cotangent)), strict=True)
         live = [(output, seed) for output, seed in pairs if output.requires_grad]
         found = [None] * len(parameters)

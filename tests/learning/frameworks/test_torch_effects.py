@@ -150,6 +150,32 @@ def test_a_counter_in_python_is_not_frozen_into_the_graph():
     assert "changes `steps`" in adopt(module, X).description
 
 
+def test_state_in_a_plain_attribute_is_not_frozen_into_the_graph():
+    def assigned(net, x):
+        net.steps = net.steps + 1
+        return x * (net.steps > 1000)
+
+    def only_written(net, x):
+        net.steps = x.detach().sum()
+        return x
+
+    for between, description in [
+        (assigned, "carries `steps` from call to call"),
+        (lambda net, x: x * (net.steps.add_(1) > 1000), "attribute that is no buffer"),
+        (only_written, "was converted"),
+    ]:
+        module = two_layers(between)
+        module.steps = torch.zeros(())
+        assert description in adopt(module, X).description
+
+
+def test_a_hook_that_reaches_into_the_original_is_refused():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    module[0].register_forward_hook(lambda layer, inputs, output: output * module[1].bias)
+    with pytest.raises(ft.FedtypesError, match=r"reaches 1\.bias in your module"):
+        adopt(module, X)
+
+
 def test_a_size_too_large_to_try_is_refused_when_it_comes():
     model = assert_converts(
         Net(lambda net, x: net.w * x if x.shape[0] <= 9000 else x, w=nn.Parameter(torch.ones(4))), X

@@ -102,9 +102,16 @@ def test_ignored_labels_count_in_no_metric_and_a_batch_of_them_has_no_loss():
     assert model.evaluate(model.initial_weights, {"x": np.eye(3), "y": [-100] * 3}).loss == 0
 
 
+def with_features_from_a_hook(net):
+    features = []
+    net.register_forward_hook(lambda layer, inputs, output: features.append(output))
+    return lambda p, y: F.cross_entropy(p, y) + features[-1].square().mean()
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (with_features_from_a_hook, "activations besides the predictions"),
         (lambda net: lambda p, y: F.cross_entropy(p, y) + net.weight.norm(), "uses parameters"),
         (lambda net: lambda p, y: F.cross_entropy(F.dropout(p), y), "draws random numbers"),
         (lambda net: lambda p, y: F.cross_entropy(p.lgamma(), y), "`lgamma`"),

@@ -77,16 +77,33 @@ class _Intercept(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 class _Root(torch.nn.Module):  # type: ignore[misc]
-    """Gives a module flat arguments and results."""
+    """Gives a module flat arguments and results, and reports the tensor attributes that it assigns."""
 
-    def __init__(self, module: Any, function: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+    def __init__(
+        self,
+        module: Any,
+        function: Callable[[Sequence[Any]], Sequence[Any]],
+        on_assignment: Callable[[str], None],
+    ) -> None:
         super().__init__()
-        self.module, self._function = module, function
+        self.module, self._function, self._on_assignment = module, function, on_assignment
+
+    def _tensor_attributes(self) -> dict[str, Any]:
+        return {
+            f"{path}.{name}": value
+            for path, part in self.module.named_modules(prefix="module")
+            for name, value in vars(part).items()
+            if isinstance(value, torch.Tensor)
+        }
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         buffers = [(part._buffers, dict(part._buffers)) for part in self.module.modules()]
+        attributes = self._tensor_attributes()
         with _Intercept():
             outputs = tuple(self._function(inputs))
+        for name, value in self._tensor_attributes().items():
+            if value is not attributes.get(name):
+                self._on_assignment(name)
         # The graph has writes into a buffer, and would miss an assignment of another tensor.
         for now, before in buffers:
             for name, buffer in before.items():
@@ -106,14 +123,22 @@ def export(
         {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if size is None}
         for shape in shapes
     )
+    assigned: set[str] = set()
     try:
         with quiet(), _exportable_batch_norms(module), _symbolic_sqrt(), torch.enable_grad():
-            root = _Root(module, function)
-            return torch.export.export(root, tuple(inputs), dynamic_shapes=(dynamic,), strict=False)
+            root = _Root(module, function, assigned.add)
+            exported = torch.export.export(root, tuple(inputs), dynamic_shapes=(dynamic,), strict=False)
     except Unconvertible:
         raise
     except Exception as error:  # The module's own code runs here, and may raise anything.
         raise Unconvertible(f"torch.export cannot trace it: {_cause(error)}") from error
+    constants = exported.graph_signature.inputs_to_lifted_tensor_constants
+    used = {constants.get(node.name) for node in exported.graph.nodes if node.users}
+    if carried := sorted(used & assigned):
+        raise Unconvertible(
+            f"it carries `{carried[0].removeprefix('module.')}` from call to call, and not in a buffer"
+        )
+    return exported
 
 
 def _cause(error: Exception) -> str:

@@ -155,5 +155,6 @@ def _execute(step: Step, values: Mapping[Ref, _Value], draws: Draws) -> _Value:
     if step.target is None:
         return _Value(result)
     target = values[step.target]
-    target.write(result)
+    if result is not target.read():
+        target.write(result)
     return target

@@ -46,6 +46,7 @@ def read(exported: Any, tensors: Mapping[str, Any]) -> Program:
         else:
             ref = reader.constant(stored.get(spec.target))
         arguments.append(ref)
+    reader.without_gradient |= set(inputs)
     reader.without_gradient |= {ref for ref, name in weights.items() if not tensors[name].requires_grad}
     outputs = reader.inline(exported.graph_module, arguments, False)
     return Program(inputs, weights, reader.constants, reader.steps, outputs)
@@ -143,6 +144,8 @@ class _Reader:
         while owner in self.bases:
             is_unseen |= owner in self.without_gradient
             owner = self.bases[owner]
+        if owner in self.constants:
+            raise Unconvertible(f"`{step.name}` changes a tensor attribute that is no buffer")
         if is_unseen and owner not in self.without_gradient:
             raise Unconvertible(f"`{step.name}` changes a tensor in place, unseen by its gradient")
 
