@@ -6,6 +6,7 @@ import pytest
 import fedtypes as ft
 from fedtypes import ops
 from tests.runtime.comparing import check, integers
+from tests.runtime.listing import ir_of, updated_modes
 
 
 def test_weights_with_padded_rows_read_in_other_ways():
@@ -77,3 +78,36 @@ def test_a_narrow_weight_meets_batches_of_any_size(rows, columns, dtype, width):
 
     w, x = integers(rows, columns, dtype=dtype), integers(13, rows, dtype=dtype)
     check(train, w, x, unknown=[1], width=width)
+
+
+PRODUCTS = {
+    "operator": lambda x, w: x @ w,
+    "dot": np.dot,
+    "einsum": lambda x, w: np.einsum("bi,io->bo", x, w),
+}
+
+
+def strides_in_training(product, rows, columns):
+    """The weight's stride along each axis, by that axis's size."""
+
+    def step(w, x):
+        return w - 0.1 * ft.grad(lambda w: np.sum(np.tanh(product(x, w))))(w), None
+
+    types = f"float32[{rows},{columns}]", f"float32[?,8,{rows}]"
+    return dict(updated_modes(ir_of(lambda w, xs: ops.scan(step, w, xs)[0], *types)))
+
+
+@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
+def test_each_row_of_a_weight_starts_on_a_cache_line(product):
+    assert strides_in_training(product, 64, 100) == {64: 112, 100: 1}
+
+
+@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
+def test_rows_do_not_lie_a_large_power_of_two_apart(product):
+    assert strides_in_training(product, 64, 1024)[64] % 1024 != 0
+
+
+@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
+def test_a_narrow_weight_lies_transposed(product):
+    strides = strides_in_training(product, 784, 10)
+    assert strides[784] == 1 and strides[10] >= 784
