@@ -73,3 +73,26 @@ def test_a_sum_of_products_does_not_save_a_weight_for_each_step():
     ft.explain(computation)  # Compiling takes memory too.
     assert peak_bytes(computation, w, xs) < len(xs) * w.nbytes / 4
     assert_backends_agree(computation, w, xs, width=16, slack=0)
+
+
+def logits(w, xs):
+    return ops.scan(lambda state, x: (state, np.max(x @ w, -1)), 0.0, xs)[1]
+
+
+def gradient_of_logits(w, xs):
+    return ops.scan(lambda total, x: (total + x.T @ np.sign(x @ w), None), np.zeros_like(w), xs)[0]
+
+
+@pytest.mark.parametrize("columns", [4000, None])
+@pytest.mark.parametrize(
+    ("loop", "expected"),
+    [
+        (logits, lambda w, xs: [np.max(x @ w, -1) for x in xs]),
+        (gradient_of_logits, lambda w, xs: sum(x.T @ np.sign(x @ w) for x in xs)),
+    ],
+)
+def test_a_wide_product_is_not_held_for_all_steps(loop, expected, columns):
+    w, xs = integers(4, 4000), integers(100, 16, 4)
+    computation = ft.numpy_computation(loop, ft.TensorType(np.float32, (4, columns)), "float32[?,16,4]")
+    np.testing.assert_array_equal(computation(w, xs[:2]), expected(w, xs[:2]))
+    assert peak_bytes(computation, w, xs) < 10 * (xs[0] @ w).nbytes
