@@ -41,6 +41,6 @@ def calls(define, size):
 def test_eight_times_the_program_takes_about_eight_times_the_calls(define, size):
     few, many = calls(define, size), calls(define, 8 * size)
     assert many.total() < 10 * few.total()
-    # What is quadratic is still a small part at these sizes, but grows 64 times.
-    frequent = [function for function in few if many[function] > many.total() / 50]
-    assert [function for function in frequent if many[function] > 32 * few[function]] == []
+    # What is quadratic is still a small part at these sizes, but grows up to 64 times.
+    frequent = [function for function in few if many[function] > many.total() / 30]
+    assert [function for function in frequent if many[function] > 24 * few[function]] == []
