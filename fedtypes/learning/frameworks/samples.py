@@ -26,14 +26,14 @@ def made_up(type_: ft.Type) -> Any:
     return map_type(draw, type_)
 
 
-def sized(type_: ft.Type, rows: int, length: Callable[[int], int]) -> Any:
-    """As `made_up`, where an unknown size is `rows` on the first axis, and `length(axis)` on another."""
+def sized(type_: ft.Type, rows: int, length: Callable[[int], int]) -> ft.Type:
+    """The type in which an unknown size is `rows` on the first axis, and `length(axis)` on another."""
 
     def known(leaf: Any) -> ft.Type:
         sizes = [(length(axis) if axis else rows) if n is None else n for axis, n in enumerate(leaf.shape)]
         return ft.TensorType(leaf.dtype, sizes)
 
-    return made_up(replace_leaves(known, type_))
+    return replace_leaves(known, type_)
 
 
 def first_row(x: Any, x_type: ft.Type) -> Any:

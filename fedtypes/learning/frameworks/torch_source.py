@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,13 @@ import fedtypes as ft
 from fedtypes.core.containers import describe, tree_like
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.tensor.array import Array
-from fedtypes.learning.frameworks import samples, torch_effects, torch_modules, torch_sharing, trials
+from fedtypes.learning.frameworks import (
+    torch_effects,
+    torch_modules,
+    torch_sharing,
+    torch_sizes,
+    trials,
+)
 from fedtypes.learning.frameworks.aten.conversion import Conversion, convert
 from fedtypes.learning.frameworks.aten.guards import Breach
 from fedtypes.learning.frameworks.source import (
@@ -28,9 +33,6 @@ from fedtypes.learning.frameworks.torch_contexts import FixedDraws, SingleRow, p
 from fedtypes.learning.frameworks.torch_modules import tensors_of
 from fedtypes.learning.model import ForwardOutput
 from fedtypes.learning.weights import ModelWeights, by_name
-
-# A guard that fails only for a longer axis, or for more elements, is too costly to try. Such data is refused.
-_LONGEST_TRIAL, _LARGEST_TRIAL = 2100, 2**22
 
 
 class TorchSource(Source):
@@ -135,11 +137,7 @@ class TorchSource(Source):
                 self._is_random = True
 
     def convert(self, x_type: ft.Type) -> NativeForward:
-        # An export takes a size of 1, or two equal sizes, for the rule. So the sample is large and oblong if
-        # the module accepts that, and pooling leaves more than one cell of it.
-        lengths = [lambda axis: 32 * (axis + 1), *(lambda _, n=n: n for n in (48, 32, 12, 5, 3))]
-        inputs = (samples.sized(x_type, rows, length) for rows in trials.SIZES for length in lengths)
-        if (sample := trials.first_accepted(self, inputs)) is None:
+        if (sample := trials.first_accepted(self, torch_sizes.export_samples(x_type))) is None:
             raise Unconvertible("it accepts none of the sizes at which it could be exported")
         return self.convert_at(sample, x_type)
 
@@ -150,12 +148,9 @@ class TorchSource(Source):
             self._prepare(self.weights, True)
             torch_effects.check_exportable(self._module, lambda: self.forward_pass(x))
             modes = {training: self._convert_mode(x, x_type, training) for training in (False, True)}
-        breaches = sorted(modes[False].breaches | modes[True].breaches, key=lambda breach: breach.shapes)
-        limits = [breach for breach in breaches if not _can_try(breach)]
-        native = functools.partial(self._native_forward, modes, limits)
-        trial = trials.Trial(self, native, x_type)
-        for breach in filter(_can_try, breaches):
-            _check_breach(trial, breach, sample)
+        breaches = sorted(modes[False].breaches | modes[True].breaches)
+        native = functools.partial(self._native_forward, modes, torch_sizes.limits_among(breaches))
+        torch_sizes.check_breaches(trials.Trial(self, native, x_type), breaches, sample)
         return native
 
     def _convert_mode(self, x: Any, x_type: ft.Type, training: bool) -> Conversion:
@@ -173,11 +168,7 @@ class TorchSource(Source):
         training: bool,
         key: Array,
     ) -> ForwardOutput:
-        for limit in limits:
-            leaf, axis = limit.axes[0]
-            message = f"{self.title} was converted for sizes below {limit.size} on axis {axis}"
-            is_within = ft.ops.asarray(ft.tree_leaves(x)[leaf].shape[axis], np.int64) < limit.size
-            ft.ops.check(is_within, f"{message}: pass `convert=False` for larger ones")
+        torch_sizes.check_limits(limits, x, self.title)
         current = by_name(self.names, weights)
         predictions, written = modes[training].run(current, self._cast(x), key if self._is_random else None)
         if changed := [name for name in self.names.trainable if name in written]:
@@ -201,21 +192,6 @@ class TorchSource(Source):
             for name, array in named.items():
                 if not torch_sharing.holds(tensors[name], array):
                     tensors[name].copy_(torch.from_numpy(np.require(array, requirements=["C", "W"])))
-
-
-def _can_try(breach: Breach) -> bool:
-    return breach.size <= _LONGEST_TRIAL and sum(map(math.prod, breach.shapes)) <= _LARGEST_TRIAL
-
-
-def _check_breach(trial: trials.Trial, breach: Breach, like: Any) -> None:
-    types = [ft.TensorType(leaf.dtype, shape) for leaf, shape in zip(ft.tree_leaves(like), breach.shapes)]
-    trial.trace()  # A failure here has nothing to do with the size.
-    try:
-        trial.compare(tree_like(like, map(samples.made_up, types)))
-    except Unconvertible as error:
-        # An error will do for inputs that do not fit each other, such as a mask shorter than its text.
-        if not (breach.is_partial and isinstance(error, trials.TrialRefused)):
-            raise Unconvertible(f"its Python code branches on a size: {error.message}") from error
 
 
 def _notes(narrow: Sequence[str], held: Sequence[str]) -> tuple[str, ...]:

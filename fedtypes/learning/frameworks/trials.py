@@ -66,7 +66,7 @@ def check_conversion(source: Source, native: NativeForward, x_type: ft.Type, x: 
     trial.compare(samples.first_row(x, x_type))
     rows = len(ft.tree_leaves(x)[0])
     others = (samples.sized(x_type, 4, lambda _, n=n: n) for n in SIZES if n > rows)  # type: ignore[misc]
-    other = first_accepted(source, others)
+    other = first_accepted(source, map(samples.made_up, others))
     trial.compare_large(x if other is None else other)
 
 

@@ -127,6 +127,7 @@ def with_backward_hook():
         (lambda: two_layers(lambda net, x: x if random.random() > 1e-9 else -x), "changes `random`"),
         (lambda: two_layers(lambda net, x: x if np.random.rand() > 1e-9 else -x), "changes `np.random`"),
         (lambda: two_layers(lambda net, x: x if x.shape[0] < 100 else -x), "branches on a size"),
+        (lambda: two_layers(lambda net, x: x if x.shape[0] < 9000 else -x), "at 9000 rows"),
         (lambda: two_layers(lambda net, x: x if x.shape[0] % 7 else -x), "branches on a size"),
         (lambda: two_layers(lambda net, x: -x if x.shape[0] == 1 else x), "other predictions"),
         (lambda: two_layers(lambda net, x: torch.stack([row + 1 for row in x])), "depends on a size"),
@@ -176,13 +177,20 @@ def test_a_hook_that_reaches_into_the_original_is_refused():
         adopt(module, X)
 
 
-def test_a_size_too_large_to_try_is_refused_when_it_comes():
-    model = assert_converts(
-        Net(lambda net, x: net.w * x if x.shape[0] <= 9000 else x, w=nn.Parameter(torch.ones(4))), X
-    )
-    assert model.predict(model.initial_weights, np.ones((9000, 4), np.float32)).all()
-    with pytest.raises(ft.FedtypesError, match="sizes below 9001 on axis 0"):
-        model.predict(model.initial_weights, np.ones((9001, 4), np.float32))
+def test_a_length_too_large_to_try_is_refused_when_it_comes():
+    model = adopt(Net(lambda net, x: 2 * x if x.shape[1] <= 9000 else x), X, unknown=(0, 1))
+    assert (model.predict(model.initial_weights, np.ones((1, 9000), np.float32)) == 2).all()
+    with pytest.raises(ft.FedtypesError, match="sizes below 9001 on axis 1"):
+        model.predict(model.initial_weights, np.ones((1, 9001), np.float32))
+
+
+@pytest.mark.parametrize("is_other", [lambda n: n > 100, lambda n: n < 20])
+def test_a_branch_on_the_length_is_found_in_a_module_that_takes_only_round_ones(is_other):
+    def forward(net, x):
+        blocks = x.view(x.shape[0], -1, 16).sum(1)
+        return -blocks if is_other(x.shape[1]) else blocks
+
+    assert "branches on a size" in adopt(Net(forward), floats(2, 32), unknown=(0, 1)).description
 
 
 def test_a_hook_on_a_parameter_masks_its_gradient():

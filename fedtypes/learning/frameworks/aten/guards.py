@@ -16,14 +16,33 @@ import torch
 Shapes = tuple[tuple[int, ...], ...]
 
 
-@attrs.frozen
+@attrs.frozen(order=True)
 class Breach:
-    """The shapes of all inputs, at which a guard fails since the axes `(input, axis)` have `size`."""
+    """A guard fails if some inputs have `size` on `axis`.
 
-    shapes: Shapes
-    axes: tuple[tuple[int, int], ...]
+    Attributes:
+        inputs: Their positions.
+        is_partial: Another input has an unknown size on the same axis, and that stays.
+        exported: The shapes of all inputs in the export.
+    """
+
+    axis: int
     size: int
-    is_partial: bool  # Another input has an unknown size on the same axis, and that stays.
+    inputs: tuple[int, ...]
+    is_partial: bool
+    exported: Shapes
+
+    @property
+    def is_below(self) -> bool:
+        """Whether the size is less than the exported one."""
+        return self.size < self.exported[self.inputs[0]][self.axis]
+
+    def shapes_at(self, size: int) -> Shapes:
+        """The shapes of all inputs, with `size` in place."""
+        return tuple(
+            (*shape[: self.axis], size, *shape[self.axis + 1 :]) if i in self.inputs else shape
+            for i, shape in enumerate(self.exported)
+        )
 
 
 def breaches(exported: Any, shapes: Shapes) -> set[Breach]:
@@ -50,7 +69,10 @@ def breaches(exported: Any, shapes: Shapes) -> set[Breach]:
     }
     # An export assumes without a guard that no size is 1. Every trial has a batch of one row.
     failures |= {(axes, 1) for axes in whole if axes[0][1]}
-    return {Breach(_resized(shapes, axes, size), axes, size, axes not in whole) for axes, size in failures}
+    return {
+        Breach(axes[0][1], size, tuple(i for i, _ in axes), axes not in whole, shapes)
+        for axes, size in failures
+    }
 
 
 def _nearest_failures(guard: Any, present: dict[Any, Any], changed: Sequence[Any]) -> Iterator[int]:
@@ -70,10 +92,3 @@ def _nearest_failures(guard: Any, present: dict[Any, Any], changed: Sequence[Any
     tried = {*range(start, start + 9), *constants, *(n + 1 for n in constants), 2**31}
     if end := next((size for size in sorted(tried) if size > start and fails(size)), None):
         yield bisect.bisect_left(range(end), True, start, key=fails)
-
-
-def _resized(shapes: Shapes, axes: Sequence[tuple[int, int]], size: int) -> Shapes:
-    return tuple(
-        tuple(size if (i, axis) in axes else old for axis, old in enumerate(shape))
-        for i, shape in enumerate(shapes)
-    )
