@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedtypes import ops
 from fedtypes.core.analysis import analyze_flow, analyze_traffic
 from fedtypes.core.containers import tree_leaves, tree_map, update_struct
-from fedtypes.core.errors import FedtypesError
+from fedtypes.core.errors import FedtypesError, FedtypesWarning
 from fedtypes.core.federated.aggregation import (
     federated_aggregate,
     federated_max,
@@ -81,6 +81,7 @@ __all__ = [
     "Executor",
     "FederatedType",
     "FedtypesError",
+    "FedtypesWarning",
     "FunctionType",
     "IterativeProcess",
     "LocalExecutor",

@@ -1,8 +1,8 @@
 """Runs the examples in the Markdown pages: those of one page in order, in an empty folder.
 
-A `python` block must pass, unless it starts with `# error[FT001]`: then it must raise that code. A block with
-a `title="file"` is saved under that name. On a page with such files, each `$ fedtypes check` in a `console`
-block is run, and must print the lines shown, in that order.
+A `python` block must pass without a warning, unless it starts with `# error[FT001]` or `# warning[FT401]`:
+then it must give that code. A block with a `title="file"` is saved under that name. On a page with such
+files, each `$ fedtypes check` in a `console` block is run, and must print the lines shown, in that order.
 """
 
 import re
@@ -10,6 +10,7 @@ import shlex
 import sys
 import textwrap
 import types
+import warnings
 from pathlib import Path
 
 import pytest
@@ -33,8 +34,12 @@ def run_python(code, first_line, page, namespace):
     if expected := re.match(r"# (error\[FT\d+\])", code):
         with pytest.raises(ft.FedtypesError, match=re.escape(expected[1])):
             exec(compiled, namespace)
+    elif expected := re.match(r"# (warning\[FT\d+\])", code):
+        with pytest.warns(ft.FedtypesWarning, match=re.escape(expected[1])):
+            exec(compiled, namespace)
     else:
-        exec(compiled, namespace)
+        with warnings.catch_warnings(action="error", category=ft.FedtypesWarning):
+            exec(compiled, namespace)
 
 
 def run_checks(session, capsys):
@@ -74,7 +79,7 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("code", Code, ids=lambda code: code.value)
 def test_each_code_has_a_failing_and_a_mended_example(code):
-    sections = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8").split("\n### ")
+    sections = re.split(r"\n###? ", (ROOT / "docs" / "errors.md").read_text(encoding="utf-8"))
     (section,) = [section for section in sections if section.startswith(code.value)]
     blocks = [block for block in FENCE.finditer(section) if not block["file"]]
-    assert [f"error[{code.value}]" in block["body"] for block in blocks] == [True, False]
+    assert [f"[{code.value}]" in block["body"] for block in blocks] == [True, False]

@@ -4,14 +4,12 @@ import inspect
 import math
 import numbers
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fedtypes.core.containers import describe, suggestion
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.core.spans import user_span
 
 T = TypeVar("T")
 _MOST_CHOICES = 20
@@ -89,9 +87,3 @@ def choices(name: str, known: Iterable[str]) -> str:
     names = list(known)
     listed = ", ".join(map(repr, names[:_MOST_CHOICES])) + ", ..." * (len(names) > _MOST_CHOICES)
     return suggestion(name, names) or f"choose from {listed}"
-
-
-def warn(message: str) -> None:
-    """Tells of something that is allowed but may not be meant, at the user's line."""
-    span = user_span()
-    warnings.warn_explicit(message, UserWarning, *((span.file, span.line) if span else (__file__, 0)))

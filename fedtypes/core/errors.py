@@ -1,16 +1,18 @@
-"""The errors that fedtypes raises on purpose."""
+"""The errors that fedtypes raises on purpose, and its warnings."""
 
 import enum
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from types import TracebackType
+from typing import Any
 
 from fedtypes.core.spans import Span, is_library, raising_span, traceback_entries, user_span
 
 
 class Code(enum.Enum):
-    """The kinds of error. A code never changes its meaning, and `docs/errors.md` explains each."""
+    """The kinds of error and warning. A code never changes its meaning, and `docs/errors.md` explains it."""
 
     INVALID_TYPE = "FT001"
     MISMATCH = "FT002"
@@ -41,6 +43,9 @@ class Code(enum.Enum):
     LOCK = "FT302"
     TRAFFIC = "FT303"
     FLOW = "FT304"
+    # Warnings.
+    DOUBTFUL_DATA = "FT401"
+    UNPROTECTED = "FT402"
 
 
 class FedtypesError(Exception):
@@ -108,6 +113,28 @@ class MissingExtraError(FedtypesValueError, ImportError):
     """An optional dependency is not installed."""
 
     _default_code = Code.MISSING_EXTRA
+
+
+class FedtypesWarning(UserWarning):
+    """Something is allowed, and is probably not what was meant. Like an error, it has a stable code."""
+
+    def __init__(self, message: str, code: Code, hint: str | None = None) -> None:
+        super().__init__(message, code, hint)
+        self.message, self.code, self.hint = message, code, hint
+
+    def __str__(self) -> str:
+        return f"warning[{self.code.value}]: {self.message}" + (f"\nhint: {self.hint}" if self.hint else "")
+
+
+# By file, what Python's warning filters have let through already.
+_shown: dict[str, dict[Any, Any]] = {}
+
+
+def warn(message: str, code: Code, *, hint: str | None = None, span: Span | None = None) -> None:
+    """Gives a `FedtypesWarning` at the user's line. By default, Python shows it once for that line."""
+    span = span or user_span() or Span(__file__, 0)
+    warning, registry = FedtypesWarning(message, code, hint), _shown.setdefault(span.file, {})
+    warnings.warn_explicit(warning, FedtypesWarning, span.file, span.line, registry=registry)
 
 
 def from_client(error: Exception, position: int) -> FedtypesError:

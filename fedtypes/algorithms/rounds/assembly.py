@@ -26,8 +26,8 @@ from fedtypes.algorithms.rounds.parts import (
 )
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule
-from fedtypes.core.checks import choices, warn
-from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.checks import choices
+from fedtypes.core.errors import Code, FedtypesTypeError, warn
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm, check_optimizer
 
@@ -172,10 +172,12 @@ def _warn_of_bypasses(options: Options, client_work: ClientWorkProcess, aggregat
     if options.non_trainable is None and not trees.is_empty(output.result.member.non_trainable_update):
         warn(
             "the non-trainable weights bypass `model_aggregator`, and are averaged plainly: "
-            'pass `non_trainable="frozen"`, or `"average"` if that is meant'
+            'pass `non_trainable="frozen"`, or `"average"` if that is meant',
+            Code.UNPROTECTED,
         )
     if options.metrics_aggregator is None and client_work.learns_from_clients:
         warn(
             "what clients report beside their update bypasses `model_aggregator`, and steers later rounds: "
-            "choose its sum with `metrics_aggregator=`"
+            "choose its sum with `metrics_aggregator=`",
+            Code.UNPROTECTED,
         )

@@ -5,8 +5,7 @@ import re
 
 import charset_normalizer
 
-from fedtypes.core.checks import warn
-from fedtypes.core.errors import FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.files import PathLike, read_bytes
 
@@ -53,7 +52,10 @@ def _encoding_of(content: bytes, path: PathLike) -> str:
     match = min(matches, key=_rank, default=None)
     if match is not None and match.encoding == "cp1252":
         word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", str(match))
-        warn(f"{path} is not UTF-8, and was read as Windows-1252. If {word and word[0]!r} is wrong, {_HINT}")
+        warn(
+            f"{path} is not UTF-8, and was read as Windows-1252. If {word and word[0]!r} is wrong, {_HINT}",
+            Code.DOUBTFUL_DATA,
+        )
     return "utf_8" if match is None else match.encoding
 
 

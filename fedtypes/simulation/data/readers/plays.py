@@ -5,7 +5,8 @@ import unicodedata
 
 import numpy as np
 
-from fedtypes.core.checks import check_integer, warn
+from fedtypes.core.checks import check_integer
+from fedtypes.core.errors import Code, warn
 from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.charsets import read_utf8
 from fedtypes.simulation.data.readers.files import PathLike
@@ -52,7 +53,7 @@ def _lines_by_speaker(path: PathLike, encoding: str | None) -> dict[str, list[st
     if not spoken:
         raise data_error(f"{path} has no speeches", "head each with a line such as `ROMEO:`")
     if unspoken:
-        warn(f"{path}: left out {unspoken} lines that stand before the first speech")
+        warn(f"{path}: left out {unspoken} lines that stand before the first speech", Code.DOUBTFUL_DATA)
     return spoken
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedtypes.core.checks import warn
+from fedtypes.core.errors import Code, warn
 from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.dtypes import narrowed
 from fedtypes.simulation.data.tables.names import plain
@@ -96,7 +96,8 @@ class RawTable:
         if pair := _lookalikes(vocabulary):
             warn(
                 f"{self.places.source}, column {name!r}: {pair[0]!r} and {pair[1]!r} "
-                "count as two categories; spell them alike, or supply the vocabulary"
+                "count as two categories; spell them alike, or supply the vocabulary",
+                Code.DOUBTFUL_DATA,
             )
         return vocabulary
 
@@ -161,7 +162,8 @@ class RawTable:
                     row, name, problem, f"list all labels: `categorical={{{name!r}: [...]}}`"
                 )
             warn(
-                f"{self.places.describe(row, name)}: {problem}; {unknown.sum()} such values count as unknown"
+                f"{self.places.describe(row, name)}: {problem}; {unknown.sum()} such values count as unknown",
+                Code.DOUBTFUL_DATA,
             )
         return np.asarray(numbers)
 

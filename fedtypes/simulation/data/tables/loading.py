@@ -6,8 +6,7 @@ import unicodedata
 import attrs
 import numpy as np
 
-from fedtypes.core.checks import warn
-from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
 from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.ids import group_by_id
 from fedtypes.simulation.data.tables import numerals
@@ -196,5 +195,8 @@ def _complete_rows(columns: dict[str, Values], places: Places) -> np.ndarray:
         place = places.describe(row, list(columns)[gaps[:, row].argmax()])
         if incomplete.all():
             raise data_error(f"{place}: the value is missing, and no row is complete")
-        warn(f"{place}: the value is missing; dropped {incomplete.sum()} of {len(incomplete)} rows for that")
+        warn(
+            f"{place}: the value is missing; dropped {incomplete.sum()} of {len(incomplete)} rows for that",
+            Code.DOUBTFUL_DATA,
+        )
     return np.flatnonzero(~incomplete)
