@@ -63,13 +63,13 @@ def without_zeros(weights: ModelWeights) -> ModelWeights:
     return ModelWeights(ft.tree_map(filled, weights.trainable), weights.non_trainable)
 
 
-def jittered(struct: Any) -> Any:
-    """The same arrays, with each float changed by a few units in the last place of a float32."""
+def jittered(struct: Any, amount: float) -> Any:
+    """The same arrays, with each float changed at random by about `amount` of its value."""
     rng = np.random.default_rng(0)
 
     def change(array: np.ndarray) -> np.ndarray:
         if array.dtype.kind != "f":
             return array
-        return np.asarray(array * (1 + 1e-6 * rng.standard_normal(array.shape, np.float32)), array.dtype)
+        return np.asarray(array * (1 + amount * rng.standard_normal(array.shape, np.float32)), array.dtype)
 
     return ft.tree_map(change, struct)

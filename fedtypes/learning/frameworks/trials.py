@@ -26,8 +26,9 @@ SIZES = (3, 5, 32, 48)
 # Relative errors. Rounding can move a value across the kink of a ReLU, so gradients get more room, and so do
 # large inputs, whose errors a model may magnify.
 _OUTPUT_TOLERANCE, _LARGE_INPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 1e-2, 2e-2
-# The most that is added to them for a model whose own results vary with rounding.
-_MOST_NOISE = 0.2
+# Some models magnify rounding: a pretrained ResNet's gradients differ by 5% between two of PyTorch's memory
+# formats. Relative changes of these sizes in weights and inputs measure that, and add up to so much room.
+_JITTERS, _MOST_NOISE = (1e-6, 3e-6, 1e-5), 0.2
 
 _Parts = dict[str, Any]  # What a pass gives, by its name in a message.
 
@@ -151,16 +152,14 @@ class Trial:
         self, found: _Parts, expected: _Parts, run: Callable[..., Any], x: Any, tolerance: float
     ) -> None:
         @functools.cache
-        def jittered() -> _Parts:
-            # Some models magnify rounding, as batch norm over few values does. This measures by how much.
-            weights = ModelWeights(samples.jittered(self._weights.trainable), self._weights.non_trainable)
-            return run(weights, samples.jittered(x)) or expected
+        def jittered(amount: float) -> _Parts:
+            trainable, other_x = samples.jittered((self._weights.trainable, x), amount)
+            return run(ModelWeights(trainable, self._weights.non_trainable), other_x) or expected
 
         for what, wanted in expected.items():
             room = {"mask": 0, "gradients": _GRADIENT_TOLERANCE}.get(what, tolerance)
-            if not _agree(found[what], wanted, wanted, room) and not _agree(
-                found[what], wanted, jittered()[what], room
-            ):
+            references = (jittered(amount)[what] if amount else wanted for amount in (0, *_JITTERS))
+            if not any(_agree(found[what], wanted, also_right, room) for also_right in references):
                 raise Unconvertible(f"a conversion gave other {what} on {_batch(x)}")
 
     def _forward(self, training: bool, weights: ModelWeights, x: Any, key: Array) -> ForwardOutput:

@@ -1,4 +1,4 @@
-"""`examples/lora.py` on a tiny random language model, which loads from a folder as a real one does by name."""
+"""`examples/lora.py` on a tiny random language model, which is loaded from a folder."""
 
 import runpy
 from pathlib import Path

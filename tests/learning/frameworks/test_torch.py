@@ -6,27 +6,9 @@ import pytest
 import fedtypes as ft
 from fedtypes.algorithms.simple_fedavg import build_federated_averaging_process
 from fedtypes.learning import losses, optimizers
+from tests.learning.frameworks.torch_oracle import F, Net, nn, torch
 
-torch = pytest.importorskip("torch", reason="needs the `torch` extra")
-nn, F = torch.nn, torch.nn.functional
 CROSS_ENTROPY = losses.SparseCategoricalCrossentropy(from_logits=True)
-
-
-class Net(nn.Module):
-    """A module from a forward function and its parts."""
-
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            if isinstance(part, nn.Module | nn.Parameter):
-                setattr(self, name, part)
-            else:
-                self.register_buffer(name, part)
-
-    def forward(self, x, unused=None):
-        assert unused is None
-        return self.function(self, x)
 
 
 def batch_of(shape, rows=4, seed=0):
