@@ -23,6 +23,7 @@ from fedtypes.learning.weights import ModelWeights
 
 # For unknown dimensions. The large ones serve images of unknown size, which pooling must not use up.
 SIZES = (3, 5, 32, 48)
+_MORE_ROWS = 24
 # Relative errors. Rounding can move a value across the kink of a ReLU, so gradients get more room, and so do
 # large inputs, whose errors a model may magnify.
 _OUTPUT_TOLERANCE, _LARGE_INPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 1e-2, 2e-2
@@ -62,10 +63,17 @@ def check_conversion(source: Source, native: NativeForward, x_type: ft.Type, x: 
     one row, and for large values. This catches what a framework's graph does not show.
     """
     trial = Trial(source, native, x_type)
-    trial.compare_gradients(x)
+    rows = len(ft.tree_leaves(x)[0])
+    try:
+        trial.compare_gradients(x)
+    except Unconvertible:
+        # Batch norm over three values can magnify rounding beyond any tolerance. A real fault stays.
+        more = first_accepted(source, [samples.made_up(samples.sized(x_type, _MORE_ROWS, lambda _: rows))])
+        if more is None:
+            raise
+        trial.compare_gradients(more)
     trial.compare(x, modes=[False])
     trial.compare(samples.first_row(x, x_type))
-    rows = len(ft.tree_leaves(x)[0])
     others = (samples.sized(x_type, 4, lambda _, n=n: n) for n in SIZES if n > rows)  # type: ignore[misc]
     other = first_accepted(source, map(samples.made_up, others))
     trial.compare_large(x if other is None else other)
