@@ -35,6 +35,7 @@ DATA: Kinds = {
     "csv": ClientData.from_csv,
     "parquet": ClientData.from_parquet,
     "npz": ClientData.from_npz,
+    "hdf5": ClientData.from_hdf5,
     "leaf": ClientData.from_leaf,
     "play": ClientData.from_play,
 }

@@ -13,18 +13,33 @@ from fedtypes.core.checks import check_integer, check_number, choices
 from fedtypes.core.data import streams
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.language.dataset import Dataset
-from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.core.types.leaves import unflatten
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.common import data_error, generator
-from fedtypes.simulation.data.ids import as_id, as_ids, distinct_ids, group_by_id, number_values
+from fedtypes.simulation.data.ids import (
+    as_id,
+    as_ids,
+    distinct_ids,
+    group_by_id,
+    number_values,
+    without_twins,
+)
+from fedtypes.simulation.data.marks import trimmed
 from fedtypes.simulation.data.readers.files import PathLike
+from fedtypes.simulation.data.readers.hdf5 import read_hdf5
 from fedtypes.simulation.data.readers.leaf import read_leaf
 from fedtypes.simulation.data.readers.npz import read_npz
 from fedtypes.simulation.data.readers.plays import read_play
-from fedtypes.simulation.data.sources import OnDemand, Rows, check_dataset, columns_of, offsets_of
+from fedtypes.simulation.data.sources import (
+    OnDemand,
+    Rows,
+    check_dataset,
+    columns_of,
+    offsets_of,
+    rows_of_partition,
+)
 from fedtypes.simulation.data.tables.encoding import RawTable
-from fedtypes.simulation.data.tables.options import Options, TableOptions
+from fedtypes.simulation.data.tables.options import Options, TableOptions, column_names
 from fedtypes.simulation.data.tables.schema import TableSchema
 
 Step = Callable[[Dataset], Dataset]
@@ -61,24 +76,18 @@ class ClientData:
         element_type, columns = columns_of(arrays)
         if client_ids is None:
             return ClientData(("0",), Rows(element_type, columns, offsets_of([len(columns[0])])))
-        ids, rows, sizes = group_by_id(*number_values(client_ids))
+        names, codes = number_values(client_ids)
+        ids, rows, sizes = group_by_id(without_twins(names), codes)
         if len(rows) != len(columns[0]):
             raise data_error(f"there are {len(rows)} client ids for {len(columns[0])} rows")
         return ClientData(ids, Rows.of(element_type, columns, rows, sizes))
 
     @staticmethod
-    def from_partition(arrays: Any, partition: Sequence[Any]) -> ClientData:
-        """Gives the client `str(i)` the rows `partition[i]` of a struct of arrays."""
+    def from_partition(arrays: Any, partition: Sequence[Any] | Mapping[Any, Any]) -> ClientData:
+        """Gives the client `str(i)` the rows `partition[i]` of a struct of arrays, by a list or a dict."""
         element_type, columns = columns_of(arrays)
-        check_unmasked(partition, "a part of the partition")
-        parts = [np.asarray(part) for part in partition]
-        if any(part.ndim != 1 or (part.size and part.dtype.kind not in "iu") for part in parts):
-            raise FedtypesTypeError("a partition is a list that has an array of row numbers for each client")
-        rows = np.concatenate([np.zeros(0), *parts], dtype=np.int64, casting="unsafe")
-        if (outside := rows[(rows < 0) | (rows >= len(columns[0]))]).size:
-            raise data_error(f"the partition names row {outside[0]}, and there are {len(columns[0])} rows")
-        source = Rows.of(element_type, columns, rows, np.array([len(part) for part in parts]))
-        return ClientData(tuple(map(str, range(len(parts)))), source)
+        ids, rows, sizes = rows_of_partition(partition, len(columns[0]))
+        return ClientData(ids, Rows.of(element_type, columns, rows, sizes))
 
     @staticmethod
     def from_clients_and_fn(client_ids: Iterable[Any], dataset_fn: Callable[[str], Dataset]) -> ClientData:
@@ -94,15 +103,17 @@ class ClientData:
         delimiter: str | None = None,
         decimal: str | None = None,
         encoding: str | None = None,
+        names: Sequence[str] | None = None,
         **options: Unpack[TableOptions],
     ) -> ClientData:
-        """Reads a CSV file, which may be gzipped. Needs the extra `data`.
+        """Reads a CSV file, which may be gzipped, or a folder of them. Needs the extra `data`.
 
         Args:
-            client_column: The column of ids. Without it, all rows are one client's.
+            client_column: The column of ids. Without it, all rows of a file are one client's.
             delimiter: What separates cells. Like `decimal` and `encoding`, it is found if not given.
             decimal: The decimal mark, "." or ",".
             encoding: The text encoding, such as "cp1251".
+            names: The columns of a file that has no header.
 
         Keyword Args:
             columns: The columns of a row that is a struct. By default, all but the client's.
@@ -114,11 +125,11 @@ class ClientData:
             scaling: "standard" or "minmax", or a dict that gives columns one of those or `(center, scale)`.
             schema: The `schema` of the training data. It takes the place of the options above.
         """
-        from fedtypes.simulation.data.tables import delimited, loading
+        from fedtypes.simulation.data.tables import csv_files, loading
 
         checked = Options.of(options)
         wanted = [*checked.names, *([] if client_column is None else [str(client_column)])]
-        cells = delimited.read_csv(path, wanted, delimiter, encoding)
+        cells = csv_files.read_csv(path, wanted, column_names("names", names), delimiter, encoding)
         return _from_table(*loading.load(cells, client_column, checked, decimal))
 
     @staticmethod
@@ -147,13 +158,25 @@ class ClientData:
         return ClientData.from_arrays(read_npz(path, client_column, fields), client_column=client_column)
 
     @staticmethod
-    def from_leaf(
-        path: PathLike, *, vocabulary: str | None = None, encoding: str | None = None
+    def from_hdf5(
+        path: PathLike, *, group: str = "examples", fields: Mapping[str, str] | None = None
     ) -> ClientData:
-        """Reads a JSON file or folder of the LEAF benchmark. Text becomes tokens as in `from_play`."""
-        arrays, users, counts = read_leaf(path, vocabulary, encoding)
-        ids, rows, sizes = group_by_id(users, np.repeat(np.arange(len(users)), counts))
-        return ClientData(ids, Rows.of(*columns_of(arrays), rows, sizes))
+        """Reads an HDF5 file's arrays `group/CLIENT/FEATURE`, all or the `fields`. Needs the extra `data`."""
+        return _from_clients(*read_hdf5(path, group, fields))
+
+    @staticmethod
+    def from_leaf(
+        path: PathLike,
+        *,
+        vocabulary: str | None = None,
+        encoding: str | None = None,
+        label_dtype: str | None = None,
+    ) -> ClientData:
+        """Reads a JSON file or folder of the LEAF benchmark. Text becomes tokens as in `from_play`.
+
+        Labels such as 0.0, 1.0 and 2.0 are classes, and become int32, unless `label_dtype` is "float32".
+        """
+        return _from_clients(*read_leaf(path, vocabulary, encoding, label_dtype))
 
     @staticmethod
     def from_play(
@@ -294,6 +317,8 @@ class ClientData:
 
     def _position(self, client_id: str) -> int:
         position = self._positions.get(client_id)
+        if position is None:  # The id may be spelt as in a file, whose blanks the reader has left out.
+            position = self._positions.get(trimmed(client_id))
         if position is None:
             raise data_error(f"there is no client {client_id!r}", choices(client_id, self._ids[:1000]))
         return position
@@ -309,6 +334,11 @@ class ClientData:
 
 def _from_table(ids: tuple[str, ...], sizes: np.ndarray, table: RawTable) -> ClientData:
     return ClientData(ids, Rows.of_table(table, sizes))
+
+
+def _from_clients(arrays: Any, names: list[str], counts: list[int]) -> ClientData:
+    ids, rows, sizes = group_by_id(without_twins(names), np.repeat(np.arange(len(names)), counts))
+    return ClientData(ids, Rows.of(*columns_of(arrays), rows, sizes))
 
 
 class Cohort(Sequence[Dataset]):

@@ -1,14 +1,15 @@
 """Client ids, which are text."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.errors import Code, FedtypesTypeError, warn
 from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.simulation.data.common import data_error
+from fedtypes.simulation.data.marks import missing_among, trimmed
 
 
 def as_id(value: Any) -> str:
@@ -33,6 +34,22 @@ def distinct_ids(values: Iterable[Any]) -> tuple[str, ...]:
     if len(set(ids)) < len(ids):
         raise data_error(f"the client id {collections.Counter(ids).most_common(1)[0][0]!r} is given twice")
     return ids
+
+
+def without_twins(names: Sequence[Any]) -> list[str]:
+    """The ids for these names, of which those that differ only in blanks become one. The others stay.
+
+    It warns of any that may stand for a missing id, since arrays have no rule for what is missing.
+    """
+    ids = [as_id(name) for name in names]
+    plain = {text: trimmed(text) for text in ids}
+    spellings = collections.Counter(plain.values())
+    if marks := missing_among(spellings):
+        problem = (
+            f"the client id {min(marks)!r} may stand for a missing one, and its rows count as one client"
+        )
+        warn(problem, Code.DOUBTFUL_DATA, hint="leave those rows out, or give the client another id")
+    return [plain[text] if spellings[plain[text]] > 1 else text for text in ids]
 
 
 def group_by_id(names: Iterable[Any], codes: np.ndarray) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:

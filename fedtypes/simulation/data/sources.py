@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import attrs
@@ -12,7 +12,10 @@ import numpy as np
 from fedtypes.core.data.streams import Table
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.core.types import Type
+from fedtypes.simulation.data.common import data_error
+from fedtypes.simulation.data.ids import distinct_ids
 from fedtypes.simulation.data.tables.encoding import RawTable
 from fedtypes.simulation.data.tables.schema import TableSchema
 
@@ -35,6 +38,21 @@ def columns_of(arrays: Any) -> tuple[Type, tuple[np.ndarray, ...]]:
     table = dataset._stream
     assert isinstance(table, Table)
     return dataset.element_type, tuple(table.columns)
+
+
+def rows_of_partition(partition: Any, count: int) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
+    """The ids, the rows of each in turn and how many each has, for a partition of `count` rows."""
+    by_id = dict(partition) if isinstance(partition, Mapping) else dict(enumerate(partition))
+    keys = sorted(by_id) if all(isinstance(key, int | np.integer) for key in by_id) else list(by_id)
+    given = [sorted(by_id[key]) if isinstance(by_id[key], Set) else by_id[key] for key in keys]
+    check_unmasked(given, "a part of the partition")
+    parts = [np.asarray(part) for part in given]
+    if any(part.ndim != 1 or (part.size and part.dtype.kind not in "iu") for part in parts):
+        raise FedtypesTypeError("a partition is a list or a dict with integer row numbers for each client")
+    rows = np.concatenate([np.zeros(0), *parts], dtype=np.int64, casting="unsafe")
+    if (outside := rows[(rows < 0) | (rows >= count)]).size:
+        raise data_error(f"the partition names row {outside[0]}, and there are {count} rows")
+    return distinct_ids(keys), rows, np.array([len(part) for part in parts])
 
 
 @attrs.frozen(eq=False)

@@ -188,3 +188,26 @@ def test_callers_cannot_change_the_data(data):
 def test_wrong_use_is_refused(data, call, message):
     with pytest.raises(ft.FedtypesError, match=message):
         call(data)
+
+
+@pytest.mark.parametrize(
+    ("partition", "expected"),
+    [
+        ({10: [3], np.int64(2): {2, 0}}, {"2": [0, 20], "10": [30]}),
+        ({"b": range(2), "a": np.array([3])}, {"b": [0, 10], "a": [30]}),
+    ],
+)
+def test_a_partition_may_be_a_dict(partition, expected):
+    data = ClientData.from_partition({"y": np.arange(4) * 10}, partition)
+    assert list(by_client(data).items()) == list(expected.items())
+
+
+def test_ids_in_arrays_that_differ_only_in_blanks_are_one():
+    data = ClientData.from_arrays({"y": np.arange(4)}, ["a b", " c", "a\u00a0b ", " a b"])
+    assert by_client(data) == {" c": [1], "a b": [0, 2, 3]}
+
+
+@pytest.mark.parametrize("mark", ["", "null", "NA"])
+def test_an_id_in_arrays_that_looks_missing_is_reported(mark):
+    with pytest.warns(ft.FedtypesWarning, match=f"id {mark!r} may stand for a missing one"):
+        assert len(ClientData.from_arrays(np.arange(2), ["101", mark]).client_ids) == 2

@@ -225,3 +225,98 @@ def test_line_breaks_in_cells_are_kept_and_rows_count_as_in_a_spreadsheet(tmp_pa
     path.write_text(text.replace("c,", ","))
     with pytest.raises(ValueError, match="row 5, column 'user'"):
         ClientData.from_csv(path, "user")
+
+
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
+@pytest.mark.parametrize(
+    "content",
+    [
+        BODY,
+        "\n" + BODY.replace("\n", ",\r\n\r\n"),
+        GERMAN.split("\n", 1)[1].encode("cp1252"),
+        quoted(BODY, "\t").encode("utf-16"),
+        SAVED["header in capitals"],
+        SAVED["padded title"],
+    ],
+)
+def test_a_file_without_a_header_takes_names(read, content):
+    assert rows_by_client(read(content, names=HEADER.split(","))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "message"),
+    [
+        ("63,?,1\n67,3,0\n", None, r"row 1: this looks like data.*`names="),
+        ("63,,1\n67,3,NA\n", None, "row 1: this looks like data"),
+        ("x,63,1\ny,null,0\n", None, "row 1: this looks like data"),
+        ("1;2;3\n", ["a", "b"], "row 1, column 3: expected 2 cells, found 3"),
+        ("1,2\n", ["a", "b", "c"], "row 1, column 'c': expected 3 cells, found 2"),
+        ("x,y\n1,2\n", ["a", "b"], "row 1, column 'a': 'x' is not a number"),
+        ("1,2\n", ["a", "a"], "each once"),
+    ],
+)
+def test_no_row_of_data_passes_for_a_header_nor_the_reverse(read, content, names, message):
+    with pytest.raises(ft.FedtypesError, match=f"(?s){message}"):
+        read(content, None, names=names, missing=0)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'user a b\nx 1 "p  q"\n y 2 r\n',
+        'user a b \nx 1 "p  q" \n y 2 r\n',
+        '  user  a  b\n  x     1  "p  q"\n\n  y     2  r  \n',
+    ],
+)
+def test_stray_spaces_between_spaces_shift_no_cell(read, content):
+    assert rows_by_client(read(content, delimiter=" ")) == {"x": [(1, "p  q")], "y": [(2, "r")]}
+
+
+def test_two_spaces_in_a_regular_file_are_a_missing_cell(read):
+    assert rows_by_client(read("user a b\nx  2\n", delimiter=" ", missing=0)) == {"x": [(0, 2)]}
+
+
+def test_a_leading_space_does_not_make_up_for_a_missing_cell(read):
+    with pytest.raises(ft.FedtypesError, match="row 3, column 'b': expected 3 cells, found 2"):
+        read("user a b\nx 1 2 \n 3 4\n", delimiter=" ", missing="drop")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rows", ["Chan,5,0\nLee,9,0\nSum,2,0", "Chan,5,1\nSum,14,0", "Sum,1,1\nSum,1,1"])
+def test_a_client_may_be_called_sum(read, rows):
+    assert read(f"user,a,b\n{rows}\n").client_ids[-1] == "Sum"
+
+
+@pytest.mark.parametrize(
+    "rows", ["x;1,5;1\ny;2,25;0\nSum;3,8;0,5", "x;1.000,5;1\ny;NA;0\nSUM;1.000,5;", "x;1;1\ny;2;1\nSum;3;2"]
+)
+def test_a_row_of_sums_is_refused(read, rows):
+    with pytest.raises(ft.FedtypesError, match=r"row 4, column 'user': .* row of totals"):
+        read(f"user;a;b\n{rows}\n", missing=0)
+
+
+@pytest.mark.parametrize("row", ["Total,2,2", "Sum,2,"])
+def test_a_row_that_only_looks_like_totals_is_read_with_a_warning(read, row):
+    with pytest.warns(ft.FedtypesWarning, match="row 4.* holds no sums"):
+        assert len(read(f"user,a,b\nx,5,5\ny,9,9\n{row}\n", missing=0).client_ids) == 3
+
+
+@pytest.mark.parametrize(
+    ("cells", "dtype", "expected"),
+    [
+        (["1700000000123456789", "5.0"], "int64", [1700000000123456789, 5]),
+        (["-9007199254740993.00", "1e3", "NA"], "int64", [-9007199254740993, 1000, 0]),
+        (["1700000000123456789", "NA", "5.0"], "int64", [1700000000123456789, 0, 5]),
+        (["18446744073709551615", "1"], "uint64", [2**64 - 1, 1]),
+        (["1700000000123456789.5", "1"], "int64", None),
+        (["9223372036854775808", "1"], "int64", None),
+        (["1e999999999", "1"], "int64", None),
+    ],
+)
+def test_declared_integers_keep_every_digit(read, cells, dtype, expected):
+    content = "user,n\n" + "".join(f"x,{cell}\n" for cell in cells)
+    if expected is None:
+        with pytest.raises(ft.FedtypesError, match="row 2, column 'n'"):
+            read(content, dtypes={"n": dtype})
+    else:
+        assert read(content, dtypes={"n": dtype}, missing=0).to_arrays()["n"].tolist() == expected

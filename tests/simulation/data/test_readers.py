@@ -153,3 +153,26 @@ def test_an_npz_file_is_never_unpickled_and_may_be_damaged(tmp_path):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ft.FedtypesError, match="cannot read"):
         ClientData.from_npz(path)
+
+
+@pytest.mark.parametrize(
+    ("labels", "asked", "dtype"),
+    [
+        ([2.0, 0.0], None, np.int32),
+        ([2.0, 0.5], None, np.float32),
+        ([1.0, -1.0], None, np.float32),
+        ([950.0, 1200.0], None, np.float32),
+        ([950.0, 1200.0], "int32", np.int32),
+        ([2.0, 0.0], "float32", np.float32),
+    ],
+)
+def test_leaf_classes_may_be_written_as_floats(file, labels, asked, dtype):
+    file.write_text(json.dumps(leaf(a=([1], labels[:1]), b=([2], labels[1:]))))
+    y = ClientData.from_leaf(file, label_dtype=asked).to_arrays()["y"]
+    assert (y.dtype, y.tolist()) == (dtype, labels)
+
+
+def test_leaf_labels_are_never_rounded(file):
+    file.write_text(json.dumps(leaf(a=([1], [0.5]))))
+    with pytest.raises(ft.FedtypesError, match="int32 does not hold"):
+        ClientData.from_leaf(file, label_dtype="int32")

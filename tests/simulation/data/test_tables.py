@@ -244,3 +244,64 @@ ClientData.from_csv("data.csv")
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "[1438] False\n"
     assert 'pip install "fedtypes[data]"' in result.stderr
+
+
+def with_texts(column, texts):
+    return {"user": ["a"] * len(texts), "age": range(len(texts)), "kind": ["k"] * len(texts), column: texts}
+
+
+@pytest.mark.parametrize("column", ["user", "kind"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        *(["yes", "no", mark] for mark in ("NA", "?", "null", "", " \u00a0", "N/A", "nan", " NULL")),
+        ["YES", "NO", "NA"],
+        ["F", "M", "NA"],
+        ["DE", "US", "?"],
+        ["101", "102", "None"],
+    ],
+)
+def test_marks_among_ids_and_labels_are_missing(read, column, texts):
+    with pytest.raises(ft.FedtypesError, match=f"column '{column}': the .* is missing"):
+        read(with_texts(column, texts), label="kind", missing="mean")
+    with pytest.warns(ft.FedtypesWarning, match="dropped 1 of 3 rows"):
+        data = read(with_texts(column, texts), label="kind", missing="drop")
+    assert sorted(data.to_arrays()["x"][:, 0]) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [["DE", "NA", "US"], ["APAC", "EU", "NA"], ["de", "na"], ["Mild", "None"], ["Li", "Na", "Nan", "Null"]],
+)
+def test_codes_and_names_are_no_marks(read, texts):
+    data = read(with_texts("user", texts) | {"kind": texts}, label="kind")
+    assert data.client_ids == list(data.schema["kind"].vocabulary) == texts
+
+
+def test_a_mark_can_be_declared_an_id_or_a_class(read):
+    columns = with_texts("user", ["?", "b"]) | {"kind": ["NA", "yes"]}
+    data = read(columns, label="kind", dtypes={"user": str}, categorical={"kind": ["yes", "NA"]})
+    for each in (data, read(columns, schema=data.schema, dtypes={"user": str})):
+        assert (each.client_ids, each.to_arrays()["y"].tolist()) == (["?", "b"], [1, 0])
+
+
+def test_blanks_make_no_second_client_or_class(read):
+    texts = ["North Ward", " North Ward\t", "\u00a0North\u00a0Ward", "North\u202fWard\u200b", "South"]
+    data = read(with_texts("user", texts) | {"kind": texts}, label="kind")
+    assert data.client_ids == list(data.schema["kind"].vocabulary) == ["North Ward", "South"]
+    assert len(data.create_dataset_for_client(texts[2])) == 4
+
+
+def test_polars_categories_and_views_are_text():
+    views = pa.array(["b", "a"], pa.string_view())
+    categories = pa.DictionaryArray.from_arrays(pa.array([1, 0], pa.uint32()), views)
+    table = pa.table({"user": categories, "city": categories, "kind": views})
+    data = ClientData.from_dataframe(table, "user", label="kind", categorical=["city"])
+    assert data.client_ids == ["a", "b"]
+    assert [x.tolist() for x in data.to_arrays().values()] == [[[1, 0], [0, 1]], [1, 0]]
+
+
+def test_decimals_that_are_declared_integers_keep_every_digit():
+    column = pa.array([1700000000123456789, 5], pa.decimal128(22, 2))
+    data = ClientData.from_dataframe({"n": column}, dtypes={"n": "int64"})
+    assert data.to_arrays()["n"].tolist() == [1700000000123456789, 5]

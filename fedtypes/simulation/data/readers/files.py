@@ -3,9 +3,10 @@
 import contextlib
 import gzip
 import os
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fedtypes.core.errors import FedtypesTypeError
@@ -31,3 +32,13 @@ def read_bytes(path: PathLike) -> bytes:
     with reading(path) as file:
         content = file.read_bytes()
         return gzip.decompress(content) if content.startswith(_GZIP_MAGIC) else content
+
+
+def files_in(folder: Path, extensions: Iterable[str]) -> dict[Path, str]:
+    """The files of these kinds, gzipped or not and in order, each with its name less the extension.
+
+    Hidden files, and the lock files of office programs, are none of them.
+    """
+    pattern = re.compile(rf"(?!\.|~\$)(.+)\.({'|'.join(extensions)})(\.gz)?", re.IGNORECASE)
+    paths = sorted(folder.iterdir())
+    return {path: match[1] for path in paths if (match := pattern.fullmatch(path.name)) and not path.is_dir()}

@@ -8,21 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.dtypes import narrowed
 from fedtypes.simulation.data.readers.charsets import read_utf8
-from fedtypes.simulation.data.readers.files import PathLike, reading
+from fedtypes.simulation.data.readers.examples import Examples, check_alike, joined
+from fedtypes.simulation.data.readers.files import PathLike, files_in, reading
 from fedtypes.simulation.data.readers.tokens import tokenize
 
-Examples = dict[str, np.ndarray]
+_FEW_CLASSES = 100
 
 
 def read_leaf(
-    path: PathLike, vocabulary: str | None, encoding: str | None = None
+    path: PathLike, vocabulary: str | None, encoding: str | None, label_dtype: str | None
 ) -> tuple[Examples, list[str], list[int]]:
     """The examples in a file or a folder of files, user after user, with the users' names and sizes."""
     with reading(path) as root:
-        files = sorted([*root.glob("*.json"), *root.glob("*.json.gz")]) if root.is_dir() else [root]
+        files = list(files_in(root, ["json"])) if root.is_dir() else [root]
     if not files:
         raise data_error(f"{path} has no JSON files", "give LEAF's `train` or `test` folder")
     users: list[str] = []
@@ -33,14 +35,27 @@ def read_leaf(
             users.append(user)
             sizes.append(len(fields["y"]))
             if fields["y"]:
-                parts.append(_as_arrays(fields, f"{file}, user {user!r}", parts[0] if parts else None))
-    if not parts:
-        raise data_error(f"{path} has no examples")
-    x, y = (np.concatenate([part[name] for part in parts]) for name in "xy")
+                place = f"{file}, user {user!r}"
+                parts.append({name: _as_array(fields[name], f"{place}, field {name!r}") for name in "xy"})
+                check_alike(parts[-1], parts[0], place)
+    x, y = joined(parts, path).values()
     if x.dtype.kind == y.dtype.kind == "U" and x.ndim == y.ndim == 1:
         x, y = (tokenize(texts, vocabulary, str(path)) for texts in (x, y))
         y = y[:, 0] if y.shape[1] == 1 else y
-    return {"x": narrowed(x), "y": narrowed(y)}, users, sizes
+    return {"x": narrowed(x), "y": _labels(narrowed(y), label_dtype, path)}, users, sizes
+
+
+def _labels(y: np.ndarray, dtype: str | None, path: PathLike) -> np.ndarray:
+    """LEAF's own generators write classes as 0.0, 1.0 and so on."""
+    if dtype is None:
+        is_whole = y.dtype.kind == "f" and y.ndim == 1 and not np.any(y % 1)
+        is_class = is_whole and y.min() >= 0 and y.max() < max(_FEW_CLASSES, 2 * len(np.unique(y)))
+        return y.astype(np.int32) if is_class else y
+    if dtype not in ("int32", "float32"):
+        raise FedtypesValueError(f'`label_dtype` must be "int32" or "float32", found {dtype!r}')
+    if y.dtype.kind == "U" or (dtype == "int32" and np.any((y % 1 != 0) | (np.abs(y) >= 2**31))):
+        raise data_error(f"{path}, field 'y': {dtype} does not hold all of its labels")
+    return y.astype(dtype)
 
 
 def _read_users(file: Path, encoding: str | None) -> dict[str, dict[str, list[Any]]]:
@@ -78,19 +93,6 @@ def _unique_keys(file: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if count > 1:
             raise data_error(f"{file} has the key {key!r} twice in one object")
     return dict(pairs)
-
-
-def _as_arrays(fields: dict[str, list[Any]], place: str, first: Examples | None) -> Examples:
-    """One user's examples, which must be like those of the `first`."""
-    arrays = {name: _as_array(fields[name], f"{place}, field {name!r}") for name in "xy"}
-    for name, array in arrays.items():
-        if first is not None and _kind(array) != _kind(first[name]):
-            raise data_error(f"{place}, field {name!r}: expected {_kind(first[name])}, found {_kind(array)}")
-    return arrays
-
-
-def _kind(array: np.ndarray) -> str:
-    return f"{'text' if array.dtype.kind == 'U' else 'numbers'} of shape {list(array.shape[1:])}"
 
 
 def _as_array(items: list[Any], place: str) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedtypes.core.checks import choices
 from fedtypes.simulation.data.common import data_error
+from fedtypes.simulation.data.readers.examples import check_one_length
 from fedtypes.simulation.data.readers.files import PathLike, reading
 
 
@@ -28,9 +29,5 @@ def read_npz(
                 hint = "save numbers or `str` arrays: objects need pickle, which can run code"
                 raise data_error(f"{path}: cannot read the array {key!r}: {error}", hint) from error
             arrays[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
-    lengths = {array.shape[:1] for array in arrays.values()}
-    if len(lengths) != 1 or () in lengths:
-        shapes = {keys[name]: array.shape for name, array in arrays.items()}
-        hint = 'choose some, as in `fields={"x": "x_train", "y": "y_train"}`'
-        raise data_error(f"{path}: the arrays must have one length, and their shapes are {shapes}", hint)
+    check_one_length(arrays, keys, str(path))
     return arrays

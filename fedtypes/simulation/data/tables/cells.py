@@ -22,12 +22,18 @@ class Cells:
 
     Attributes:
         delimiter: That of a text file, whose cells have no types. Other tables have None.
+        sections: In a folder, each run of files with one delimiter: that, and the number of their rows.
+        lacking: In a folder, a file that lacks the column, by the position of each column that one lacks.
+        clients: In a folder whose files may each be a client, their ids.
     """
 
     names: list[str]
     columns: list[Arrow]
     places: Places
     delimiter: str | None = None
+    sections: tuple[tuple[str | None, int], ...] = ()
+    lacking: dict[int, str] = attrs.field(factory=dict)
+    clients: tuple[str, ...] = ()
 
     def find(self, name: str) -> int:
         """The position of a column. Letter case and spacing matter only if they tell columns apart."""

@@ -1,62 +1,70 @@
-"""Reads CSV files as people save them. Rows are numbered as in a spreadsheet."""
+"""Splits the rows of a CSV file into columns. Rows are numbered as in a spreadsheet."""
 
 import csv
-import functools
 import re
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.extras import require
 from fedtypes.simulation.data.common import data_error
-from fedtypes.simulation.data.readers.charsets import read_utf8
-from fedtypes.simulation.data.readers.files import PathLike
-from fedtypes.simulation.data.tables.cells import Arrow, Cells, as_mask, pa, pc
-from fedtypes.simulation.data.tables.header import Header, find_header
-from fedtypes.simulation.data.tables.values import Places
+from fedtypes.simulation.data.tables.cells import Arrow, pa, pc
+from fedtypes.simulation.data.tables.header import Header
 
-_SAMPLE_BYTES = 2**18
 _QUOTED = rb'"(?:[^"]++|"")*+"'
-_TOTALS = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 
 
-def read_csv(path: PathLike, wanted: Collection[str], delimiter: str | None, encoding: str | None) -> Cells:
-    """The cells of a file, as trimmed text. The names of the `wanted` columns help to find the header."""
-    if delimiter is not None and not re.fullmatch(r"[\t !#-~]", str(delimiter)):
-        raise FedtypesValueError(f"`delimiter` must be one ASCII character, found {delimiter!r}")
-    source = str(path)
-    header, columns = _split(read_utf8(path, encoding), source, wanted, delimiter)
-    filled = [as_mask(pc.not_equal(column, "")) for column in columns]
-    is_row = functools.reduce(np.logical_or, filled)
-    kept = [i for i, name in enumerate(header.names) if name or filled[i].any()]
-    cells = Cells(
-        [header.names[i] for i in kept],
-        [columns[i] if is_row.all() else columns[i].filter(pa.array(is_row)) for i in kept],
-        Places(source, np.flatnonzero(is_row) + header.row + 1),
-        header.delimiter,
-    )
-    _refuse_totals(cells)
-    _refuse_second_header(cells)
-    return cells
-
-
-def _split(
-    content: bytes, source: str, wanted: Collection[str], delimiter: str | None
-) -> tuple[Header, list[Arrow]]:
-    start = content[: content.find(b"\n", _SAMPLE_BYTES) + 1 or None].decode()
-    header = find_header(start, source, wanted, delimiter)
-    offset = len("\n".join(start.split("\n")[: header.line]).encode()) + 1
-    body: bytes | memoryview = memoryview(content)[offset:]
-    if content.find(b'"', offset) >= 0:
-        body = _with_plain_quotes(content[offset:], header, source)
-    columns = _parse(body, header, source)
+def split(content: bytes, offset: int, header: Header, source: str) -> list[Arrow]:
+    """The rows from `offset` on as columns of trimmed text, with a cell for every row, blank ones too."""
+    columns = _split_regular(content, offset, header) or _split_any(content[offset:], header, source)
     blanks = {b" ", b"\t"} - {header.delimiter.encode()}
     if not content.isascii() or any(content.find(blank, offset) >= 0 for blank in blanks):
         for i, column in enumerate(columns):  # One by one, so that the table is never held twice.
             columns[i] = pc.utf8_trim_whitespace(column)
-    return header, columns
+    return columns
+
+
+def _split_regular(content: bytes, offset: int, header: Header) -> list[Arrow] | None:
+    """The columns if each line is one full row or empty, as in most files. PyArrow can then use threads."""
+    has_quotes = content.find(b'"', offset) >= 0
+    if has_quotes and (content.find(b' "', offset) >= 0 or content.count(b'"', offset) % 2):
+        return None
+    if header.delimiter == " " and not all(header.names):  # Stray spaces may have made up the number.
+        return None
+    try:
+        table = _parse(memoryview(content)[offset:], header)
+    except pa.ArrowInvalid:
+        return None
+    # PyArrow lets a stray quote swallow the lines after it.
+    if has_quotes and table.num_rows != content.count(b"\n", offset) + (not content.endswith(b"\n")):
+        return None
+    return list(table.columns)
+
+
+def _split_any(body: bytes, header: Header, source: str) -> list[Arrow]:
+    """The columns of any valid file, and an error that names the row for any other."""
+    if header.delimiter == " ":  # Where the rows are uneven, spaces align the cells and mark no empty ones.
+        body = re.sub(rb"(?<![^\n ])(?:(%s)| +)" % _QUOTED, rb"\1", body)
+    if b'"' in body:
+        body = _with_plain_quotes(body, header, source)
+    uneven: dict[int, str] = {}
+
+    def set_aside(row: Any) -> str:
+        uneven[row.number] = row.text
+        return "skip"
+
+    try:
+        table = _parse(body, header, set_aside)
+        rows = [_evened(text, header, f"{source}, row {header.row + at}") for at, text in uneven.items()]
+    except (pa.ArrowInvalid, csv.Error) as error:
+        raise data_error(f"cannot read {source} as CSV: {error}") from error
+    if rows:
+        is_uneven = np.zeros(table.num_rows + len(rows), bool)
+        is_uneven[np.array(list(uneven)) - 1] = True
+        order = np.where(is_uneven, table.num_rows + np.cumsum(is_uneven), np.cumsum(~is_uneven)) - 1
+        table = pa.concat_tables([table, pa.table(list(zip(*rows)), schema=table.schema)]).take(order)
+    return list(table.columns)
 
 
 def _with_plain_quotes(body: bytes, header: Header, source: str) -> bytes:
@@ -79,38 +87,22 @@ def _with_plain_quotes(body: bytes, header: Header, source: str) -> bytes:
     return body
 
 
-def _parse(body: bytes | memoryview, header: Header, source: str) -> list[Arrow]:
-    """The columns, with a cell for every row, blank ones too."""
+def _parse(body: bytes | memoryview, header: Header, on_uneven: Callable[[Any], str] | None = None) -> Any:
+    """A table of text. With `on_uneven`, a row may have any number of cells, and of lines."""
     arrow_csv = require("pyarrow.csv", "data")
     names = [str(i) for i in range(len(header.names))]
-    uneven: dict[int, str] = {}
-
-    def set_aside(row: Any) -> str:
-        uneven[row.number] = row.text
-        return "skip"
-
-    try:
-        table = arrow_csv.read_csv(
-            pa.BufferReader(pa.py_buffer(body or b"\n")),
-            # With threads, PyArrow does not know the numbers of rows.
-            arrow_csv.ReadOptions(column_names=names, block_size=2**22, use_threads=False),
-            arrow_csv.ParseOptions(
-                delimiter=header.delimiter,
-                ignore_empty_lines=False,
-                newlines_in_values=True,
-                invalid_row_handler=set_aside,
-            ),
-            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-        )
-        rows = [_evened(text, header, f"{source}, row {header.row + at}") for at, text in uneven.items()]
-    except (pa.ArrowInvalid, csv.Error) as error:
-        raise data_error(f"cannot read {source} as CSV: {error}") from error
-    if rows:
-        is_uneven = np.zeros(table.num_rows + len(rows), bool)
-        is_uneven[np.array(list(uneven)) - 1] = True
-        order = np.where(is_uneven, table.num_rows + np.cumsum(is_uneven), np.cumsum(~is_uneven)) - 1
-        table = pa.concat_tables([table, pa.table(list(zip(*rows)), schema=table.schema)]).take(order)
-    return list(table.columns)
+    return arrow_csv.read_csv(
+        pa.BufferReader(pa.py_buffer(body or b"\n")),
+        # With threads, PyArrow does not know the numbers of rows.
+        arrow_csv.ReadOptions(column_names=names, block_size=2**22, use_threads=on_uneven is None),
+        arrow_csv.ParseOptions(
+            delimiter=header.delimiter,
+            ignore_empty_lines=False,
+            newlines_in_values=on_uneven is not None,
+            invalid_row_handler=on_uneven,
+        ),
+        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    )
 
 
 def _evened(text: str, header: Header, place: str) -> list[str]:
@@ -127,24 +119,3 @@ def _evened(text: str, header: Header, place: str) -> list[str]:
             "give each row a cell for each column, and put quotes around a cell that holds the delimiter",
         )
     return (row + [""] * width)[:width]
-
-
-def _refuse_second_header(cells: Cells) -> None:
-    """Files that were joined end to end have one."""
-    rows = np.flatnonzero(as_mask(pc.equal(cells.columns[0], cells.names[0])))
-    for name, column in zip(cells.names, cells.columns):
-        rows = rows[as_mask(pc.equal(column.take(rows), name))] if len(rows) else rows
-    if len(rows):
-        raise cells.places.error(rows[0], cells.names[0], "the header stands here again", "delete the row")
-
-
-def _refuse_totals(cells: Cells) -> None:
-    """A spreadsheet's row of totals would pass for one more client."""
-    if len(cells.places.rows) < 2:
-        return
-    for name, column in zip(cells.names, cells.columns):
-        if text := column[-1].as_py():
-            if _TOTALS.fullmatch(text) and as_mask(pc.equal(column, text)).sum() == 1:
-                hint = "delete the row, or if it is data move it up"
-                raise cells.places.error(-1, name, f"{text!r} looks like a row of totals", hint)
-            return

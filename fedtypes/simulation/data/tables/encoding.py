@@ -132,6 +132,10 @@ class RawTable:
         values = self.values[column.name]
         if column.fill is None and values.missing.any():
             hint = 'give `missing="drop"`' + ("" if is_label else ', `"mean"`, `"median"` or a number')
+            if is_label and column.vocabulary is not None:
+                hint += (
+                    f"; if a word such as NA is a class, list all: `categorical={{{column.name!r}: [...]}}`"
+                )
             raise self.places.error(
                 self.places.first(values.missing), column.name, "the value is missing", hint
             )

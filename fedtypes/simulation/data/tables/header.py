@@ -4,17 +4,16 @@ import collections
 import csv
 import io
 import itertools
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import attrs
 
 from fedtypes.simulation.data.common import data_error
+from fedtypes.simulation.data.marks import MISSING_NUMBERS, NUMBER
 from fedtypes.simulation.data.tables.names import plain
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100
-_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
 
 
 @attrs.frozen
@@ -22,7 +21,7 @@ class Header:
     """The row that names the columns.
 
     Attributes:
-        row: Its number, from 1.
+        row: Its number, from 1. It is 0 if the file has no such row.
         line: The number of its last line, which differs if a cell has a line break.
     """
 
@@ -41,6 +40,23 @@ def find_header(start: str, source: str, wanted: Collection[str], delimiter: str
         raise data_error(f"{source} has no header and no rows")
     sample.check(source)
     return Header(sample.delimiter, sample.names, sample.header + 1, sample.lines[sample.header])
+
+
+def supplied_header(start: str, names: Sequence[str], delimiter: str | None) -> Header:
+    """The header of a file whose columns the user names. A row of these very names is taken for one."""
+    keys = [plain(name) for name in names]
+    samples = [_Sample.of(start, mark, set(keys)) for mark in ([delimiter] if delimiter else _DELIMITERS)]
+    for sample in samples:
+        if [plain(name) for name in sample.names[: _width(sample.names)]] == keys:
+            return Header(sample.delimiter, list(names), sample.header + 1, sample.lines[sample.header])
+
+    def merit(sample: _Sample) -> tuple[int, bool, int]:
+        """Where commas and another delimiter fit alike, the commas are decimal marks."""
+        fitting = [row for row in sample.rows if _width(row) <= len(names) <= len(row)]
+        is_other = sample.delimiter != "," and any(len(row) > 1 for row in fitting)
+        return len(fitting), is_other, sum(map(len, sample.rows))
+
+    return Header(max(samples, key=merit).delimiter, list(names), 0, 0)
 
 
 @attrs.frozen
@@ -92,16 +108,12 @@ class _Sample:
 
     def check(self, source: str) -> None:
         """Refuses to take a row of data for the header, or for a title."""
-        pattern = _numbers(self.body[0]) if self.body else []
+        first = self.body[0] if self.body else []
         for i in range(self.header + (not self.matches)):
-            if (
-                any(pattern)
-                and _numbers(self.rows[i]) == pattern
-                and not (i < self.header and len(pattern) < 3)
-            ):
+            if _are_alike(self.rows[i], first) and not (i < self.header and _width(first) < 3):
                 raise data_error(
                     f"{source}, row {i + 1}: this looks like data, and no header stands above it",
-                    "start the file with a row that names the columns",
+                    "start the file with a row that names the columns, or give them as `names=[...]`",
                 )
 
 
@@ -110,5 +122,8 @@ def _width(row: list[str]) -> int:
     return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
 
 
-def _numbers(row: list[str]) -> list[bool]:
-    return [bool(_NUMBER.fullmatch(cell)) for cell in row[: _width(row)]]
+def _are_alike(row: list[str], other: list[str]) -> bool:
+    """Whether two rows have numbers, and in the same columns. A missing value may be of either kind."""
+    pairs = [pair for pair in zip(row, other) if MISSING_NUMBERS.isdisjoint(pair)]
+    kinds = [(bool(NUMBER.fullmatch(a)), bool(NUMBER.fullmatch(b))) for a, b in pairs]
+    return _width(row) == _width(other) and (True, True) in kinds and all(a == b for a, b in kinds)

@@ -1,7 +1,6 @@
 """Chooses a table's columns, reads their values, and groups the rows by client."""
 
 import collections
-import unicodedata
 
 import attrs
 import numpy as np
@@ -12,8 +11,10 @@ from fedtypes.simulation.data.ids import group_by_id
 from fedtypes.simulation.data.tables import numerals
 from fedtypes.simulation.data.tables.cells import Arrow, Cells, as_mask, pa, pc
 from fedtypes.simulation.data.tables.encoding import RawTable
+from fedtypes.simulation.data.tables.joining import concatenated
 from fedtypes.simulation.data.tables.names import plain
 from fedtypes.simulation.data.tables.options import Options
+from fedtypes.simulation.data.tables.texts import as_text, read_keys, read_texts
 from fedtypes.simulation.data.tables.values import Places, Values
 
 
@@ -32,19 +33,33 @@ def load(
         raise data_error(f"{places.source} has no rows")
     values = _read_columns(cells, columns, options, decimal)
     options = _with_text_label(options, values)
-    if client is None:
-        owners = Values(np.zeros(len(places.rows), np.int32), np.zeros(len(places.rows), bool), ["0"])
-    else:
-        owners = _read_texts(cells.columns[client], cells.names[client], places)
+    owners = _read_owners(cells, client, options)
     client_name = client_column or ""
     table = RawTable(values, places, options)
     if options.missing == "drop":
         complete = _complete_rows({client_name: owners, **values}, places)
         owners, table = owners.take(complete), table.take(complete)
     elif owners.missing.any():
-        raise places.error(places.first(owners.missing), client_name, "the client id is missing")
+        hint = (
+            f'give `missing="drop"`; if a word such as NA is an id, give `dtypes={{{client_name!r}: "str"}}`'
+        )
+        raise places.error(places.first(owners.missing), client_name, "the client id is missing", hint)
     ids, rows, sizes = group_by_id(owners.texts or [], owners.data)
     return tuple(i for i, size in zip(ids, sizes) if size), sizes[sizes > 0], table.take(rows)
+
+
+def _read_owners(cells: Cells, client: int | None, options: Options) -> Values:
+    """Each row's client: by the column at `client`, or else by its file."""
+    if client is not None:
+        name = cells.names[client]
+        return read_keys(cells.columns[client], name, cells.places, marks=plain(name) not in options.verbatim)
+    count = len(cells.places.rows)
+    if not cells.clients:
+        return Values(np.zeros(count, np.int32), np.zeros(count, bool), ["0"])
+    files = cells.places.file_numbers()
+    for i in np.flatnonzero(np.bincount(files, minlength=len(cells.clients)) == 0)[:1]:
+        warn(f"{cells.places.files[i]} has no rows, and such a file makes no client", Code.DOUBTFUL_DATA)
+    return Values(files, np.zeros(count, bool), list(cells.clients))
 
 
 def _choose_columns(cells: Cells, client: int | None, options: Options) -> tuple[dict[str, Arrow], Options]:
@@ -70,6 +85,7 @@ def _choose_columns(cells: Cells, client: int | None, options: Options) -> tuple
         names[i] = plain(name) if cells.delimiter and spellings[plain(name)] == 1 else name
     if len({*chosen, *label}) < len(chosen) + len(label):
         raise data_error(f"{cells.places.source}: one column is chosen twice, in different spellings")
+    _check_every_file_has(cells, [*chosen, *label, *([] if client is None else [client])], options)
     options = attrs.evolve(
         options,
         dtypes={names[positions[name]]: dtype for name, dtype in options.dtypes.items()},
@@ -77,6 +93,16 @@ def _choose_columns(cells: Cells, client: int | None, options: Options) -> tuple
         scaling={names[positions[name]]: how for name, how in options.scaling.items()},
     )
     return {names[i]: cells.columns[i] for i in [*chosen, *label]}, options
+
+
+def _check_every_file_has(cells: Cells, positions: list[int], options: Options) -> None:
+    """A column that a whole file lacks is more likely misspelt there than missing."""
+    for i in sorted(cells.lacking.keys() & set(positions)):
+        problem = f"{cells.lacking[i]} has no column {cells.names[i]!r}, which other files have"
+        hint = "give all files the same columns, or list the common ones in `columns` or `features`"
+        if options.missing == "error" and options.schema is None:
+            raise data_error(problem, f"{hint}, or give `missing`")
+        warn(f"{problem}, so its values count as missing", Code.DOUBTFUL_DATA, hint=hint)
 
 
 def _read_columns(
@@ -90,33 +116,59 @@ def _read_columns(
                 raise FedtypesTypeError(f"the feature {name!r} is text", hint="list it in `categorical`")
             continue
         must_be_numbers = options.is_feature(name) or name in options.dtypes or name in options.scaling
-        if _holds_numbers(column.type):
+        if _holds_numbers(column.type) and not (options.is_whole(name) and pa.types.is_decimal(column.type)):
             numbers[name] = column
         elif must_be_numbers or cells.delimiter:
-            text = numerals.without_missing(_as_text(column, name, cells.places))
+            text = numerals.without_missing(as_text(column, name, cells.places))
             if (booleans := numerals.parse_booleans(text)) is not None:
                 numbers[name] = booleans
             elif must_be_numbers or numerals.is_mostly_numbers(text):
                 unparsed[name] = text
-    decimal = decimal or numerals.find_decimal(cells, unparsed)
-    for name, text in unparsed.items():
-        numbers[name] = _parse(text, name, cells.places, decimal)
+    numbers |= _parse_columns(cells, unparsed, options, decimal)
     return {
         name: _read_numbers(numbers[name], name, cells.places)
         if name in numbers
-        else _read_texts(column, name, cells.places)
+        else _read_categories(column, name, cells.places, options)
         for name, column in columns.items()
     }
 
 
-def _parse(text: Arrow, name: str, places: Places, decimal: str) -> Arrow:
-    numbers = numerals.parse_numbers(text, decimal)
+def _read_categories(column: Arrow, name: str, places: Places, options: Options) -> Values:
+    if name != options.label or (name not in options.categorical and plain(name) in options.verbatim):
+        return read_texts(column, name, places)
+    known = frozenset(options.categorical.get(name) or ())
+    return read_keys(column, name, places, marks=plain(name) not in options.verbatim, known=known)
+
+
+def _parse_columns(
+    cells: Cells, columns: dict[str, Arrow], options: Options, decimal: str | None
+) -> dict[str, Arrow]:
+    """Files with another delimiter may have another decimal mark too, so each section has its own."""
+    pieces: dict[str, list[Arrow]] = {name: [] for name in columns}
+    start = 0
+    for delimiter, count in cells.sections or [(cells.delimiter, len(cells.places.rows))]:
+        rows = slice(start, start := start + count)
+        texts, places = {name: text[rows] for name, text in columns.items() if count}, cells.places.take(rows)
+        mark = decimal or numerals.find_decimal(texts, delimiter, places)
+        for name, text in texts.items():
+            pieces[name].append(_parse(text, name, places, mark, options.is_whole(name)))
+    joined = {name: concatenated(pieces[name], name, cells.places.source) for name in columns}
+    return {
+        name: x if _holds_numbers(x.type) else numerals.parse_numbers(x, ".", options.is_whole(name))
+        for name, x in joined.items()
+    }
+
+
+def _parse(text: Arrow, name: str, places: Places, decimal: str, is_whole: bool) -> Arrow:
+    numbers = numerals.parse_numbers(text, decimal, is_whole)
     if numbers.null_count > text.null_count:
         row = places.first(as_mask(pc.and_(numbers.is_null(), text.is_valid())))
-        is_other_mark = any(numerals.is_number(text[row : row + 1], mark) for mark in ".,")
+        marks = [mark for mark in ".," if numerals.is_number(text[row : row + 1], mark)]
+        if decimal in marks:
+            raise places.error(row, name, f"{text[row].as_py()!r} is not an integer of 64 bits")
         hint = (
             f"the decimal mark is taken to be {decimal!r}: use one throughout, or give `decimal`"
-            if is_other_mark
+            if marks
             else "correct it, or list the column in `categorical`, or give it the dtype `str`"
         )
         raise places.error(row, name, f"{text[row].as_py()!r} is not a number", hint)
@@ -153,30 +205,6 @@ def _read_numbers(column: Arrow, name: str, places: Places) -> Values:
     if (infinite := np.isinf(values.data)).any():
         raise places.error(places.first(infinite), name, "the number is infinite")
     return values
-
-
-def _as_text(column: Arrow, name: str, places: Places) -> Arrow:
-    try:
-        if pa.types.is_floating(column.type):
-            # pandas keeps whole numbers as floats once one is missing, and Arrow writes large ones as 1e+10.
-            column = pc.if_else(pc.is_nan(column), None, column)
-            if pc.all(pc.equal(column, pc.floor(column))).as_py():
-                column = column.cast(pa.int64())
-        return column.cast(pa.string())
-    except pa.ArrowException as error:
-        raise data_error(
-            f"{places.source}, column {name!r}: cannot read {column.type} as text: {error}"
-        ) from error
-
-
-def _read_texts(column: Arrow, name: str, places: Places) -> Values:
-    """Texts that differ only in how their accents are stored are the same. The empty one is missing."""
-    encoded = _as_text(column, name, places).fill_null("").dictionary_encode().combine_chunks()
-    positions = {"": 0}
-    normal = (unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist())
-    numbers = np.array([positions.setdefault(text, len(positions)) for text in normal], np.int32)
-    data = numbers[encoded.indices.to_numpy()]
-    return Values(data, data == 0, list(positions))
 
 
 def _with_text_label(options: Options, values: dict[str, Values]) -> Options:

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from fedtypes.core.checks import check_number, choices
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.simulation.data.tables.names import plain
 from fedtypes.simulation.data.tables.schema import TableSchema
 
 Scaling = str | tuple[float, float]
@@ -35,7 +36,11 @@ class TableOptions(TypedDict, total=False):
 
 @attrs.frozen
 class Options:
-    """`TableOptions`, checked and in one form. A vocabulary of None is to be fitted."""
+    """`TableOptions`, checked and in one form. A vocabulary of None is to be fitted.
+
+    Attributes:
+        verbatim: The plain names of the columns declared `str`, in which no word stands for a missing value.
+    """
 
     columns: tuple[str, ...] | None
     features: tuple[str, ...] | None
@@ -46,6 +51,7 @@ class Options:
     scaling: dict[str, Scaling]
     default_scaling: str | None
     schema: TableSchema | None
+    verbatim: frozenset[str]
 
     @staticmethod
     def of(given: TableOptions) -> Options:
@@ -53,21 +59,21 @@ class Options:
             raise FedtypesTypeError(
                 f"there is no option `{name}`", hint=choices(name, TableOptions.__annotations__)
             )
+        declared = _dtypes(given)  # A schema has no word on the client's column.
         if (schema := given.get("schema")) is not None:
             given = _following(schema, given)
+        dtypes = _dtypes(given)
         label, categorical, scaling = given.get("label"), given.get("categorical"), given.get("scaling")
         if label is not None and not isinstance(label, str):
             raise FedtypesTypeError(f"`label` must be the name of one column, found {label!r}")
         if not isinstance(categorical, Mapping):
-            categorical = dict.fromkeys(_names("categorical", categorical, least=0) or ())
+            categorical = dict.fromkeys(column_names("categorical", categorical, least=0) or ())
         default_scaling = _choice("scaling", scaling, _SCALINGS) if isinstance(scaling, str) else None
         options = Options(
-            columns=_names("columns", given.get("columns")),
-            features=_names("features", given.get("features")),
+            columns=column_names("columns", given.get("columns")),
+            features=column_names("features", given.get("features")),
             label=label,
-            dtypes={
-                name: _dtype(name, dtype) for name, dtype in _by_name("dtypes", given.get("dtypes")).items()
-            },
+            dtypes=dtypes,
             categorical={name: _vocabulary(name, items) for name, items in categorical.items()},
             missing=_policy(given.get("missing", "error")),
             scaling={}
@@ -75,6 +81,7 @@ class Options:
             else {n: _scaling(how) for n, how in _by_name("scaling", scaling).items()},
             default_scaling=default_scaling,
             schema=schema,
+            verbatim=frozenset(plain(name) for name, x in (declared | dtypes).items() if x.kind == "U"),
         )
         if options.columns is not None and options.wants_x:
             raise FedtypesValueError("give either `columns`, or `features` and `label`")
@@ -91,6 +98,10 @@ class Options:
         """Whether a column is declared to hold text, which may be numbered as categories."""
         return name in self.categorical or (name in self.dtypes and self.dtypes[name].kind == "U")
 
+    def is_whole(self, name: str) -> bool:
+        """Whether a column is declared to hold integers."""
+        return name in self.dtypes and self.dtypes[name].kind in "iu"
+
     def is_feature(self, name: str) -> bool:
         """Whether a column in use is part of `x`."""
         return self.wants_x and name != self.label
@@ -106,7 +117,10 @@ def _following(schema: TableSchema, given: TableOptions) -> TableOptions:
     """The options that read the columns of `schema`, which settles all else."""
     if not isinstance(schema, TableSchema):
         raise FedtypesTypeError(f"`schema` must be a TableSchema, found {type(schema).__name__}")
-    asked = (_names("features", given.get("features")) or schema.features, given.get("label") or schema.label)
+    asked = (
+        column_names("features", given.get("features")) or schema.features,
+        given.get("label") or schema.label,
+    )
     if asked != (schema.features, schema.label):
         raise FedtypesValueError(
             f"the schema has other features or another label: {schema.features}, {schema.label!r}"
@@ -121,7 +135,8 @@ def _following(schema: TableSchema, given: TableOptions) -> TableOptions:
     )
 
 
-def _names(option: str, names: Any, least: int = 1) -> tuple[str, ...] | None:
+def column_names(option: str, names: Any, least: int = 1) -> tuple[str, ...] | None:
+    """The value of an option that lists columns."""
     if names is None:
         return None
     listed = (names,) if isinstance(names, str) or not np.iterable(names) else tuple(names)
@@ -142,6 +157,10 @@ def _choice(option: str, value: str, known: Sequence[str]) -> str:
     if value not in known:
         raise FedtypesValueError(f"`{option}` cannot be {value!r}", hint=choices(value, known))
     return value
+
+
+def _dtypes(given: TableOptions) -> dict[str, np.dtype[Any]]:
+    return {name: _dtype(name, dtype) for name, dtype in _by_name("dtypes", given.get("dtypes")).items()}
 
 
 def _dtype(name: str, value: Any) -> np.dtype[Any]:

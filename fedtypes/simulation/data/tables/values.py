@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import attrs
 import numpy as np
 
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.data.common import data_error
+
+_ROWS_PER_FILE = 2**40
 
 
 @attrs.frozen(eq=False)
@@ -14,17 +18,30 @@ class Places:
     """Where rows come from, for messages.
 
     Attributes:
-        rows: Each row's number in `source`.
+        rows: Each row's number in `source`. In a folder, the number also tells the row's file.
+        files: Those of `source`, if it is a folder.
     """
 
     source: str
     rows: np.ndarray
+    files: tuple[str, ...] = ()
 
-    def take(self, rows: np.ndarray) -> Places:
-        return Places(self.source, self.rows[rows])
+    @staticmethod
+    def of_files(folder: str, files: Sequence[Places]) -> Places:
+        """The rows of one file after another."""
+        rows = [file.rows.astype(np.int64) + i * _ROWS_PER_FILE for i, file in enumerate(files)]
+        return Places(folder, np.concatenate(rows), tuple(file.source for file in files))
+
+    def file_numbers(self) -> np.ndarray:
+        """For each row, the position of its file."""
+        return np.asarray(self.rows // _ROWS_PER_FILE)
+
+    def take(self, rows: np.ndarray | slice) -> Places:
+        return Places(self.source, self.rows[rows], self.files)
 
     def describe(self, row: int, column: str) -> str:
-        return f"{self.source}, row {self.rows[row]}, column {column!r}"
+        file, number = divmod(int(self.rows[row]), _ROWS_PER_FILE)
+        return f"{self.files[file] if self.files else self.source}, row {number}, column {column!r}"
 
     def first(self, faulty: np.ndarray) -> int:
         """Of the rows with a `faulty` value, the one that comes first in the source."""
