@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import threading
 import time
 import uuid
@@ -42,20 +43,32 @@ class Dispatcher:
         self._lock = threading.Lock()
 
     def threads(self) -> list[str]:
-        """The address of each thread's worker. It waits for the first."""
+        """The address of each thread's worker, of those that take tasks. It waits for the first."""
         deadline = time.monotonic() + self._timeout
-        while self._client.status == "running":
-            if counts := sorted(self._client.nthreads().items()):
-                most = max(count for _, count in counts)
-                return [address for i in range(most) for address, count in counts if i < count]
-            if time.monotonic() >= deadline:
-                raise FedtypesValueError(
-                    f"the Dask cluster has had no worker for {self._timeout:g} seconds",
-                    Code.EXECUTOR,
-                    hint="start workers, or wait longer with `ft.DaskExecutor(client, timeout=...)`",
-                )
-            time.sleep(_POLL_SECONDS)
+        with contextlib.ExitStack() as cleanup:
+            demand = None
+            while self._client.status == "running":
+                if counts := sorted(self._running().items()):
+                    most = max(count for _, count in counts)
+                    return [address for i in range(most) for address, count in counts if i < count]
+                if time.monotonic() >= deadline:
+                    raise self._no_worker()
+                if demand is None:  # An adaptive cluster starts workers only for tasks that wait.
+                    demand = self._client.submit(int, key=f"wanted-{uuid.uuid4().hex}")
+                    cleanup.callback(demand.release)
+                time.sleep(_POLL_SECONDS)
         raise FedtypesValueError(f"the Dask client is {self._client.status}", Code.EXECUTOR)
+
+    def _running(self) -> dict[str, int]:
+        """The threads of each worker that is not paused, as Dask pauses one that is short of memory."""
+        return dict(self._client.sync(self._client.scheduler.ncores_running))
+
+    def _no_worker(self) -> FedtypesValueError:
+        message = f"the Dask cluster has had no worker for {self._timeout:g} seconds"
+        hint = "start workers, or wait longer with `ft.DaskExecutor(client, timeout=...)`"
+        if self._client.nthreads():
+            message, hint = f"{message}, but paused ones", "give them more memory"
+        return FedtypesValueError(message, Code.EXECUTOR, hint=hint)
 
     def results(
         self, submissions: Sequence[Submission], threads: Sequence[str]
@@ -63,9 +76,10 @@ class Dispatcher:
         """Their results in order, so the error raised is that of the first one that fails.
 
         Dask runs a lost task again, but cancels it if a payload was lost too. Then both are sent again.
+        Dask leaves tasks on a worker that pauses, so those are moved, but only once: they may be the cause.
         """
         running: dict[Submission, Any] = dict.fromkeys(submissions)
-        attempts = 0
+        attempts, moved = 0, set[Submission]()
         try:
             for submission in submissions:
                 while (result := _result(running[submission])) is None:
@@ -75,6 +89,9 @@ class Dispatcher:
                         time.sleep(attempts * _POLL_SECONDS)  # The scheduler learns of a loss a bit later.
                         running.update(self._submit(lost, self.threads() if attempts else threads))
                         attempts += 1
+                    elif stuck := [each for each in self._on_paused_workers(running) if each not in moved]:
+                        running.update(self._submit(stuck, self.threads()))
+                        moved.update(stuck)
                 del running[submission]
                 attempts = 1
                 yield result.value
@@ -82,6 +99,14 @@ class Dispatcher:
             for future in filter(None, running.values()):
                 future.release()
             self._forget_all_but(submissions)
+
+    def _on_paused_workers(self, running: dict[Submission, Any]) -> list[Submission]:
+        """Those that wait on a paused worker while another could run them."""
+        active = self._running()
+        if not active or not (paused := self._client.nthreads().keys() - active.keys()):
+            return []
+        keys = {key for worker, own in self._client.processing().items() if worker in paused for key in own}
+        return [each for each, future in running.items() if future.key in keys]
 
     def _submit(self, submissions: Sequence[Submission], threads: Sequence[str]) -> dict[Submission, Any]:
         """Starts as many as it can. A submission goes to the worker that its new payloads go to."""

@@ -11,6 +11,7 @@ import pytest
 import fedtypes as ft
 from fedtypes.cli import main
 from fedtypes.learning import layers, losses, optimizers
+from fedtypes.runtime.distributed.dispatch import Dispatcher
 from tests.algorithms import linear, on_clock
 from tests.runtime.rounds import ROWS, WEIGHTS, Lazy, bits, centered, dataset, datasets, summed, train
 
@@ -19,15 +20,19 @@ distributed = pytest.importorskip("distributed", reason="needs the extra `dask`"
 
 
 @contextlib.contextmanager
-def local_cluster(workers):
+def local_cluster(workers, processes=True):
     with (
         # Otherwise the cluster may give up a worker that is being restarted.
         dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        dask.config.set(
+            {"distributed.worker.memory.pause": False}
+        ),  # Or it would wake those that tests pause.
         distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
             host="127.0.0.1",
-            processes=True,
+            processes=processes,
+            protocol="tcp://",
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
         ) as cluster,
@@ -251,10 +256,10 @@ def test_data_that_was_lost_with_the_workers_is_sent_again(client, monkeypatch):
     with ft.DaskExecutor(client):
         before = train(WEIGHTS, 0.1, cohort)
         client.wait_for_workers(2, timeout=120)
-        current, stale = client.nthreads, [client.nthreads()]
+        current, stale = Dispatcher._running, [client.nthreads()]
         client.restart_workers(list(stale[0]))
         # The first attempt meets workers that have left since it counted them.
-        monkeypatch.setattr(client, "nthreads", lambda: stale.pop() if stale else current())
+        monkeypatch.setattr(Dispatcher, "_running", lambda self: stale.pop() if stale else current(self))
         assert bits(train(WEIGHTS, 0.1, cohort)) == bits(before)
 
 
@@ -268,3 +273,37 @@ def test_with_no_worker_left_the_call_fails_after_the_timeout():
         for computation in (summed(leave), summed(abs)):
             with pytest.raises(ft.FedtypesError, match=r"no worker for 0\.5 seconds"):
                 computation([1, 2, 3])
+
+
+def pause(dask_worker):
+    dask_worker.status = distributed.Status.paused
+
+
+def test_a_paused_worker_is_left_out_and_named_if_it_is_the_last():
+    with local_cluster(2, processes=False) as client, ft.DaskExecutor(client, timeout=0.5):
+        client.run(pause, workers=[min(client.nthreads())])
+        assert summed(abs)(list(range(8))) == 28
+        client.run(pause)
+        while Dispatcher(client, 0)._running():
+            threading.Event().wait(0.01)
+        with pytest.raises(ft.FedtypesError, match="but paused ones"):
+            summed(abs)([1])
+
+
+def test_tasks_leave_a_worker_that_pauses_in_mid_round():
+    with local_cluster(2, processes=False) as client, ft.DaskExecutor(client):
+        weak = min(client.nthreads())
+
+        def exhaust(x):
+            if (worker := distributed.get_worker()).address == weak:
+                worker.loop.add_callback(pause, worker)
+            return x
+
+        assert summed(exhaust)(list(range(40))) == 780
+        assert weak not in Dispatcher(client, 0)._running()
+
+
+def test_a_cluster_that_adapts_from_no_workers_starts_one():
+    with local_cluster(0, processes=False) as client, ft.DaskExecutor(client):
+        client.cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=100)
+        assert summed(abs)(list(range(8))) == 28
