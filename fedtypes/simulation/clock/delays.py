@@ -1,8 +1,6 @@
 """How long a client computes. A delay is a number of seconds, or any function from a `Visit` to one."""
 
 import bisect
-import csv
-import io
 import itertools
 import math
 import numbers
@@ -18,7 +16,8 @@ from fedtypes.core.checks import check_function, check_instance, check_number, n
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.simulation.data.common import data_error
-from fedtypes.simulation.data.readers.files import read_bytes
+from fedtypes.simulation.data.marks import trimmed
+from fedtypes.simulation.data.readers.traces import read_trace
 
 _SECONDS = "[0, inf)"
 
@@ -130,26 +129,14 @@ class TraceDelay:
                 check_number(f"seconds[{client_id!r}]", value, _SECONDS)
 
     @staticmethod
-    def from_csv(path: str | PathLike[str]) -> "TraceDelay":
+    def from_csv(path: str | PathLike[str], *, encoding: str | None = None) -> "TraceDelay":
         """Reads a file with the columns `client_id` and `seconds`, and a row for each visit."""
-        text = read_bytes(path).decode("utf-8-sig", errors="replace")
-        rows = csv.DictReader(io.StringIO(text, newline=""), restval="", skipinitialspace=True)
-        seconds: dict[str, list[float]] = {}
-        try:
-            if not {"client_id", "seconds"} <= set(rows.fieldnames or ()):
-                raise ValueError(f"it needs the columns client_id and seconds, and has {rows.fieldnames}")
-            for row in rows:
-                seconds.setdefault(row["client_id"], []).append(value := float(row["seconds"]))
-                if not 0 <= value < math.inf:
-                    raise ValueError(f"{value} is no number of seconds")
-        except (ValueError, csv.Error) as error:
-            raise data_error(f"{path}, line {max(rows.line_num, 1)}: {error}") from None
-        return TraceDelay(seconds)
+        return TraceDelay(read_trace(path, encoding))
 
     def __call__(self, visit: Visit) -> float:
-        if visit.client_id not in self._seconds:
+        own = self._seconds.get(visit.client_id) or self._seconds.get(trimmed(visit.client_id))
+        if own is None:
             raise data_error(f"the trace has no times for the client {visit.client_id!r}")
-        own = self._seconds[visit.client_id]
         return float(own[visit.count % len(own)])
 
 

@@ -1,6 +1,7 @@
 """How people write numbers, blanks and missing values in their data."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 
 NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
@@ -15,8 +16,10 @@ _WITHOUT_WIDTH = "\u200b\u2060\ufeff"
 
 
 def trimmed(text: str) -> str:
-    """`text` without blanks around it, and with the plain space for any other kind."""
-    return text.strip() if text.isascii() else _SPACE.sub(" ", text).strip(f" \t\r\n{_WITHOUT_WIDTH}")
+    """`text` without blanks around it, and with one way to store a space or an accent."""
+    if text.isascii():
+        return text.strip()
+    return _SPACE.sub(" ", unicodedata.normalize("NFC", text)).strip(f" \t\r\n{_WITHOUT_WIDTH}")
 
 
 def missing_among(texts: Collection[str]) -> set[str]:

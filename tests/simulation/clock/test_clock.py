@@ -78,6 +78,11 @@ def test_a_trace_is_read_and_starts_again(tmp_path):
     assert draws(TraceDelay.from_csv(tmp_path / "trace.csv"), 2, 3).tolist() == [[3, 4.5, 3], [5, 5, 5]]
 
 
+def test_a_trace_may_come_from_a_spreadsheet(tmp_path):
+    (tmp_path / "trace.csv").write_text("Times;\n;\nClient ID;SECONDS\n0 ;4,500\n;\n1;5\n", "utf-16")
+    assert draws(TraceDelay.from_csv(tmp_path / "trace.csv"), 2, 1).tolist() == [[4.5], [5]]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -85,6 +90,10 @@ def test_a_trace_is_read_and_starts_again(tmp_path):
         ("client_id,seconds\n0,1\n0,soon\n", "line 3: could not convert"),
         ("client_id,seconds\n0\n", "line 2: could not convert"),
         ("client_id,seconds\n0,nan\n", "line 2: nan is no number of seconds"),
+        ("client_id,seconds\n,1\n", "line 2: the client id is missing"),
+        ("client_id,seconds\n0,1,5\n", "line 2: expected 2 cells, found 3"),
+        ("client_id;seconds\n0;1,5\n1;1.500\n", "line 3: '1.500' is ambiguous"),
+        ("client_id\tseconds\n0\t1,500\n", "line 2: '1,500' is ambiguous"),
         ("client_id,seconds\n0,1\n", "no times for the client '1'"),
     ],
 )

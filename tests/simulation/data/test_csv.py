@@ -252,6 +252,7 @@ def test_a_file_without_a_header_takes_names(read, content):
         ("1;2;3\n", ["a", "b"], "row 1, column 3: expected 2 cells, found 3"),
         ("1,2\n", ["a", "b", "c"], "row 1, column 'c': expected 3 cells, found 2"),
         ("x,y\n1,2\n", ["a", "b"], "row 1, column 'a': 'x' is not a number"),
+        ("\nTrial,,\nx,1,2\n", ["a", "b", "c"], "row 2: 'Trial' stands alone, like a title"),
         ("1,2\n", ["a", "a"], "each once"),
     ],
 )

@@ -3,7 +3,6 @@
 import collections
 import functools
 import re
-import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def _ids_by_file(folder: Path) -> dict[Path, str]:
     files = files_in(folder, ["csv", "tsv"]) or files_in(folder, ["txt", "data"])
     if not files:
         raise data_error(f"{folder} has no CSV files", "give a folder whose files end in .csv")
-    ids = {file: trimmed(unicodedata.normalize("NFC", name)) for file, name in files.items()}
+    ids = {file: trimmed(name) for file, name in files.items()}
     name, count = collections.Counter(ids.values()).most_common(1)[0]
     if count > 1:
         raise data_error(f"{folder} has {count} files named {name!r}", "keep one, or join them")
@@ -63,7 +62,9 @@ def _read_file(
     source, content = str(path), read_utf8(path, encoding)
     start = content[: content.find(b"\n", _SAMPLE_BYTES) + 1 or None].decode()
     header = (
-        supplied_header(start, names, delimiter) if names else find_header(start, source, wanted, delimiter)
+        supplied_header(start, source, names, delimiter)
+        if names
+        else find_header(start, source, wanted, delimiter)
     )
     offset = sum(len(line.encode()) + 1 for line in start.split("\n")[: header.line])
     columns = split(content, offset, header, source)

@@ -42,7 +42,7 @@ def find_header(start: str, source: str, wanted: Collection[str], delimiter: str
     return Header(sample.delimiter, sample.names, sample.header + 1, sample.lines[sample.header])
 
 
-def supplied_header(start: str, names: Sequence[str], delimiter: str | None) -> Header:
+def supplied_header(start: str, source: str, names: Sequence[str], delimiter: str | None) -> Header:
     """The header of a file whose columns the user names. A row of these very names is taken for one."""
     keys = [plain(name) for name in names]
     samples = [_Sample.of(start, mark, set(keys)) for mark in ([delimiter] if delimiter else _DELIMITERS)]
@@ -56,7 +56,12 @@ def supplied_header(start: str, names: Sequence[str], delimiter: str | None) -> 
         is_other = sample.delimiter != "," and any(len(row) > 1 for row in fitting)
         return len(fitting), is_other, sum(map(len, sample.rows))
 
-    return Header(max(samples, key=merit).delimiter, list(names), 0, 0)
+    best = max(samples, key=merit)
+    number, first = next(((i + 1, row) for i, row in enumerate(best.rows) if any(row)), (0, []))
+    if _width(first) == 1 and len(names) > 2 and _width(max(best.rows, key=_width)) > 1:
+        problem = f"{source}, row {number}: {first[0]!r} stands alone, like a title"
+        raise data_error(problem, "delete the row, or if it is data move it down")
+    return Header(best.delimiter, list(names), 0, 0)
 
 
 @attrs.frozen
