@@ -19,10 +19,10 @@ def join(parts: Sequence[Cells], source: str) -> Cells:
     by_key = [dict(zip(own, part.columns)) for part, own in zip(parts, keys)]
     columns, lacking = [], {}
     for key, name in names.items():
-        pieces = [own.get(key, pa.nulls(len(part.places.rows))) for part, own in zip(parts, by_key)]
+        pieces = [own[key] if key in own else _nulls(part) for part, own in zip(parts, by_key)]
         columns.append(concatenated(pieces, name, source))
-        if absent := [part.places.source for part, own in zip(parts, by_key) if key not in own]:
-            lacking[len(columns) - 1] = absent[0]
+        if absent := [part for part, own in zip(parts, by_key) if key not in own and len(part.places.rows)]:
+            lacking[len(columns) - 1] = absent[0].places.source
     runs = itertools.groupby(parts, lambda part: part.delimiter)
     sections = tuple((mark, sum(len(part.places.rows) for part in run)) for mark, run in runs)
     places = Places.of_files(source, [part.places for part in parts])
@@ -31,6 +31,8 @@ def join(parts: Sequence[Cells], source: str) -> Cells:
 
 def concatenated(pieces: Sequence[Arrow], name: str, source: str) -> Arrow:
     """One column, of a type that holds every piece exactly. If there is no other, that is text."""
+    if len({piece.type for piece in pieces}) == 1:
+        return pa.chunked_array([chunk for piece in pieces for chunk in piece.chunks], pieces[0].type)
     tables = [pa.table({"values": piece}) for piece in pieces]
     try:
         return pa.concat_tables(tables, promote_options="permissive").column(0)
@@ -39,6 +41,10 @@ def concatenated(pieces: Sequence[Arrow], name: str, source: str) -> Arrow:
             return pa.concat_tables(x.cast(pa.schema({"values": pa.string()})) for x in tables).column(0)
         except pa.ArrowException:
             raise data_error(f"{source}, column {name!r}: the files differ in its type: {error}") from error
+
+
+def _nulls(part: Cells) -> Arrow:
+    return pa.chunked_array([pa.nulls(len(part.places.rows))])
 
 
 def _keys(parts: Sequence[Cells]) -> list[list[tuple[str, int]]]:
