@@ -15,9 +15,9 @@ import numpy as np
 from fedtypes.core.checks import check_function, check_instance, check_number, number_in
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.simulation.clock.traces import read_trace
 from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.marks import trimmed
-from fedtypes.simulation.data.readers.traces import read_trace
 
 _SECONDS = "[0, inf)"
 
