@@ -273,8 +273,9 @@ def test_stray_spaces_between_spaces_shift_no_cell(read, content):
     assert rows_by_client(read(content, delimiter=" ")) == {"x": [(1, "p  q")], "y": [(2, "r")]}
 
 
-def test_two_spaces_in_a_regular_file_are_a_missing_cell(read):
-    assert rows_by_client(read("user a b\nx  2\n", delimiter=" ", missing=0)) == {"x": [(0, 2)]}
+@pytest.mark.parametrize("content", ["user a b\nx  2\n", "user a b \nx  2 \n", 'user a b\n"x"  "2"\n'])
+def test_two_spaces_in_a_regular_file_are_a_missing_cell(read, content):
+    assert rows_by_client(read(content, delimiter=" ", missing=0)) == {"x": [(0, 2)]}
 
 
 def test_a_leading_space_does_not_make_up_for_a_missing_cell(read):

@@ -27,10 +27,10 @@ def split(content: bytes, offset: int, header: Header, source: str) -> list[Arro
 
 def _split_regular(content: bytes, offset: int, header: Header) -> list[Arrow] | None:
     """The columns if each line is one full row or empty, as in most files. PyArrow can then use threads."""
-    has_quotes = content.find(b'"', offset) >= 0
-    if has_quotes and (content.find(b' "', offset) >= 0 or content.count(b'"', offset) % 2):
-        return None
-    if header.delimiter == " " and not all(header.names):  # Stray spaces may have made up the number.
+    has_quotes, is_spaced = content.find(b'"', offset) >= 0, header.delimiter == " "
+    if has_quotes and (
+        content.count(b'"', offset) % 2 or (not is_spaced and content.find(b' "', offset) >= 0)
+    ):
         return None
     try:
         table = _parse(memoryview(content)[offset:], header)
@@ -39,7 +39,9 @@ def _split_regular(content: bytes, offset: int, header: Header) -> list[Arrow] |
     # PyArrow lets a stray quote swallow the lines after it.
     if has_quotes and table.num_rows != content.count(b"\n", offset) + (not content.endswith(b"\n")):
         return None
-    return list(table.columns)
+    # A space at the end of the header makes room for one at the start of a row.
+    unnamed = [column for name, column in zip(header.names, table.columns) if is_spaced and not name]
+    return None if any(pc.any(pc.not_equal(x, "")).as_py() for x in unnamed) else list(table.columns)
 
 
 def _split_any(body: bytes, header: Header, source: str) -> list[Arrow]:
