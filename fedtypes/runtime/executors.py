@@ -16,7 +16,7 @@ from fedtypes.core.language.executor import GraphExecutor
 from fedtypes.runtime import runner
 from fedtypes.runtime.backend import Backend
 from fedtypes.runtime.cpu.backend import CpuBackend
-from fedtypes.runtime.cpu.vm.threads import count_cores
+from fedtypes.runtime.cpu.native.target import count_cores
 
 
 def checked_count(value: Any, name: str, least: int) -> int:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,8 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.cli import main
+from fedtypes.runtime.cpu.pipeline import PASSES
+from tests.runtime.rounds import train
 
 pytestmark = pytest.mark.quotes_source
 
@@ -75,7 +78,7 @@ def test_it_never_loads_the_compiler():
     root = str(Path(ft.__file__).parents[1])
     script = (
         f"import sys; sys.path.insert(0, {root!r}); from fedtypes.cli import main;"
-        "sys.exit(main(['show', 'averaging:step']) or 'numba' in sys.modules)"
+        "sys.exit(main(['show', 'averaging:step']) or 'numba' in sys.modules or 'llvmlite' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
@@ -85,3 +88,29 @@ def test_what_a_file_prints_does_not_spoil_a_picture(tmp_path, capsys):
     file.write_text("import fedtypes as ft\nprint('chatter')\none = ft.federated_computation(lambda: 1)")
     assert main(["show", f"{file}:one", "--format", "svg"]) == 0
     assert capsys.readouterr().out.startswith("<svg")
+
+
+@pytest.mark.parametrize("after", [None, "input", *(each.name for each in PASSES)])
+def test_it_prints_the_ir_after_any_pass(after, capsys):
+    assert main(["show", "tests.runtime.rounds:train", "--ir", *filter(None, [after])]) == 0
+    assert capsys.readouterr().out == f"{ft.explain(train).ir(after)}\n"
+
+
+def test_it_prints_the_ir_of_a_process_and_of_a_saved_file(capsys):
+    assert main(["show", "averaging.py:process", "--ir"]) == 0
+    assert "at each client, with the aggregation streamed" in capsys.readouterr().out
+    ft.save(train, "saved.ftc")
+    assert main(["show", "saved.ftc", "--ir", "--output", "saved.txt"]) == 0
+    assert Path("saved.txt").read_text() == f"{ft.explain(train).ir()}\n"
+
+
+def test_an_unknown_pass_is_explained(capsys):
+    assert main(["show", "averaging:step", "--ir", "fuson"]) == 2
+    assert "did you mean 'fusion'" in capsys.readouterr().err
+
+
+def test_the_ir_is_the_same_in_another_process():
+    command = [sys.executable, "-m", "fedtypes", "show", "tests.runtime.rounds:train", "--ir"]
+    environment = os.environ | {"PYTHONHASHSEED": "7"}
+    printed = subprocess.check_output(command, cwd=Path(ft.__file__).parents[1], env=environment, text=True)
+    assert printed == f"{ft.explain(train).ir()}\n"

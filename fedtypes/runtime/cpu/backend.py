@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.evaluator import Runner, Sizes
-from fedtypes.core.graph.nodes import Graph
+from fedtypes.core.graph.nodes import Graph, Shaped
 from fedtypes.runtime.backend import Column, Unit
 from fedtypes.runtime.cpu import pipeline
+from fedtypes.runtime.cpu.native.target import count_cores
 from fedtypes.runtime.cpu.stepwise import run_stepwise
 from fedtypes.runtime.cpu.vm import frame, threads
 from fedtypes.runtime.cpu.vm.clients import Round
@@ -18,6 +20,9 @@ from fedtypes.runtime.cpu.vm.program import ClientProgram, LocalProgram, Options
 from fedtypes.runtime.planner.stages import ClientStage
 from fedtypes.runtime.profiling import KernelInfo
 from fedtypes.runtime.reduction_tree import CohortShard, PartialAggregate
+
+_LARGEST_GROUP = 8  # Devices that share one client without a mesh. More would mostly wait for each other.
+_cores = functools.cache(count_cores)
 
 
 def _never_cancelled() -> None:
@@ -33,8 +38,13 @@ class _LocalJob:
     check_cancelled: Callable[[], None]
     results: Sequence[Any] = ()
 
+    def allocate(self, types: Sequence[Shaped]) -> Sequence[Any]:
+        """The results that kernels write in place. They come first."""
+        self.results = [np.empty(type_.shape, type_.dtype) for type_ in types]
+        return self.results
+
     def finish(self, results: Sequence[Any]) -> list[Any]:
-        self.results = results
+        self.results = [*self.results, *results]
         return []
 
 
@@ -109,4 +119,6 @@ class CpuBackend:
         return [info for graph in graphs for info in self.kernels(graph)]
 
     def _options(self, unit: Unit) -> Options:
-        return Options.current(self.client_mesh if isinstance(unit, ClientStage) else self.server_mesh)
+        if isinstance(unit, Graph) or self.client_mesh > 1:
+            return Options.current(self.server_mesh if isinstance(unit, Graph) else self.client_mesh)
+        return Options.current(min(self.devices, _cores(), _LARGEST_GROUP), is_mesh=False)

@@ -9,22 +9,25 @@ from fedtypes.runtime.backend import Unit
 from fedtypes.runtime.cpu.assembly.assembler import assemble
 from fedtypes.runtime.cpu.ir.printer import format_block
 from fedtypes.runtime.cpu.ir.statements import Block, Statement
+from fedtypes.runtime.cpu.lowering import winograd
 from fedtypes.runtime.cpu.lowering.programs import Module, lower_unit
 from fedtypes.runtime.cpu.passes.dce import dce
 from fedtypes.runtime.cpu.passes.fusion import fuse
 from fedtypes.runtime.cpu.passes.in_place import scatter_in_place, update_in_place
 from fedtypes.runtime.cpu.passes.licm import licm
 from fedtypes.runtime.cpu.passes.microbatching.split import microbatch
+from fedtypes.runtime.cpu.passes.packing import pack_factors
+from fedtypes.runtime.cpu.passes.scheduling import schedule_updates
 from fedtypes.runtime.cpu.passes.weight_sharding import shard_weights
 from fedtypes.runtime.cpu.vm.program import Options
 from fedtypes.runtime.memo import once
 from fedtypes.runtime.passes.cse import cse
 from fedtypes.runtime.passes.expansion import expand
-from fedtypes.runtime.passes.invariant_state import drop_invariant_state
 from fedtypes.runtime.passes.manager import Pass, format_graphs, graph_pass, run_passes
 from fedtypes.runtime.passes.map_fusion import fuse_maps
 from fedtypes.runtime.passes.scan_hoisting import hoist_from_scans
 from fedtypes.runtime.passes.sparse_update import sparsify_updates
+from fedtypes.runtime.passes.sum_factoring import factor_sums
 
 
 def _loop_pass(name: str, rewrite: Callable[[Block, Options], Iterable[Statement]]) -> Pass:
@@ -34,9 +37,9 @@ def _loop_pass(name: str, rewrite: Callable[[Block, Options], Iterable[Statement
 
 
 PASSES = (
-    graph_pass("expansion", expand),
+    graph_pass("expansion", lambda graph: expand(graph, winograd.EXPANSIONS)),
     graph_pass("map_fusion", fuse_maps),
-    graph_pass("invariant_state", drop_invariant_state),
+    graph_pass("sum_factoring", factor_sums),
     graph_pass("cse", cse),
     graph_pass("scan_hoisting", hoist_from_scans),
     graph_pass("sparse_update", sparsify_updates),
@@ -46,8 +49,13 @@ PASSES = (
     _loop_pass("licm", lambda block, options: licm(block)),
     _loop_pass("fusion", lambda block, options: dce(tuple(fuse(block)))),
     _loop_pass("update_in_place", lambda block, options: update_in_place(block)),
+    _loop_pass("scheduling", lambda block, options: schedule_updates(block)),
     _loop_pass("microbatching", lambda block, options: microbatch(block)),
-    _loop_pass("weight_sharding", lambda block, options: shard_weights(block, options.threads)),
+    _loop_pass(
+        "weight_sharding",
+        lambda block, options: shard_weights(block, options.threads if options.is_mesh else 1),
+    ),
+    _loop_pass("packing", pack_factors),
 )
 
 

@@ -55,16 +55,21 @@ class _Step:
         node = self.makers.get(var)
         return node if node is not None and node.op is CONTRACT and node.params["batch"] == 0 else None
 
-    def summed(self, carry: int) -> Node | None:
-        """The product, or the sum over some axes, of which this part of the state is only the running sum."""
+    def added_to(self, carry: int) -> Var | None:
+        """The term of which this part of the state is only the running sum."""
         before, after = self.body.params[carry], self.body.outputs[carry]
         node = self.makers.get(after)
         if node is None or node.op.name != "add" or before not in node.inputs:
             return None
         term = node.inputs[node.inputs[0] is before]
-        if any(self.uses[var] != 1 for var in (before, after, term)) or term.type != before.type:
+        is_private = all(self.uses[var] == 1 for var in (before, after, term))
+        return term if is_private and term.type == before.type else None
+
+    def summed(self, carry: int) -> Node | None:
+        """The product, or the sum over some axes, that makes that term or its transpose."""
+        if (term := self.added_to(carry)) is None:
             return None
-        maker = self.product(term) or self.reshaped_sum(term)
+        maker = self.product(self.untransposed(term)[0]) or self.reshaped_sum(term)
         if maker is None:
             return None
         known = symbols_of_param(tuple(var.type.shape for var in maker.inputs)) <= self.body.free_symbols
@@ -95,14 +100,13 @@ def _hoisted(inputs: list[Var], *, body: Graph, carries: int, sliced: int, **loo
     terms are kept anyway.
     """
     step = _Step(body, inputs, carries, sliced)
-    projected = {
-        var: emit(CONTRACT, [step.stacks[node.inputs[0]], step.outer[node.inputs[1]]], **node.params)[0]
-        for var in step.makers
-        if (node := step.product(var))
-        and node.inputs[0] in step.stacks
-        and node.inputs[1] in step.outer
-        and step.reserve([var])
-    }
+    projected = {}
+    for var in step.makers:
+        if (node := step.product(var)) and node.inputs[0] in step.stacks:
+            weight, axes = step.untransposed(node.inputs[1])
+            if weight in step.outer and step.reserve([var]):
+                factor = transpose(TracedArray(step.outer[weight]), axes).variable
+                (projected[var],) = emit(CONTRACT, [step.stacks[node.inputs[0]], factor], **node.params)
     sums = {i: node for i in range(carries) if (node := step.summed(i))}
     terms = {i: dict.fromkeys(step.untransposed(var)[0] for var in node.inputs) for i, node in sums.items()}
     at_hand, saved = {*step.stacks, *body.outputs[carries:]}, list[Var]()
@@ -138,5 +142,6 @@ def _hoisted(inputs: list[Var], *, body: Graph, carries: int, sliced: int, **loo
             (a, b), summed = node.inputs, node.params["summed"]
             factors = [stacked(a, len(a.type.shape) - summed), stacked(b, 0)]
             (total,) = emit(CONTRACT, factors, batch=0, summed=summed + 1)
+            total = transpose(TracedArray(total), step.untransposed(step.added_to(i) or total)[1]).variable
         state[i] = (TracedArray(inputs[i]) + reshape(TracedArray(total), inputs[i].type.shape)).variable
     return [*(state[i] for i in range(carries)), *results[len(kept) : len(results) - len(saved)]]

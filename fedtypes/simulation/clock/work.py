@@ -14,7 +14,7 @@ from fedtypes.algorithms.placement import first_key
 from fedtypes.core.language.context import current_executor
 from fedtypes.core.shared import share_like
 from fedtypes.program.state.checkpoints import LazySequence
-from fedtypes.runtime.cpu.vm.threads import count_cores
+from fedtypes.runtime.cpu.native.target import count_cores
 from fedtypes.simulation.clock.timeline import Flight, Ticket
 from fedtypes.simulation.data.census import sizes_of
 from fedtypes.simulation.data.selection import ClientSelection

@@ -61,9 +61,26 @@ def with_unread_sum(change):
     return lambda table, xs: scanned(lambda s, i: (change(s[0], i), s[1] + np.sum(s[0])))((table, 0.0), xs)[0]
 
 
-def counted_down(step):
-    """The state is a counter, a sum, and a value that stays."""
-    return lambda x: ops.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, *step(*s[1:])), (5, x, x))[1]
+def normalization_gradient(divide):
+    def loss(x, g, scale):
+        return np.sum(divide(x - np.mean(x, (0, 1, 2)), (0, 1, 2)) * scale * g)
+
+    return lambda x, g, scale: ft.grad(loss)(x, g, scale)
+
+
+def two_layers(activation):
+    def loss(biases, x):
+        return np.sum(activation(activation(x + biases[0]) @ x[:1].T.repeat(256, 1) + biases[1]))
+
+    def step(biases, x):
+        return ft.tree_map(descend, biases, ft.grad(loss)(biases, x))
+
+    return lambda bias, xs: scanned(step)((bias, bias + 1), xs)
+
+
+def updates_before_the_last_product(ir):
+    step = inside(ir)
+    return count(step[: step.rindex("product(")], r"(b\d+\[256\]) = \1 -")
 
 
 SGD_STEPS = {
@@ -72,6 +89,7 @@ SGD_STEPS = {
     "with weight decay": trained(lambda w, g: w - 0.1 * (g + 0.01 * w), dense),
     "by hand": scanned(lambda w, x: w - 0.1 * (x.T @ np.tanh(x @ w))),
     "einsum": trained(descend, lambda w, x: np.sum(np.tanh(np.einsum("bi,io->bo", x, w)))),
+    "in PyTorch's order": lambda w, xs: trained(descend, lambda w, x: dense(w.T, x))(w.reshape(128, 256), xs),
 }
 DENSE, TABLE = ("float32[256,128]", "float32[?,8,256]"), ("float32[5000,16]", "int32[?,8]")
 
@@ -102,13 +120,27 @@ PINS = [
         },
     ),
     Pin(
-        "invariant_state",
-        "the argument is copied for the state that changes, and not for the one that stays",
-        lambda ir: count(ir, r"= b0\[1024\]\n") == 1,
-        ("float32[32,32]",),
+        "expansion",
+        "a large 3x3 convolution takes Winograd's way",
+        lambda ir: count(ir, r"transform\(") >= 3,
+        ("float32[3,3,32,32]", "float32[?,16,16,32]"),
         {
-            "added": counted_down(lambda total, fixed: (total + fixed @ fixed, fixed)),
-            "reversed": counted_down(lambda total, fixed: (total[::-1] * (fixed.T @ fixed), fixed)),
+            "forward": lambda k, x: ops.conv2d(x, k, 1, "same"),
+            "the kernel's gradient": lambda k, x: ft.grad(lambda k: np.sum(ops.conv2d(x, k, 1, "same") * x))(
+                k
+            ),
+            "transposed": lambda k, x: ops.conv2d_transpose(x, k, 1, "same"),
+        },
+    ),
+    Pin(
+        "sum_factoring",
+        "the backward pass of a batch norm stores nothing but its result",
+        lambda ir: not count(ir, r"sum\(negative"),
+        ("float32[?,32,32,16]", "float32[?,32,32,16]", "float32[16]"),
+        {
+            "rsqrt": normalization_gradient(lambda c, axes: c * ops.rsqrt(np.mean(c * c, axes) + 1e-5)),
+            "a root": normalization_gradient(lambda c, axes: c / np.sqrt(np.mean(c * c, axes) + 1e-5)),
+            "a power": normalization_gradient(lambda c, axes: c * (np.mean(c**2, axes) + 1e-5) ** -0.5),
         },
     ),
     Pin(
@@ -131,6 +163,7 @@ PINS = [
         {
             "operator": recurrent(lambda x, w: x @ w),
             "dot": recurrent(np.dot),
+            "transposed": recurrent(lambda x, w: x @ w.T),
             "with a bias": recurrent(lambda x, w: x @ w + w[0]),
         },
     ),
@@ -139,7 +172,11 @@ PINS = [
         "a sum of products is one product",
         lambda ir: not count(inside(ir), r"product\("),
         ("float32[32,32]", "float32[?,8,32]"),
-        {"left": scanned(lambda s, x: s + x.T @ x), "right": scanned(lambda s, x: np.tanh(x).T @ x + s)},
+        {
+            "left": scanned(lambda s, x: s + x.T @ x),
+            "transposed": scanned(lambda s, x: s + (np.tanh(x).T @ x).T),
+            "right": scanned(lambda s, x: np.tanh(x).T @ x + s),
+        },
     ),
     Pin(
         "sparse_update",
@@ -195,6 +232,42 @@ PINS = [
         SGD_STEPS,
     ),
     Pin("update_in_place", "no step copies the weight", lambda ir: not count(ir, "commit"), DENSE, SGD_STEPS),
+    Pin(
+        "scheduling",
+        "the last layer is updated before the backward pass goes on",
+        lambda ir: updates_before_the_last_product(ir) == 1,
+        ("float32[256]", "float32[?,8,256]"),
+        {"tanh": two_layers(np.tanh), "relu": two_layers(ops.relu)},
+    ),
+    Pin(
+        "packing",
+        "a large batch meets a large weight in panels",
+        lambda ir: count(ir, "in_blocks=") == 1,
+        ("float32[?,512]", "float32[512,512]"),
+        {
+            "operator": lambda x, w: x @ w,
+            "transposed": lambda x, w: x @ w.T,
+            "einsum": lambda x, w: np.einsum("oi,bi->bo", w, x),
+            "a weight's gradient": lambda x, w: w - x.T @ np.tanh(x),
+        },
+    ),
+    Pin(
+        "packing",
+        "a small batch streams through a large weight",
+        lambda ir: count(ir, "streamed=") == 1,
+        ("float32[?,512]", "float32[512,512]"),
+        {"operator": lambda x, w: x @ w, "with a bias": lambda x, w: ops.relu(np.dot(x, w) + w[0])},
+    ),
+    Pin(
+        "packing",
+        "a recurrent weight is packed once, before the scan",
+        lambda ir: count(ir, r"call pack\(") == 1 and count(inside(ir), "ahead=") == 1,
+        ("float32[512,512]", "float32[?,4,512]"),
+        {
+            "as it is": lambda w, xs: scanned(lambda h, x: np.tanh(h @ w + x))(xs[0], xs),
+            "transposed": lambda w, xs: scanned(lambda h, x: np.tanh(h @ w.T + x))(xs[0], xs),
+        },
+    ),
     Pin(
         "microbatching",
         "both convolutions run on a few rows at a time",

@@ -72,7 +72,7 @@ def reshape(a: Array, shape: Any) -> Array:
 
 @on_array(np.transpose)
 def transpose(a: Array, axes: Any = None) -> Array:
-    order = to_axes(axes, a.ndim)
+    order = to_axes(axes.tolist() if isinstance(axes, np.ndarray) else axes, a.ndim)
     return apply(layout.TRANSPOSE, a, axes=order[::-1] if axes is None else order)
 
 

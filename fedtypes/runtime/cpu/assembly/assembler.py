@@ -17,7 +17,7 @@ from fedtypes.runtime.cpu.vm import program as m
 from fedtypes.runtime.cpu.vm.memory import address_of
 from fedtypes.runtime.profiling import KernelInfo
 
-_FORK = ScalarKernel("interpreter", "fork")
+_INTERPRETER, _FORK = ScalarKernel("interpreter", "interpret"), ScalarKernel("interpreter", "fork")
 _MICROBATCHES_IN_FORK = 8  # For each thread. Ctrl-C is seen only between forks.
 
 
@@ -28,7 +28,10 @@ def assemble(block: s.Block, options: m.Options) -> m.Program:
     assembler.make_room_for_forks()
     code = np.array(assembler.code, np.int64)
     calls = assembler.calls
-    code[[pc + 2 for pc in calls]] = loader.load(kernel for kernel, _ in calls.values())
+    kernels = [kernel for kernel, _ in calls.values()]
+    # Numba is slow to start, so its kernels come first, while other processes compile the rest.
+    loader.load([_INTERPRETER, *sorted(kernels, key=lambda kernel: not isinstance(kernel, ScalarKernel))])
+    code[[pc + 2 for pc in calls]] = loader.load(kernels)
     return m.Program(
         code,
         np.array(assembler.registers, np.int64),
@@ -210,8 +213,10 @@ class _Assembler(InstructionWriter):
         start, stop = (batches.count * (dims.of(fork) + i) // forks for i in (0, 1))
         with self.counting(fork, 0, forks):
             entry, claimed, bounds = self.register(), self.register(), [self.size(start), self.size(stop)]
-            with self.if_less(self.number(threads - 1), self.size(batches.count)):
-                self.move(claimed, self.number(threads))
+            with self.if_less(
+                self.number(threads - 1 if self.options.is_mesh else 1), self.size(batches.count)
+            ):
+                self.move(claimed, self.number(0))
                 self.call(abi.CALL_SHARED, self.register(), _FORK, [entry, claimed, *bounds], None)
                 leave = self.jump()
             with self.counting(index := Symbol(), start, stop):

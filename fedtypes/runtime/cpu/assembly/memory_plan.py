@@ -16,7 +16,7 @@ import numpy as np
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
 from fedtypes.runtime.cpu.assembly.liveness import live_ranges, may_overwrite
-from fedtypes.runtime.cpu.ir.statements import Alias, Block, Microbatches, Statement
+from fedtypes.runtime.cpu.ir.statements import Alias, Block, Loop, Microbatches, Statement
 from fedtypes.runtime.cpu.ir.views import Buffer
 from fedtypes.runtime.cpu.native.abi import ALIGNMENT
 from fedtypes.runtime.cpu.vm.memory import round_up
@@ -112,13 +112,15 @@ class MemoryPlan:
 
     def _plan(self, block: Block) -> None:
         for statement, (born, dead) in zip(block, live_ranges(block, self._placed)):
+            donors = [x for x in dead if x not in born] if isinstance(statement, Loop) else []
             for buffer in born:
-                donor = next((x for x in dead if x not in born and may_overwrite(statement, x, buffer)), None)
+                donor = next((x for x in donors if may_overwrite(statement, x, buffer)), None)
                 if donor is None:
                     self._allocate(buffer, statement)
                 else:
                     self.places[buffer] = self.places[donor]
                     dead.remove(donor)
+                    donors.remove(donor)
                 self.born[statement].append(buffer)
             self._placed.update([statement.buffer] if isinstance(statement, Alias) else [], born)
             if isinstance(statement, Microbatches) and self._options.threads > 1:

@@ -1,7 +1,10 @@
 """Describes a `Loop` as a kernel, in which sizes that are unknown and addresses are operands."""
 
+import weakref
+
 import attrs
 
+from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
 from fedtypes.runtime.cpu.codegen.loop_nest import Access, Extent, LoopNest, Output, Step, Unknown
 from fedtypes.runtime.cpu.ir.statements import Loop
@@ -15,12 +18,27 @@ class KernelSpec:
 
     nest: LoopNest
     sizes: tuple[Dim, ...]
+    strides: tuple[tuple[Dim, ...], ...]
     summed: int
     operands: tuple[View | Dim, ...]
+
+    def extent(self, *, left: bool, right: bool) -> Dim:
+        """The size of the axes of a product's result along which just these factors move."""
+        axes = list(zip(self.sizes, *self.strides[:2]))[: len(self.sizes) - self.summed]
+        return dims.product(size for size, a, b in axes if (a != 0, b != 0) == (left, right))
+
+
+_specs: weakref.WeakKeyDictionary[Loop, KernelSpec | None] = weakref.WeakKeyDictionary()
 
 
 def kernel_spec(loop: Loop) -> KernelSpec | None:
     """None if no nest of loops walks all of the statement's views."""
+    if loop not in _specs:
+        _specs[loop] = _make_spec(loop)
+    return _specs[loop]
+
+
+def _make_spec(loop: Loop) -> KernelSpec | None:
     factors = [loop.contraction.left, loop.contraction.right] if loop.contraction else []
     others = list(dict.fromkeys([*loop.loads, *(store.target for store in loop.stores)]))
     depth = ((loop.contraction.depth, 0),) if loop.contraction else ()
@@ -53,5 +71,9 @@ def kernel_spec(loop: Loop) -> KernelSpec | None:
     outputs = tuple(Output(array_of[s.target], step_of[s.value], s.combine, s.adds) for s in loop.stores)
     summed = sum(stride == 0 for stride in arrays[outputs[0].array].strides) if loop.contraction else 0
     return KernelSpec(
-        LoopNest(sizes, arrays, tuple(steps), outputs), tuple(found[0]), summed, (*factors, *others, *unknown)
+        LoopNest(sizes, arrays, tuple(steps), outputs),
+        tuple(found[0]),
+        tuple(map(tuple, found[1])),
+        summed,
+        (*factors, *others, *unknown),
     )

@@ -92,6 +92,7 @@ class LoopNestWriter(Writer):
         self.nest, self.target = nest, target
         extents = [*nest.sizes, *(stride for array in nest.arrays for stride in array.strides)]
         unknown = {x: self.operand(len(nest.arrays) + x.position) for x in extents if isinstance(x, Unknown)}
+        self._unknowns = len(unknown)
         self.sizes: list[Index] = [x if isinstance(x, int) else unknown[x] for x in nest.sizes]
         self.strides = [[x if isinstance(x, int) else unknown[x] for x in a.strides] for a in nest.arrays]
         self._bases = [self.operand(i, "i64" if a.is_counter else "ptr") for i, a in enumerate(nest.arrays)]
@@ -115,32 +116,47 @@ class LoopNestWriter(Writer):
         lanes: int,
         group: int,
         body: Callable[[list[VectorSlice]], None],
-        shared: bool = False,
+        bounds: tuple[Index, Index] | None = None,
+        size: Index | None = None,
     ) -> None:
-        """Covers `axis` with vectors, which `body` gets `group` at a time and then as they remain."""
+        """Covers `axis` with vectors, which `body` gets `group` at a time and then as they remain.
+
+        `bounds` selects some of those groups, of which the remainder is the last. `size` replaces the axis's.
+        """
         if axis is None:
             body([VectorSlice(None, 0, 1)])
             return
-        size, width = self.sizes[axis], lanes * group
+        size, width = self.sizes[axis] if size is None else size, lanes * group
         groups = self.div(size, width)
+        first, stop = bounds or (0, groups)
         end = self.mul(groups, width)
         if groups != 0:
-            with self.loop(*(self.share(groups) if shared else (0, groups))) as i:
+            with self.loop(first, stop if bounds is None else self.min(stop, groups)) as i:
                 start = self.mul(i, width)
                 body([VectorSlice(axis, self.add(start, k * lanes), lanes) for k in range(group)])
         if size == end:
             return
-        with (
-            self.when(self.compare("eq", index(self.add(self.part, 1)), self.parts))
-            if shared
-            else contextlib.nullcontext()
-        ):
+        with contextlib.ExitStack() as stack:
+            if bounds is not None:
+                has_rest = (
+                    self.compare("sle", index(first), index(groups)),
+                    self.compare("sgt", index(stop), index(groups)),
+                )
+                stack.enter_context(self.when(self.binary("and", *has_rest)))
             if isinstance(size, int) and isinstance(end, int):
                 starts = range(end, size, lanes)
                 body([VectorSlice(axis, s, lanes, size - s if size - s < lanes else None) for s in starts])
             else:
                 with self.loop(end, size, lanes) as start:
                     body([VectorSlice(axis, start, lanes, self.add(size, self.mul(start, -1)))])
+
+    def shared_groups(self, size: Index, width: int) -> tuple[Index, Index]:
+        """The bounds of this part's groups of `width`, for `sweep`."""
+        return self.share(self.div(self.add(size, width - 1), width))
+
+    def operand_after_sizes(self) -> Value:
+        """A pointer that follows the arrays and the unknown sizes among the operands."""
+        return self.operand(len(self.nest.arrays) + self._unknowns, "ptr")
 
     def _element(self, array: int) -> str:
         return "i8" if self._is_bool(array) else element_of(self.nest.arrays[array].dtype)

@@ -81,7 +81,13 @@ class _LoopWriter(LoopNestWriter):
                 self.across_lanes(position)
             else:
                 body = functools.partial(self.along_lanes, position)
-                self.sweep(self.axis, self.lanes, self.group, body, shared == self.axis)
+                is_shared = shared is not None and shared == self.axis
+                bounds = (
+                    self.shared_groups(self.sizes[shared or 0], self.lanes * self.group)
+                    if is_shared
+                    else None
+                )
+                self.sweep(self.axis, self.lanes, self.group, body, bounds)
 
     def identities(self) -> list[Value]:
         dtypes = [self.nest.arrays[output.array].dtype for output in self.reductions]

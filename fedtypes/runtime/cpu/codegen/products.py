@@ -1,9 +1,12 @@
-"""Matrix products in tiles of registers, over operands that are read where they lie.
+"""Matrix products in tiles of registers.
 
-A client's batches are so small that packing operands, as BLAS does, would cost more than the product.
-Each sum runs in one fixed order, so the result depends neither on the tiling nor on how a mesh shares it.
+Small factors are read where they lie, since packing them would cost more than the product. A large right
+factor is read from panels. Each sum runs in one fixed order, so the result depends neither on the tiling, nor
+on the packing, nor on how a mesh shares the work.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -17,9 +20,11 @@ from fedtypes.runtime.cpu.codegen.loop_nest import (
     estimate,
     is_at_most,
 )
+from fedtypes.runtime.cpu.codegen.panels import PanelLayout, Panels
 from fedtypes.runtime.cpu.codegen.summation import BlockedSums
 from fedtypes.runtime.cpu.codegen.tiling import A, B, Tiling, heights_used, vector_lanes
-from fedtypes.runtime.cpu.codegen.writer import Value, Variable, element_of, index, vector
+from fedtypes.runtime.cpu.codegen.writer import Index, Value, Variable, element_of, index, vector
+from fedtypes.runtime.cpu.ir.statements import Packing
 from fedtypes.runtime.cpu.native.target import Target
 
 _BLOCK = 512  # The terms that one lane adds up before it compensates. BLAS libraries use about as many.
@@ -27,16 +32,35 @@ _LONG_ROW = 256
 _CACHE_LINE = 64
 
 
+_Tile = Callable[[list[Position], list[VectorSlice]], None]
+STREAMED_ROWS = 48
+PANEL_BLOCK_BYTES = 3 << 16  # The panels that are packed at a time. They stay in the second-level cache.
+
+
 @attrs.frozen
 class ProductKernel:
+    """With `packing`, the last operand is the workspace."""
+
     nest: LoopNest
     tiling: Tiling
     target: Target
+    packing: Packing | None = None
 
     def source(self) -> str:
         writer = _ProductWriter(self.nest, self.tiling, self.target)
-        writer.write()
+        if self.packing is None:
+            writer.in_place()
+        elif self.packing is Packing.STREAMED:
+            writer.streamed()
+        else:
+            writer.packed(self.packing)
         return writer.text()
+
+
+def panel_layout(nest: LoopNest, tiling: Tiling) -> PanelLayout:
+    assert tiling.column is not None
+    batch = tuple(axis for axis in tiling.outer if nest.arrays[B].strides[axis] != 0)
+    return PanelLayout(B, batch, tiling.column, tiling.summed, tiling.lanes, tiling.width)
 
 
 class _ProductWriter(LoopNestWriter):
@@ -44,19 +68,110 @@ class _ProductWriter(LoopNestWriter):
         super().__init__(nest, target)
         self.tiling, self.row, self.summed = tiling, tiling.row, tiling.summed
         self.dtype, self.lanes = nest.arrays[A].dtype, vector_lanes(nest, target)
+        self.panels: Panels | None = None
+        # A large result of a deep sum is most likely not in the cache, and there is time to fetch it.
+        sizes = list(map(estimate, nest.sizes))
+        depth = math.prod(sizes[axis] for axis in self.summed)
+        self.has_distant_result = (
+            tiling.column is not None and depth >= 32 and math.prod(sizes) >= depth << 13
+        )
 
-    def write(self) -> None:
+    def own_panels(self) -> tuple[Index, Index] | None:
+        """This part's panels, if the columns are what a mesh splits."""
         tiling = self.tiling
-        tile = self.dots if tiling.dot else self.outer_products
+        if tiling.column is None or tiling.shared != tiling.column:
+            return None
+        return self.shared_groups(self.sizes[tiling.column], tiling.lanes * tiling.width)
+
+    def in_place(self) -> None:
+        with self.loops(self.tiling.outer, {}, self.tiling.shared) as at:
+            self.matrix(
+                at,
+                self.own_panels(),
+                self.tiling.rows_outside,
+                self.dots if self.tiling.dot else self.outer_products,
+            )
+
+    def streamed(self) -> None:
+        """For few rows. Each block of the factor's rows meets all tiles, so the factor is read once."""
+        tiling, workspace = self.tiling, self.operand_after_sizes()
+        assert tiling.column is not None
+        (depth,), element = self.summed, element_of(self.dtype)
+        axes = [axis for axis in (*tiling.outer, tiling.row) if axis is not None]
+        padded = self.mul(
+            self.div(self.add(self.sizes[tiling.column], tiling.lanes - 1), tiling.lanes), tiling.lanes
+        )
+
+        def tile(start: Index, rows: list[Position], slices: list[VectorSlice]) -> None:
+            stop = self.min(self.add(start, STREAMED_ROWS), self.sizes[depth])
+            totals = [[self.zeros(slice_.lanes) for slice_ in slices] for _ in rows]
+            with self.loop(start, stop) as k:
+                for slice_ in slices[:: _CACHE_LINE // (tiling.lanes * self.dtype.itemsize) or 1]:
+                    ahead = {**rows[0], depth: self.add(k, STREAMED_ROWS), slice_.axis or 0: slice_.start}
+                    self.prefetch(self.address(B, ahead), level=2)
+                columns = [self.load(B, {**rows[0], depth: k}, slice_) for slice_ in slices]
+                self.rank_one_update(totals, rows, {depth: k}, columns)
+            results, is_later = [], self.compare("ne", index(start), 0)
+            for row, own in zip(rows, totals):
+                flat: Index = 0
+                for axis in axes:
+                    flat = self.add(self.mul(flat, self.sizes[axis]), row[axis])
+                for slice_, total in zip(slices, own):
+                    place = (
+                        f"{self.offset(workspace, element, self.add(self.mul(flat, padded), slice_.start))}"
+                    )
+                    earlier = self.emit(
+                        total.like, f"load {total.like.type}, {place}, align {self.dtype.itemsize}"
+                    )
+                    value = self.combine("add", A, self.select(is_later, earlier, 0), total.get())
+                    self.line(f"store {value}, {place}, align {self.dtype.itemsize}")
+                    results.append((row, slice_, value))
+            with self.when(self.compare("eq", index(stop), index(self.sizes[depth])), is_rare=True):
+                self.finish(results)
+
+        with (
+            self.loops(tiling.outer, {}, tiling.shared) as at,
+            self.loop(0, self.sizes[depth], STREAMED_ROWS) as start,
+        ):
+            self.matrix(at, self.own_panels(), False, functools.partial(tile, start))
+
+    def packed(self, packing: Packing) -> None:
+        """Each block of panels meets all rows before the next is read, so it is fetched from afar once."""
+        layout, address = panel_layout(self.nest, self.tiling), self.operand_after_sizes()
+        self.panels = panels = Panels(self, layout, address)
+        fitting = self.div(PANEL_BLOCK_BYTES // self.dtype.itemsize, self.max(panels.size, 1))
+        step, others = self.max(fitting, 1), [x for x in self.tiling.outer if x not in layout.batch]
+        if packing is Packing.IN_BLOCKS:
+            own = self.mul(self.part, self.max(panels.size, PANEL_BLOCK_BYTES // self.dtype.itemsize))
+            panels.address = self.offset(address, element_of(self.dtype), own)
+        first, stop = self.own_panels() or (0, panels.count)
+        with (
+            self.loops(layout.batch, {}, self.tiling.shared) as matrix,
+            self.loop(first, stop, step) as start,
+        ):
+            bounds = start, self.min(self.add(start, step), stop)
+            if packing is Packing.IN_BLOCKS:
+                panels.first = start
+                panels.pack(matrix, bounds)
+            else:
+                panels.select(matrix)
+            with self.loops(others, matrix, self.tiling.shared) as at:
+                self.matrix(
+                    at, bounds, packing is Packing.IN_BLOCKS or self.tiling.rows_outside, self.outer_products
+                )
+
+    def matrix(
+        self, at: Position, bounds: tuple[Index, Index] | None, rows_outside: bool, tile: _Tile
+    ) -> None:
+        tiling = self.tiling
 
         def panels(body: Callable[[list[VectorSlice]], None]) -> None:
-            self.sweep(tiling.column, tiling.lanes, tiling.width, body, tiling.shared == tiling.column)
+            self.sweep(tiling.column, tiling.lanes, tiling.width, body, bounds)
 
-        with self.loops(tiling.outer, {}, tiling.shared) as at:
-            if tiling.rows_outside:
-                self.tiles(at, lambda rows: panels(lambda slices: tile(rows, slices)))
-            else:
-                panels(lambda slices: self.tiles(at, lambda rows: tile(rows, slices)))
+        if rows_outside:
+            self.tiles(at, lambda rows: panels(lambda slices: tile(rows, slices)))
+        else:
+            panels(lambda slices: self.tiles(at, lambda rows: tile(rows, slices)))
 
     def tiles(self, outer: Position, body: Callable[[list[Position]], None]) -> None:
         """Covers the rows with tiles. Each height has code of its own."""
@@ -125,19 +240,39 @@ class _ProductWriter(LoopNestWriter):
             for byte in range(0, len(rows) * step * a.dtype.itemsize, _CACHE_LINE):
                 self.prefetch(self.offset(ahead, "i8", byte))
 
+    def prefetch_outputs(self, rows: list[Position], slices: list[VectorSlice]) -> None:
+        """Asks for what the end of this tile will read and write, which arrives while the sum runs."""
+        column = self.tiling.column
+        assert column is not None
+        ends = [slices[0].start, self.add(slices[-1].start, slices[-1].lanes - 1)]
+        for array, access in list(enumerate(self.nest.arrays))[B + 1 :]:
+            if not access.is_counter and self.row is not None and access.strides[self.row] != 0:
+                for row, end in itertools.product(rows, ends):
+                    self.prefetch(self.address(array, {**row, column: end}))
+
+    def rank_one_update(
+        self, totals: list[list[Variable]], rows: list[Position], depth: Position, columns: list[Value]
+    ) -> None:
+        for row, own in zip(rows, totals):
+            factor = self.splat(self.scalar(A, {**row, **depth}), columns[0].lanes or 1)
+            for column, total in zip(columns, own):
+                self.multiply_add(total, factor, column)
+
     def outer_products(self, rows: list[Position], slices: list[VectorSlice]) -> None:
         """Each step of the sum multiplies a vector of B's columns by one element of each of A's rows."""
         if (axis := self.tiling.stacked) is not None:
             rows = [{**row, axis: i} for i in range(estimate(self.nest.sizes[axis])) for row in rows]
         totals = [[self.zeros(slice_.lanes) for slice_ in slices] for _ in rows]
-        blocks = self.blocks(totals, 1)
+        blocks, starts = self.blocks(totals, 1), self.panels.starts(slices) if self.panels else []
+        if self.panels or self.has_distant_result:
+            self.prefetch_outputs(rows, slices)
         with self.loops(self.summed, {}) as depth:
-            self.prefetch_next_rows(rows, depth, 1)
-            columns = [self.load(B, {**rows[0], **depth}, slice_) for slice_ in slices]
-            for row, own in zip(rows, totals):
-                factor = self.splat(self.scalar(A, {**row, **depth}), slices[0].lanes)
-                for column, total in zip(columns, own):
-                    self.multiply_add(total, factor, column)
+            if self.panels:
+                columns = [self.panels.load(start, depth) for start in starts]
+            else:
+                self.prefetch_next_rows(rows, depth, 1)
+                columns = [self.load(B, {**rows[0], **depth}, slice_) for slice_ in slices]
+            self.rank_one_update(totals, rows, depth, columns)
             blocks.step()
         blocks.finish()
         self.finish(
@@ -155,11 +290,11 @@ class _ProductWriter(LoopNestWriter):
 
             def step(parts: list[VectorSlice]) -> None:
                 self.prefetch_next_rows(rows, {**depth, self.summed[-1]: parts[0].start}, self.lanes)
-                loaded = [self.factor(B, {**rows[0], **column, **depth}, parts[0]) for column in columns]
-                for row, own in zip(rows, totals):
-                    factor = self.factor(A, {**row, **depth}, parts[0])
-                    for column, total in zip(loaded, own):
-                        self.multiply_add(total, factor, column)
+                loaded = [self.factor(A, {**row, **depth}, parts[0]) for row in rows]
+                for lane, column in enumerate(columns):
+                    factor = self.factor(B, {**rows[0], **column, **depth}, parts[0])
+                    for left, own in zip(loaded, totals):
+                        self.multiply_add(own[lane], left, factor)
                 blocks.step()
 
             self.sweep(self.summed[-1], self.lanes, 1, step)

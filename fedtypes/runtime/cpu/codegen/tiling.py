@@ -1,15 +1,19 @@
 """How a product is cut into tiles. The arrays 0 and 1 of its nest are the factors, A and B."""
 
+import collections
+import functools
 import itertools
 from collections.abc import Sequence
 
 import attrs
 
 from fedtypes.runtime.cpu.codegen.loop_nest import Extent, LoopNest, estimate, lanes_for
+from fedtypes.runtime.cpu.ir.statements import Packing
 from fedtypes.runtime.cpu.native.target import Target
 
 A, B = 0, 1
 _TALLEST = 12
+_MANY_ROWS = 240
 _ENOUGH = 8  # Steps along an axis, to fill tiles or to share out.
 
 
@@ -42,11 +46,20 @@ def vector_lanes(nest: LoopNest, target: Target) -> int:
     return max(2, min(target.lanes, target.lanes * 4 // nest.arrays[A].dtype.itemsize))
 
 
-def tile(nest: LoopNest, summed: int, dot: bool, target: Target, shareable: Sequence[int] = ()) -> Tiling:
+def tile(
+    nest: LoopNest,
+    summed: int,
+    dot: bool,
+    target: Target,
+    shareable: Sequence[int] = (),
+    packing: Packing | None = None,
+) -> Tiling:
     """The last `summed` axes are summed. A mesh splits one of the axes `shareable`."""
     kept = range(len(nest.sizes) - summed)
     a, b = nest.arrays[A].strides, nest.arrays[B].strides
     column = next((axis for axis in reversed(kept) if a[axis] == 0 and (b[axis] == 1 or dot)), None)
+    if column is None and packing is not None:
+        column = next(axis for axis in reversed(kept) if a[axis] == 0)
     candidates = [axis for axis in reversed(kept) if b[axis] == 0 and axis != column]
     row = max(candidates, key=lambda axis: _merit_as_rows(nest, axis, column), default=None)
     outer = tuple(axis for axis in kept if axis not in (row, column))
@@ -58,19 +71,22 @@ def tile(nest: LoopNest, summed: int, dot: bool, target: Target, shareable: Sequ
     choices = [axis for axis in outer if estimate(nest.sizes[axis]) >= _ENOUGH]
     preferred = column if vectors >= 4 else row if estimate(rows) >= _ENOUGH else None
     choices += [axis for axis in (preferred, *outer, row, column) if axis is not None]
+    if packing is Packing.IN_BLOCKS and vectors >= 4 and column is not None:
+        choices.insert(0, column)  # Each thread then packs only its own panels.
     if len(shareable) < len(kept):  # Shards, or overlapping tiles, whose sums depend on where they are cut.
         choices = list(outer)
     shared = next((axis for axis in choices if axis in shareable), None)
+    is_tall = packing is Packing.IN_BLOCKS and not isinstance(rows, int)
     if dot:
         width, lanes = 1, min(lanes, 8 if row is None else 4)
-        tallest = min(6, (target.registers - 1 - lanes) // lanes)
+        tallest = min(6, (target.registers - 1) // (lanes + 1))
     else:
-        parts = 2 if shared is not None and shared == column else 1
-        tallest, width = _best_shape(rows, vectors, target.registers, parts)
+        parts = 2 if shared is not None and shared == column and packing in (None, Packing.STREAMED) else 1
+        tallest, width = _best_shape(_MANY_ROWS if is_tall else rows, vectors, target.registers, parts)
     rows_outside = estimate(rows) > estimate(columns)
     depth = tuple(range(len(kept), len(nest.sizes)))
     stacked = None
-    if not dot and summed > 1 and isinstance(rows, int) and rows * width < _ENOUGH:
+    if not dot and packing is None and summed > 1 and isinstance(rows, int) and rows * width < _ENOUGH:
         room = range((target.registers - 2 - width) // (rows * width) + 1)
         stacked = next((a for a in candidates if a not in (row, shared) and nest.sizes[a] in room), None)
     outer = tuple(axis for axis in outer if axis != stacked)
@@ -97,10 +113,10 @@ def _cycles(rows: Extent, panels: Sequence[int], tallest: int) -> float:
     """For one row and one step of the sum. A batch of unknown size is tried at several."""
     counts = [rows] if isinstance(rows, int) else [max(1, rows.estimate * n // 16) for n in (4, 10, 20, 32)]
     total = 0.0
-    for count, panel in itertools.product(counts, panels):
+    for count, (panel, times) in itertools.product(counts, collections.Counter(panels).items()):
         heights = heights_used(count, tallest)
         # Two products in a cycle, four cycles from one product to the next, and a little for each load.
-        total += sum(max(h * panel, 8) + 0.3 * (h + 2 * panel) for h in heights) / sum(heights)
+        total += times * sum(max(h * panel, 8) + 0.3 * (h + 2 * panel) for h in heights) / sum(heights)
     return total / len(counts) / 2
 
 
@@ -109,8 +125,18 @@ def _panels(vectors: int, width: int, parts: int = 1) -> list[int]:
     return [width] * -(-(vectors // width) // parts) + [vectors % width] * (vectors % width > 0)
 
 
+def _most_vectors(registers: int) -> int:
+    return registers // 6 + 1
+
+
+def widest_panel(target: Target) -> int:
+    """The most columns that a tile can have."""
+    return _most_vectors(target.registers) * target.lanes
+
+
+@functools.lru_cache(4096)
 def _best_shape(rows: Extent, vectors: int, registers: int, parts: int) -> tuple[int, int]:
-    widths = range(1, min(vectors, registers // 6 + 1) + 1)
+    widths = range(1, min(vectors, _most_vectors(registers)) + 1)
     shapes = [(min(_TALLEST, (registers - 1 - width) // width), width) for width in widths]
     return min(shapes, key=lambda shape: _cycles(rows, _panels(vectors, shape[1], parts), shape[0]))
 

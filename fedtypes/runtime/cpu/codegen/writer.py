@@ -162,9 +162,14 @@ class Writer:
         args = [x if isinstance(x, Value) else constant(first, x) for x in rest]
         return self.call(f"llvm.{name}.{suffix(first)}", first, first, *args)
 
-    def prefetch(self, pointer: Value) -> None:
-        """Any address will do: it is a hint, and never a fault."""
-        self.call("llvm.prefetch.p0", None, pointer, *(Value("i32", None, flag) for flag in "031"))
+    def prefetch(self, pointer: Value, level: int = 1) -> None:
+        """Fetches into the cache of that level. Any address will do: it is a hint, and never a fault."""
+        self.call(
+            "llvm.prefetch.p0",
+            None,
+            pointer,
+            *(Value("i32", None, flag) for flag in ("0", str(4 - level), "1")),
+        )
 
     def shuffle(self, a: Value, picks: Sequence[int], b: Value | None = None) -> Value:
         """The lanes at `picks`, counting on from those of `a` into those of `b`, or of zeros."""
@@ -196,6 +201,24 @@ class Writer:
         return (
             a // b if isinstance(a, int) and isinstance(b, int) else self.binary("udiv", index(a), index(b))
         )
+
+    def min(self, a: Index, b: Index) -> Index:
+        return (
+            min(a, b)
+            if isinstance(a, int) and isinstance(b, int)
+            else self.intrinsic("smin", index(a), index(b))
+        )
+
+    def max(self, a: Index, b: Index) -> Index:
+        return (
+            max(a, b)
+            if isinstance(a, int) and isinstance(b, int)
+            else self.intrinsic("smax", index(a), index(b))
+        )
+
+    def divmod(self, a: Index, b: int) -> tuple[Index, Index]:
+        quotient = self.div(a, b)
+        return quotient, self.add(a, self.mul(quotient, -b))
 
     def share(self, count: Index) -> tuple[Index, Index]:
         """This part's range of `count` items.
@@ -231,8 +254,13 @@ class Writer:
         self.line(f"br label %{head}\n{after}:")
 
     @contextlib.contextmanager
-    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
-        if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
+    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
+        if (
+            isinstance(start, int)
+            and isinstance(stop, int)
+            and isinstance(step, int)
+            and 0 < stop - start <= step
+        ):
             yield start
             return
         cursor = Variable(self, index(start))

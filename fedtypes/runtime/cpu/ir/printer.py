@@ -9,10 +9,11 @@ import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from fedtypes.core.graph.dims import Symbol
+from fedtypes.core.graph.dims import Call, Poly, Symbol
 from fedtypes.runtime.cpu.ir import statements as s
 from fedtypes.runtime.cpu.ir.views import Apply, Buffer, Expression, View
 
+_DEEPEST_CALL = 4  # Sizes share their parts, so the text of a deeper one could be exponentially long.
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 
 
@@ -35,6 +36,17 @@ class _Printer:
                 return self.show(value.expression)
             case s.Handle():
                 return self.name("object", value)
+            case Poly():  # Its own order goes by the symbols' names, which differ from run to run.
+                terms = [(sorted(map(self.show, atoms)), factor) for atoms, factor in value.terms]
+                terms.sort(key=lambda term: (-len(term[0]), term[0]))
+                products = ([str(factor)] * (factor != 1 or not names) + names for names, factor in terms)
+                return "+".join(map("*".join, products)).replace("+-", "-")
+            case Call() if value.depth <= _DEEPEST_CALL:
+                args = [self.show(value.left), self.show(value.right)]
+                args = sorted(args) if value.function in ("min", "max") else args
+                return f"{value.function}({','.join(args)})"
+            case Call():
+                return self.name("size", value)
             case Buffer():
                 return self.name("b" if value.constant is None else "c", value)
             case View(buffer=Buffer(constant=constant)) if constant is not None and constant.size == 1:
@@ -110,7 +122,11 @@ class _Printer:
 
     def applied(self, term: Apply, loop: s.Loop, texts: dict[Expression, str]) -> str:
         if term.function == "product" and loop.contraction:
-            return f"product({self.listed([loop.contraction.left, loop.contraction.right])})"
+            product = loop.contraction
+            operands = self.listed([product.left, product.right])
+            if product.packing:
+                operands += f", {product.packing.name.lower()}={self.show(product.workspace)}"
+            return f"{'transform' if product.transform else 'product'}({operands})"
         args = [texts[arg] for arg in term.args]
         if term.function in _OPERATORS:
             return f"({f' {_OPERATORS[term.function]} '.join(args)})"

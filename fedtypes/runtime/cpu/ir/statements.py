@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -78,14 +79,31 @@ class Store:
     adds: bool = False
 
 
+class Packing(enum.Enum):
+    """How a product gets through a large right factor."""
+
+    IN_BLOCKS = enum.auto()  # It copies some columns at a time into panels.
+    AHEAD = enum.auto()  # An earlier call has copied all of them.
+    STREAMED = enum.auto()  # It reads some rows at a time where they lie, and keeps its sums in memory.
+
+
 @attrs.frozen
 class Contraction:
-    """A product. Both views run over the statement's elements, and for each of them over `depth` terms."""
+    """A product. Both views run over the statement's elements, and for each of them over `depth` terms.
+
+    Attributes:
+        dot: Vectors run along the sum, and not along the columns.
+        workspace: The memory for the panels, or for those sums.
+        transform: If `left` is the Kronecker product of a small matrix with itself, that matrix.
+    """
 
     left: View
     right: View
     depth: Dim
     dot: bool
+    packing: Packing | None = None
+    workspace: Buffer | None = None
+    transform: tuple[tuple[float, ...], ...] | None = None
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -108,7 +126,9 @@ class Loop(Statement):
 
     @functools.cached_property
     def factor_buffers(self) -> frozenset[Buffer]:
-        return _buffers([self.contraction.left, self.contraction.right] if self.contraction else [])
+        if (product := self.contraction) is None:
+            return frozenset()
+        return _buffers([product.left, product.right]).union([product.workspace] if product.workspace else [])
 
     @functools.cached_property
     def reads(self) -> frozenset[Buffer]:
@@ -271,6 +291,7 @@ class Microbatches(Statement):
 
     Attributes:
         index, first, rows: The microbatch at work, its first row and its number of rows.
+        most_rows: A bound on `rows`.
         scratch: The buffers that no microbatch leaves anything in.
     """
 
@@ -279,6 +300,7 @@ class Microbatches(Statement):
     index: Symbol
     first: Symbol
     rows: Symbol
+    most_rows: int
     scratch: frozenset[Buffer]
     blocks: tuple[Block, ...]
 
@@ -302,6 +324,13 @@ def walk(block: Iterable[Statement]) -> Iterator[Statement]:
         yield each
         for inner in each.blocks:
             yield from walk(inner)
+
+
+def only_computes(statement: Statement) -> bool:
+    """Whether it can neither fail, nor bind a symbol, nor call Python."""
+    if isinstance(statement, Repeat | Microbatches):
+        return all(map(only_computes, statement.blocks[0]))
+    return isinstance(statement, Loop)
 
 
 def loops_in(block: Iterable[Statement]) -> list[Loop]:

@@ -6,6 +6,7 @@ shape of its own, so reshaping is free, and loops fuse across it.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -114,8 +115,13 @@ def replace_views(
     return [new[root] for root in roots]
 
 
-def common_loops(layouts: Sequence[Sequence[Mode]]) -> tuple[list[Dim], list[list[Dim]]] | None:
+def common_loops(layouts: Sequence[Sequence[Mode]]) -> tuple[Shape, tuple[Shape, ...]] | None:
     """Loops that walk all layouts together: their sizes, and each layout's strides, if there are any."""
+    return _common_loops(tuple(map(tuple, layouts)))
+
+
+@functools.lru_cache(4096)
+def _common_loops(layouts: tuple[tuple[Mode, ...], ...]) -> tuple[Shape, tuple[Shape, ...]] | None:
     rests = [list(layout) for layout in layouts]
     sizes: list[Dim] = []
     strides: list[list[Dim]] = [[] for _ in layouts]
@@ -130,7 +136,7 @@ def common_loops(layouts: Sequence[Sequence[Mode]]) -> tuple[list[Dim], list[lis
             own.insert(0, stride)
             if length != size:
                 rest.append((dims.floordiv(length, size), stride * size))
-    return None if any(rests) else (sizes, strides)
+    return None if any(rests) else (tuple(sizes), tuple(map(tuple, strides)))
 
 
 class NotStrided(Exception):
@@ -139,7 +145,12 @@ class NotStrided(Exception):
 
 def by_axis(view: View, shape: Shape) -> list[list[Mode]]:
     """The modes of each axis."""
-    found = common_loops([view.modes, [(size, 0) for size in shape if size != 1]])
+    return list(map(list, _by_axis(view.modes, tuple(shape))))
+
+
+@functools.lru_cache(4096)
+def _by_axis(layout: tuple[Mode, ...], shape: Shape) -> list[list[Mode]]:
+    found = common_loops([layout, [(size, 0) for size in shape if size != 1]])
     if found is None:
         raise NotStrided
     modes = list(zip(found[0], found[1][0]))

@@ -2,14 +2,17 @@
 
 import contextlib
 
+import attrs
+
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.graph.nodes import Node
 from fedtypes.core.tensor.primitives.products import contract_groups
 from fedtypes.runtime.cpu.ir import views
 from fedtypes.runtime.cpu.ir.statements import Contraction, Loop, Store, Tensor
-from fedtypes.runtime.cpu.ir.views import Apply, NotStrided, View
-from fedtypes.runtime.cpu.lowering.emitter import Emitter, allocate, fits_one_loop, view_of
+from fedtypes.runtime.cpu.ir.views import Apply, Buffer, NotStrided, View
+from fedtypes.runtime.cpu.lowering.emitter import Emitter, fits_one_loop, view_of
+from fedtypes.runtime.cpu.lowering.layouts import Domain, order_of, row_stride
 from fedtypes.runtime.passes.estimates import estimate_size
 
 # The least depth at which the dot kernel repays its final horizontal add.
@@ -17,6 +20,8 @@ _DEEP = 48
 # With this many rows, a transposed copy of the right factor costs less than that.
 _TALL = 64
 _NARROW, _LONG = 12, 128
+_PAGE = 1024  # In floats.
+LEAST_PACKED_BYTES = 1 << 16
 
 
 def is_narrow(rows: Dim, columns: Dim) -> bool:
@@ -50,6 +55,14 @@ def _over_terms(left: Tensor, right: Tensor) -> tuple[View, View]:
     )
 
 
+def _copied(e: Emitter, x: Tensor, axis: int) -> Tensor:
+    """A factor that is contiguous along `axis`."""
+    if axis == 2:
+        return e.contiguous(x)
+    swapped = e.contiguous(_arranged(e, x, x.shape, swap=True))
+    return _arranged(e, swapped, swapped.shape, swap=True)
+
+
 def contract(e: Emitter, node: Node, a: Tensor, b: Tensor, *, batch: int, summed: int) -> Tensor:
     count, rows, depth, columns = map(dims.product, contract_groups(a.shape, b.shape, batch, summed))
     left, right = _arranged(e, a, (count, rows, depth)), _arranged(e, b, (count, depth, columns), swap=True)
@@ -57,34 +70,60 @@ def contract(e: Emitter, node: Node, a: Tensor, b: Tensor, *, batch: int, summed
         left, right, rows, columns = right, left, columns, rows
     # A narrow result is computed as its transpose, which is also how a loop keeps a narrow weight.
     is_turned = count == 1 and is_narrow(rows, columns) and view_of(left).modes[0] == (rows, 1)
+    is_transposed = _is_contiguous_along(right, 2) and not _is_contiguous_along(right, 1)
     is_deep = estimate_size(depth) >= _DEEP and estimate_size(rows) < _TALL
     is_worth_it = not is_turned and (rows == 1 or is_deep or is_narrow(depth, columns))
-    dot = columns == 1 or (
-        is_worth_it and _is_contiguous_along(right, 2) and not _is_contiguous_along(right, 1)
+    dot = columns == 1 or (is_worth_it and is_transposed)
+    # The packing pass transposes a large factor block by block, which takes no memory for a copy.
+    is_packed = (
+        is_transposed and estimate_size(right.count) * right.expression.dtype.itemsize >= LEAST_PACKED_BYTES
     )
-
-    def packed(x: Tensor, axis: int) -> Tensor:
-        if axis == 2:
-            return e.contiguous(x)
-        return _arranged(
-            e, e.contiguous(_arranged(e, x, x.shape, swap=True)), (count, depth, columns), swap=True
-        )
-
     along = 2 if dot else 1
-    left = left if not dot or _is_contiguous_along(left, 2) else packed(left, 2)
-    right = right if is_turned or _is_contiguous_along(right, along) else packed(right, along)
+    if not _is_contiguous_along(left, 2) and (dot or _is_scattered(left, 2)):
+        left = _copied(e, left, 2)
+    elif _is_scattered(left, 1):
+        left = _copied(e, left, 1)
+    if not (is_turned or _is_contiguous_along(right, along) or (is_packed and not dot)):
+        right = _copied(e, right, along)
     if not fits_one_loop(_over_terms(left, right)):
-        left, right, is_turned = packed(left, 2), packed(right, along), False
+        left, right, is_turned = _copied(e, left, 2), _copied(e, right, along), False
     factors, type_ = _over_terms(left, right), node.outputs[0].type
     if depth == 1:
         return e.apply("multiply", type_.dtype, type_.shape, *(Tensor(type_.shape, view) for view in factors))
-    result, product = allocate(type_.dtype, type_.shape), Apply("product", type_.dtype)
-    if is_turned:
-        factors = factors[1], factors[0]
-        result = Tensor(result.shape, views.transposed(view_of(result), (columns, rows), (1, 0)))
-    e.add(
-        Loop(
-            result.count, (Store(view_of(result), product),), (node.span,), Contraction(*factors, depth, dot)
+    if not is_turned:
+        return Tensor(type_.shape, _emit_product(e, Contraction(*factors, depth, dot), count * rows, columns))
+    turned = _emit_product(e, Contraction(*_over_terms(right, left), depth, dot), columns, rows)
+    return Tensor(type_.shape, views.transposed(turned, (columns, rows), (1, 0)))
+
+
+def _is_scattered(left: Tensor, axis: int) -> bool:
+    """Whether an axis lies out of order, as an NHWC image does when it is flattened as NCHW."""
+    with contextlib.suppress(NotStrided):
+        strides = [stride for _, stride in views.by_axis(view_of(left), left.shape)[axis]]
+        return 1 in strides[:-1]
+    return False
+
+
+def _emit_product(e: Emitter, product: Contraction, rows: Dim, columns: Dim) -> View:
+    """Emits the loop, and gives the result. Its `rows`, those of all matrices, lie as the left factor's."""
+    left, right, dtype = product.left, product.right, product.left.dtype
+    # These two tell the loops over rows from those over columns, and both from those of the sum.
+    by_row = View(None, dtype, 0, ((rows, 1), (columns * product.depth, 0)))
+    by_element = View(None, dtype, 0, ((rows * columns, 1), (product.depth, 0)))
+    domain = Domain.of([by_row, by_element, left, right])
+    outer, kept = (sum(stride != 0 for stride in domain.strides[view]) for view in (by_row, by_element))
+    order = (*order_of(domain.strides[left][:outer]), *range(outer, len(domain.sizes)))
+    strides: list[Dim] = [0] * kept
+    size: Dim = 1
+    for axis in reversed(order[:kept]):
+        # The matrices of a batch are often read side by side, and must not lie a large power of two apart.
+        is_batch = domain.strides[left][axis] != 0 and domain.strides[right][axis] != 0
+        strides[axis] = (
+            row_stride(size, dtype) if is_batch and isinstance(size, int) and size % _PAGE == 0 else size
         )
-    )
+        size = strides[axis] * domain.sizes[axis]
+    result = View(Buffer(dtype, size), dtype, 0, tuple(zip(domain.sizes, strides)))
+    target = attrs.evolve(result, modes=tuple((domain.sizes[axis], strides[axis]) for axis in order[:kept]))
+    product = attrs.evolve(product, left=domain.reordered(left, order), right=domain.reordered(right, order))
+    e.add(Loop(rows * columns, (Store(target, Apply("product", dtype)),), (e.span,), product))
     return result

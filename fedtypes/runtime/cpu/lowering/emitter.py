@@ -1,9 +1,10 @@
 """Collects statements while a graph is lowered, and decides which tensors get memory."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedtypes.core.errors import Code, FedtypesValueError
@@ -34,17 +35,27 @@ from fedtypes.runtime.cpu.ir.views import (
     View,
     common_loops,
     replace_views,
+    stretched,
     terms_of,
     views_of,
     whole,
 )
+from fedtypes.runtime.cpu.lowering.layouts import Domain, footprint
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm.memory import TOO_MANY_ELEMENTS
+from fedtypes.runtime.passes.estimates import estimate_size
 
 WORD = np.dtype(np.int64)
 _LONGEST_EXPRESSION = 48
 _LONGEST_REPEATED = 8
+_LEAST_RECOMPUTED, _LONGEST_RECOMPUTED = 1 << 15, 20  # In elements, and in terms.
+_LEAST_TRANSPOSED = 1 << 10
 _SLOW = {*COSTLY, "divide", "reciprocal", "sqrt"}
+
+
+def in_order(symbols: Iterable[Symbol]) -> tuple[Symbol, ...]:
+    """As they were made. The order of a set would differ from run to run."""
+    return tuple(sorted(symbols, key=lambda symbol: (len(symbol.name), symbol.name)))
 
 
 def is_native_dtype(dtype: np.dtype[Any]) -> bool:
@@ -82,14 +93,15 @@ def buffer_of(tensor: Tensor) -> Buffer:
     return buffer
 
 
-def is_cheap(expression: Expression) -> bool:
-    """Whether to compute it in each place that reads it."""
+def _is_quick(terms: Sequence[Expression], longest: int) -> bool:
+    return len(terms) <= longest and _SLOW.isdisjoint(t.function for t in terms if isinstance(t, Apply))
+
+
+def _is_trivial(expression: Expression) -> bool:
+    """Whether it is a view, or a little arithmetic on scalars."""
     terms = terms_of([expression])
     is_scalar = all(term.is_uniform for term in terms if isinstance(term, View))
-    is_quick = len(terms) <= _LONGEST_REPEATED and _SLOW.isdisjoint(
-        t.function for t in terms if isinstance(t, Apply)
-    )
-    return len(terms) == 1 or (is_scalar and is_quick)
+    return len(terms) == 1 or (is_scalar and _is_quick(terms, _LONGEST_REPEATED))
 
 
 def fits_one_loop(expressions: Sequence[Expression]) -> bool:
@@ -102,6 +114,7 @@ class Emitter:
         self.span: Span | None = None
         self._spans: dict[Expression, Span | None] = {}
         self._stored: dict[Expression, View] = {}
+        self._shared: set[Buffer | None] = set()  # The buffers that several nodes read.
 
     def add(self, statement: Statement) -> None:
         if isinstance(statement, Loop) and isinstance(statement.count, int) and statement.count >= 2**63:
@@ -120,6 +133,8 @@ class Emitter:
         spread = [x if x.shape == shape else self.repeated(x, shape) for x in operands]
         args = [x.expression for x in spread]
         if not fits_one_loop(args) or len(terms_of(args)) > _LONGEST_EXPRESSION:
+            args = [(self.in_memory(x) if x in operands else x).expression for x in spread]
+        if not fits_one_loop(args):
             args = [(self.contiguous(x) if x in operands else x).expression for x in spread]
         result = Apply(function, dtype, tuple(args))
         self._spans[result] = self.span
@@ -128,7 +143,7 @@ class Emitter:
     def repeated(self, scalar: Tensor, shape: Shape) -> Tensor:
         modes = ((dims.product(shape), 0),)
         return self.move(
-            self.shared(scalar), shape, lambda view: View(view.buffer, view.dtype, view.offset, modes)
+            self.repeatable(scalar), shape, lambda view: View(view.buffer, view.dtype, view.offset, modes)
         )
 
     def zeros(self, dtype: np.dtype[Any], shape: Shape) -> Tensor:
@@ -144,31 +159,104 @@ class Emitter:
         return Tensor(shape, change(view_of(self.contiguous(x))))
 
     def store(self, target: View, x: Tensor, combine: str | None = None, *, adds: bool = False) -> None:
+        """The loop runs in the order in which the target lies, or for a reduction its source."""
         if x.count == 0:
             return
         if not fits_one_loop([target, x.expression]):
             x = self.contiguous(x)
         span = self.span if combine else self._spans.get(x.expression) or self.span
-        self.add(Loop(x.count, (Store(target, x.expression, combine, adds),), (span,)))
+        value, sources = x.expression, views_of([x.expression])
+        domain = Domain.of([target, *sources])
+        if len(domain.sizes) > 1 and not adds:
+            order = domain.best_order(sources if combine else [target])
+            (value,) = replace_views([value], lambda view: domain.reordered(view, order))
+            target = domain.reordered(target, order)
+            if isinstance(value, Apply):
+                (value,) = replace_views([value], self._without_gather)
+        self.add(Loop(x.count, (Store(target, value, combine, adds),), (span,)))
+
+    def _without_gather(self, view: View) -> View:
+        """A large operand that lies across the loop is transposed first, which beats gathering it."""
+        strides = [stride for _, stride in view.modes]
+        if (
+            view.buffer is None
+            or 1 not in strides
+            or strides[-1] in (0, 1)
+            or footprint(view) < _LEAST_TRANSPOSED
+        ):
+            return view
+        if view not in self._stored:
+            domain = Domain.of([view])
+            copy = domain.allocate(
+                view.dtype, tuple(axis for axis, stride in enumerate(strides) if stride != 0)
+            )
+            source, target = (
+                attrs.evolve(x, modes=tuple(m for m in x.modes if m[1] != 0)) for x in (view, copy)
+            )
+            self.add(
+                Loop(dims.product(size for size, _ in source.modes), (Store(target, source),), (self.span,))
+            )
+            self._stored[view] = copy
+        return self._stored[view]
+
+    def allocate_like(self, x: Tensor, shape: Shape) -> Tensor:
+        """Memory that lies as `x` would, for `x` itself or for its reduction to `shape`."""
+        sources, plain = views_of([x.expression]), allocate(x.expression.dtype, shape)
+        spread = stretched(view_of(plain), shape, x.shape) if x.count != 0 else view_of(plain)
+        if x.count == 0 or not fits_one_loop([spread, x.expression]):
+            return plain
+        domain = Domain.of([spread, *sources])
+        kept = tuple(axis for axis in domain.best_order(sources) if domain.strides[spread][axis] != 0)
+        view = domain.allocate(plain.expression.dtype, kept)
+        return Tensor(shape, attrs.evolve(view, modes=tuple(mode for mode in view.modes if mode[1] != 0)))
 
     def copy(self, x: Tensor) -> Tensor:
+        """A contiguous copy."""
         result = allocate(x.expression.dtype, x.shape)
         self.store(view_of(result), x)
         return result
 
     def contiguous(self, x: Tensor) -> Tensor:
-        if isinstance(x.expression, View) and x.expression.is_contiguous:
-            return x
-        if x.expression not in self._stored:
-            self._stored[x.expression] = view_of(self.copy(x))
-        return Tensor(x.shape, self._stored[x.expression])
+        found = x.expression if isinstance(x.expression, View) else self._stored.get(x.expression)
+        if found is not None and found.is_contiguous:
+            return Tensor(x.shape, found)
+        source = x.expression if found is None else found
+        if source not in self._stored or not self._stored[source].is_contiguous:
+            self._stored[source] = view_of(self.copy(Tensor(x.shape, source)))
+        return Tensor(x.shape, self._stored[source])
 
     def in_memory(self, x: Tensor) -> Tensor:
-        return x if isinstance(x.expression, View) and x.expression.buffer is not None else self.contiguous(x)
+        """`x` as a view of a buffer, in any layout."""
+        if isinstance(x.expression, View) and x.expression.buffer is not None:
+            return x
+        if x.expression not in self._stored or self._is_worth_recomputing(x):
+            self._stored[x.expression] = view_of(self.allocate_like(x, x.shape))
+            self.store(self._stored[x.expression], x)
+        return Tensor(x.shape, self._stored[x.expression])
+
+    def repeatable(self, x: Tensor) -> Tensor:
+        """`x` in a form of which each element may be read many times."""
+        return x if _is_trivial(x.expression) else self.in_memory(x)
 
     def shared(self, x: Tensor) -> Tensor:
-        """`x` in a form that may be read many times."""
-        return x if is_cheap(x.expression) else self.contiguous(x)
+        """`x` in a form that several nodes may read."""
+        if self._is_worth_recomputing(x):
+            return x
+        x = self.repeatable(x)
+        self._shared.update(view.buffer for view in views_of([x.expression]))
+        return x
+
+    def _is_worth_recomputing(self, x: Tensor) -> bool:
+        """A little arithmetic on one large array that is kept anyway costs less than a second such array."""
+        if isinstance(x.expression, View) or (count := estimate_size(x.count)) < _LEAST_RECOMPUTED:
+            return False
+        terms = terms_of([x.expression])
+        large = [term for term in terms if isinstance(term, View) and 4 * footprint(term) > count]
+        return (
+            len(large) <= 1
+            and all(view.buffer in self._shared for view in large)
+            and _is_quick(terms, _LONGEST_RECOMPUTED)
+        )
 
     def read_word(self, source: Buffer, index: Dim) -> Dim:
         symbol = Symbol()
@@ -216,7 +304,7 @@ class Emitter:
 
     def run_in_python(self, node: Node, inputs: Sequence[Lowered], reason: str | None) -> list[Lowered]:
         """Runs the op's reference. The graphs inside it are compiled."""
-        symbols = list(symbols_of_param(tuple(node.params.values())))
+        symbols = in_order(symbols_of_param(tuple(node.params.values())))
 
         def action(job: Any, *given: Any) -> list[Any]:
             sizes = dict(zip(symbols, given[len(inputs) :]))
@@ -236,7 +324,7 @@ class Emitter:
         """
         if dims.never_negative(-condition):
             return
-        symbols = list(symbols_of_param(tuple(node.params.values())))
+        symbols = in_order(symbols_of_param(tuple(node.params.values())))
         values = [] if culprit is None else [culprit]
         sizes = [size for x in tensors for size in x.shape]
 

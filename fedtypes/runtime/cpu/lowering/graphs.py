@@ -31,7 +31,7 @@ from fedtypes.runtime.cpu.lowering.emitter import (
     is_native_dtype,
     view_of,
 )
-from fedtypes.runtime.cpu.lowering.loop_carry import commit, final_state, start_state
+from fedtypes.runtime.cpu.lowering.loop_carry import commit, start_state
 from fedtypes.runtime.cpu.lowering.tensor_rules import RULES, region
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
@@ -59,7 +59,7 @@ def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Lowered]:
         return e.run_in_python(node, inputs, reason)
     name = node.op.name
     if name in _CONTROL:
-        outer = [e.shared(x) if isinstance(x, Tensor) else x for x in inputs]
+        outer = [e.repeatable(x) if isinstance(x, Tensor) else x for x in inputs]
         return _CONTROL[name](e, node, outer, **node.params)
     if name == "opaque":
         return user_code.call(e, node, inputs)
@@ -126,7 +126,7 @@ def _scan(
             e.store(view_of(in_buffer(buffer_of(stack), row.shape, step * row.count)), row)
         commit(e, state, results)
     e.add(Repeat(index, length, (tuple(block),)))
-    return final_state(e, state) + stacks
+    return state + stacks
 
 
 def _by_rows(e: Emitter, x: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ def _while(e: Emitter, node: Node, inputs: list[Any], *, condition: Graph, body:
     with e.block() as block:
         commit(e, state, lower(e, body, args))
     e.add(While(goes_on, (tuple(head), tuple(block))))
-    return final_state(e, state)
+    return state
 
 
 def is_native_sequence(var: Var) -> bool:
@@ -203,7 +203,7 @@ def _reduce(e: Emitter, node: Node, inputs: list[Any], *, body: Graph) -> list[T
             e.host(lambda job, token: sequences.advance(token), [token], name="next_page")
         has_more = e.read_word(descriptor, abi.HAS_MORE)
     e.add(While(has_more, (tuple(page), ())))
-    return final_state(e, state)
+    return state
 
 
 _CONTROL: dict[str, Callable[..., list[Tensor]]] = {

@@ -1,67 +1,105 @@
-"""The state of a loop: how it lies in memory, and how each step replaces it without a copy."""
+"""The state of a loop: how it lies in memory, and how each step replaces it.
 
+A weight lies as its gradient arrives, so that the update can fuse with the product that makes the gradient.
+For `x @ w.T`, or a kernel in PyTorch's order, that is transposed. It is copied so once, before the loop.
+"""
+
+import collections
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
-import numpy as np
 
 from fedtypes.core.graph import dims
-from fedtypes.core.graph.nodes import Graph, Var
+from fedtypes.core.graph.nodes import Graph, Shaped, Var
 from fedtypes.runtime.cpu.ir.statements import Loop, Store, Tensor
 from fedtypes.runtime.cpu.ir.views import Buffer, View
 from fedtypes.runtime.cpu.lowering.contraction import is_narrow
-from fedtypes.runtime.cpu.lowering.emitter import Emitter, buffer_of, view_of
+from fedtypes.runtime.cpu.lowering.emitter import Emitter, allocate, buffer_of, view_of
+from fedtypes.runtime.cpu.lowering.layouts import Domain, Order, row_stride
 from fedtypes.runtime.cpu.lowering.tensor_rules import transpose
 from fedtypes.runtime.cpu.native.abi import ALIGNMENT
 
 
 def start_state(e: Emitter, body: Graph, first: Sequence[Tensor]) -> list[Tensor]:
     """Memory for the first params of `body`, which holds their first values."""
-    weights = [param for param, _ in zip(body.params, first) if _is_weight(body, param)]
-    # What has a narrow weight's type, such as its momentum, is updated with it, and so must lie as it does.
-    narrow = {w.type for w in weights if len(w.type.shape) == 2 and is_narrow(*w.type.shape)}
+    group_of, weights = _elementwise_groups(body, len(first)), _right_factors(body)
+    orders = _gradient_orders(body, group_of)
+    weight_groups = {group_of[param] for param, _ in zip(body.params, first) if param in weights}
 
     def start(param: Var, x: Tensor) -> Tensor:
-        if param.type in narrow:
-            return transpose(e, _with_aligned_rows(e, transpose(e, x, (1, 0))), (1, 0))
-        return _with_aligned_rows(e, x) if param in weights else e.copy(x)
+        group = group_of[param]
+        order = orders.get(group, tuple(range(len(x.shape))))
+        if group in weight_groups and len(order) == 2 and is_narrow(*(x.shape[axis] for axis in order)):
+            order = order[::-1]
+        inverse = tuple(map(order.index, range(len(order))))
+        shape = tuple(x.shape[axis] for axis in order)
+        stored = (
+            _with_aligned_rows(x, shape) if group in weight_groups else allocate(x.expression.dtype, shape)
+        )
+        state = transpose(e, stored, inverse) if x.count != 0 else Tensor(x.shape, stored.expression)
+        e.store(view_of(state), x)
+        return state
 
     return list(map(start, body.params, first))
 
 
-def final_state(e: Emitter, state: Sequence[Tensor]) -> list[Tensor]:
-    """What lies transposed is copied back, or a loop over it and other arrays would have to gather."""
-    return [x if [stride for _, stride in view_of(x).modes[-1:]] in ([], [1]) else e.copy(x) for x in state]
+def _elementwise_groups(body: Graph, carries: int) -> dict[Var, Var]:
+    """One member of each variable's group. A group, such as a weight with its momentum, should lie alike."""
+    parent: dict[Var, Var] = {}
+
+    def find(var: Var) -> Var:
+        while (above := parent.setdefault(var, var)) is not var:
+            parent[var] = parent[above]  # Halves the path, which keeps later searches short.
+            var = above
+        return var
+
+    pairs = list(zip(body.params[:carries], body.outputs))
+    pairs += [
+        (x, node.outputs[0])
+        for node in body.nodes
+        if node.op.elementwise
+        for x in node.inputs
+        if _has_axes(x)
+    ]
+    for a, b in pairs:
+        parent[find(a)] = find(b)
+    return {var: find(var) for var in list(parent)}
 
 
-def _is_weight(graph: Graph, var: Var) -> bool:
-    """Whether it is the right factor of a product, here or in a scan."""
-    for node in (node for node in graph.nodes if var in node.inputs):
-        if node.op.name == "contract" and node.inputs[1] is var:
-            return True
-        if node.op.name == "scan" and _is_weight(
-            body := node.params["body"], body.params[node.inputs.index(var)]
-        ):
-            return True
-    return False
+def _has_axes(var: Var) -> bool:
+    return isinstance(var.type, Shaped) and bool(var.type.shape)
 
 
-def row_stride(length: int, dtype: np.dtype[Any]) -> int:
-    """Each row starts on a cache line, so that no vector straddles two, and no two devices share one."""
-    line = ALIGNMENT // dtype.itemsize
-    lines = -(-length // line)
-    return line * (lines + (lines % 8 == 0))  # Rows a large power of two apart would evict each other.
+def _gradient_orders(body: Graph, group_of: dict[Var, Var]) -> dict[Var, Order]:
+    """The order of each group into which, besides params and constants, only like transposes flow."""
+    found: dict[Var, set[Order | None]] = collections.defaultdict(set)
+    for node in (node for node in body.nodes if not node.op.elementwise and node.op.name != "broadcast"):
+        axes = node.params["axes"] if node.op.name == "transpose" else None
+        for var in filter(group_of.__contains__, node.outputs):
+            found[group_of[var]].add(axes and tuple(map(axes.index, range(len(axes)))))
+    return {group: order for group, orders in found.items() if len(orders) == 1 and (order := orders.pop())}
 
 
-def _with_aligned_rows(e: Emitter, x: Tensor) -> Tensor:
-    dtype, length = x.expression.dtype, x.shape[-1] if len(x.shape) > 1 else 0
+def _right_factors(graph: Graph) -> set[Var]:
+    """The variables that are a product's right factor, or its transpose, here or in a scan."""
+    found: set[Var] = set()
+    for node in reversed(graph.nodes):
+        if node.op.name == "contract":
+            found.add(node.inputs[1])
+        elif node.op.name == "transpose" and node.outputs[0] in found:
+            found.add(node.inputs[0])
+        elif node.op.name == "scan":
+            inner = _right_factors(body := node.params["body"])
+            found.update(var for var, param in zip(node.inputs, body.params) if param in inner)
+    return found
+
+
+def _with_aligned_rows(x: Tensor, shape: dims.Shape) -> Tensor:
+    dtype, length = x.expression.dtype, shape[-1] if len(shape) > 1 else 0
     if not isinstance(length, int) or length * dtype.itemsize < ALIGNMENT or x.count == 0:
-        return e.copy(x)
-    rows, stride = dims.product(x.shape[:-1]), row_stride(length, dtype)
-    view = View(Buffer(dtype, rows * stride), dtype, 0, ((rows, stride), (length, 1)))
-    e.store(view, x)
-    return Tensor(x.shape, view)
+        return allocate(dtype, shape)
+    rows, stride = dims.product(shape[:-1]), row_stride(length, dtype)
+    return Tensor(shape, View(Buffer(dtype, rows * stride), dtype, 0, ((rows, stride), (length, 1))))
 
 
 def commit(e: Emitter, state: Sequence[Tensor], new: Sequence[Tensor]) -> None:
@@ -72,5 +110,9 @@ def commit(e: Emitter, state: Sequence[Tensor], new: Sequence[Tensor]) -> None:
             own = buffer_of(old)
             staged = attrs.evolve(view_of(old), buffer=Buffer(own.dtype, own.size or x.count))
             e.store(staged, x)
-            commits.append(Loop(x.count, (Store(view_of(old), staged),), (e.span,), commit=True))
+            domain = Domain.of([view_of(old), staged])
+            target, source = (
+                domain.reordered(view, domain.best_order([staged])) for view in (view_of(old), staged)
+            )
+            commits.append(Loop(x.count, (Store(target, source),), (e.span,), commit=True))
     e.statements += commits

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 
@@ -11,14 +12,15 @@ from fedtypes.core.graph.dims import Dim, Symbol
 from fedtypes.core.graph.nodes import Graph, Shaped, Var
 from fedtypes.core.graph.replay import rebuild
 from fedtypes.runtime.backend import Unit
-from fedtypes.runtime.cpu.ir.statements import Block, Fence, Handle, Lowered, Repeat, Tensor, While
-from fedtypes.runtime.cpu.ir.views import Buffer
+from fedtypes.runtime.cpu.ir.statements import Block, Fence, Handle, Host, Lowered, Repeat, Tensor, While
+from fedtypes.runtime.cpu.ir.views import Buffer, View
 from fedtypes.runtime.cpu.lowering.emitter import (
     WORD,
     Emitter,
     buffer_of,
     external,
     in_buffer,
+    in_order,
     is_native,
     view_of,
 )
@@ -29,6 +31,7 @@ from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm.program import ClientProgram, LocalProgram, Program
 from fedtypes.runtime.planner.stages import POSITION, ClientStage
 
+_LEAST_IN_PLACE = 1 << 16  # In bytes. A smaller result costs less to copy than a further call of Python.
 _LARGEST_STACKED = 1024  # In bytes. A larger result gets an array for each client, which can be freed alone.
 
 
@@ -46,12 +49,21 @@ def lower_unit(unit: Unit) -> Module:
 
 def _lower_graph(graph: Graph) -> Module:
     e, params = Emitter(), set(graph.params)
-    symbols, args = tuple(graph.free_symbols), [external(param) for param in graph.params]
+    symbols, args = in_order(graph.free_symbols), [external(param) for param in graph.params]
     e.host(lambda job: job.inputs, [], [*symbols, *args], "arguments")
     made = [var for var in dict.fromkeys(graph.outputs) if var not in params]
-    results = lower(e, attrs.evolve(graph, outputs=tuple(made)), args)
-    e.host(lambda job, *results: job.finish(results), results, name="return")
-    index_of = {var: i for i, var in enumerate([*graph.params, *made])}
+    start, results = (
+        len(e.statements),
+        dict(zip(made, lower(e, attrs.evolve(graph, outputs=tuple(made)), args))),
+    )
+    in_place = [var for var in made if _is_written_in_place(var, results[var])]
+    places: list[Any] = list(map(external, in_place))
+    for var, place in zip(in_place, places):
+        e.store(view_of(place), results.pop(var))
+    if types := [var.type for var in in_place]:
+        e.statements.insert(start, Host(lambda job: job.allocate(types), (), tuple(places), "allocate"))
+    e.host(lambda job, *values: job.finish(values), list(results.values()), name="return")
+    index_of = {var: i for i, var in enumerate([*graph.params, *in_place, *results])}
     sources = tuple(index_of[var] for var in graph.outputs)
     return Module(tuple(e.statements), functools.partial(LocalProgram, symbols=symbols, sources=sources))
 
@@ -59,6 +71,14 @@ def _lower_graph(graph: Graph) -> Module:
 def _bytes_of(var: Var) -> Dim:
     size: Dim = dims.product(var.type.shape) * var.type.dtype.itemsize
     return size
+
+
+def _is_written_in_place(var: Var, value: Lowered) -> bool:
+    """A large result needs no scratch memory and no copy. A view of an argument may need no work at all."""
+    if not isinstance(value, Tensor) or not isinstance(size := _bytes_of(var), int) or size < _LEAST_IN_PLACE:
+        return False
+    found = value.expression
+    return not (isinstance(found, View) and found.is_contiguous and buffer_of(value).size is None)
 
 
 def _is_stacked(var: Var) -> bool:
@@ -98,7 +118,7 @@ class _ClientLowering:
 
     def module(self) -> Module:
         e = self.e
-        symbols = tuple(
+        symbols = in_order(
             (self.accumulate.free_symbols | self.zero.free_symbols | self.merge.free_symbols) - {POSITION}
         )
         pointers = [in_buffer(buffer, ()) for buffer in (self.schedule, self.cursor, *self.stacks.values())]

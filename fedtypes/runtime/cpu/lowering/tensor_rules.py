@@ -16,11 +16,12 @@ from fedtypes.runtime.cpu.ir.statements import Fence, Tensor
 from fedtypes.runtime.cpu.ir.views import Buffer, View, views_of
 from fedtypes.runtime.cpu.lowering.contraction import contract
 from fedtypes.runtime.cpu.lowering.emitter import Emitter, allocate, buffer_of, in_buffer, view_of
+from fedtypes.runtime.cpu.lowering.winograd import TRANSFORM, lower_transform
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm.memory import as_native
 
 Rule = Callable[..., Any]  # From the emitter, the node, the inputs and the params, to the results.
-RULES: dict[str, Rule] = {"contract": contract}
+RULES: dict[str, Rule] = {"contract": contract, TRANSFORM.name: lower_transform}
 _MOST_CELLS_UNROLLED = 9
 
 
@@ -99,7 +100,7 @@ def _reshape(e: Emitter, node: Node, x: Tensor, **params: Any) -> Tensor:
 @_rule("broadcast")
 def _broadcast(e: Emitter, node: Node, x: Tensor, *, shape: Shape) -> Tensor:
     _require(e, node, [x], [-size for size in shape])
-    return e.move(e.shared(x), shape, lambda view: views.stretched(view, x.shape, shape))
+    return e.move(e.repeatable(x), shape, lambda view: views.stretched(view, x.shape, shape))
 
 
 def transpose(e: Emitter, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -148,7 +149,7 @@ def _embed(
 @_rule("windows")
 def _windows(e: Emitter, node: Node, x: Tensor, *, sizes: Shape, steps: Any) -> Tensor:
     shape = node.outputs[0].type.shape
-    return e.move(e.shared(x), shape, lambda view: views.windowed(view, x.shape, shape[1:], sizes, steps))
+    return e.move(e.repeatable(x), shape, lambda view: views.windowed(view, x.shape, shape[1:], sizes, steps))
 
 
 @_rule("overlap_add")
@@ -168,7 +169,7 @@ def _overlap_add(e: Emitter, node: Node, x: Tensor, *, shape: Shape, sizes: Any,
 def _reduce_to(e: Emitter, x: Tensor, kind: str, shape: Shape) -> Tensor:
     if shape == x.shape:
         return x
-    result = allocate(x.expression.dtype, shape)
+    result = e.allocate_like(x, shape)
     e.store(views.stretched(view_of(result), shape, x.shape), x, kind)
     return result
 

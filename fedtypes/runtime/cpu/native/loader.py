@@ -1,10 +1,16 @@
 """From the description of a kernel to its address: through memory, the disk cache, or LLVM."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
 import importlib.resources
-from collections.abc import Iterable
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,10 +18,11 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from fedtypes.runtime.cpu.native import cache
-from fedtypes.runtime.cpu.native.target import host
+from fedtypes.runtime.cpu.native.target import count_cores, host
 from fedtypes.runtime.memo import COMPILE_LOCK
 
 ENTRY = "kernel"
+_KERNELS_FOR_A_PROCESS, _MOST_PROCESSES = 64, 3  # Starting one takes as long as some 40 kernels.
 # The runtime generates kernels, and takes constants such as those of Threefry from the primitives.
 _GENERATORS = ("runtime", "core/tensor/primitives")
 
@@ -33,18 +40,53 @@ _addresses: dict[Kernel, int] = {}
 
 def load(kernels: Iterable[Kernel]) -> list[int]:
     """The address of each kernel. They stay loaded for the life of the process."""
-    kernels, has_grown = list(kernels), False
+    kernels = list(kernels)
     with COMPILE_LOCK:
-        for kernel in kernels:
-            if kernel not in _addresses:
-                name = "k" + hashlib.sha256(f"{_toolchain()}{kernel!r}".encode()).hexdigest()[:40]
-                if (code := cache.read(name)) is None:
-                    code, has_grown = _compile(kernel.source(), name), True
-                    cache.write(name, code)
-                _addresses[kernel] = _link(code, name)
-        if has_grown:
-            cache.trim()
+        if new := {kernel: _name(kernel) for kernel in kernels if kernel not in _addresses}:
+            found = {kernel: cache.read(name) for kernel, name in new.items()}
+            missing = [kernel for kernel, code in found.items() if code is None]
+            with _compiling_from_the_end(missing):
+                for kernel, name in new.items():
+                    _addresses[kernel] = _link(found[kernel] or _object_code(kernel, name), name)
+            if missing:
+                cache.trim()
         return [_addresses[kernel] for kernel in kernels]
+
+
+def _name(kernel: Kernel) -> str:
+    return "k" + hashlib.sha256(f"{_toolchain()}{kernel!r}".encode()).hexdigest()[:40]
+
+
+def _object_code(kernel: Kernel, name: str) -> bytes:
+    if (code := cache.read(name)) is None:
+        cache.write(name, code := _compile(kernel.source(), name))
+    return code
+
+
+@contextlib.contextmanager
+def _compiling_from_the_end(kernels: Sequence[Kernel]) -> Iterator[None]:
+    """Lets other processes fill the cache meanwhile, since llvmlite works on one thread at a time.
+
+    Nothing waits for them, so one that fails costs only its share of the gain.
+    """
+    count = min(len(kernels) // _KERNELS_FOR_A_PROCESS, count_cores() - 1, _MOST_PROCESSES)
+    command = [sys.executable, "-P", "-c", f"import {__name__} as loader; loader.fill_cache()"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    with contextlib.ExitStack() as stack:
+        for i in range(count):
+            with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+                pickle.dump(kernels[::-1][i::count], file)
+                file.seek(0)
+                process = subprocess.Popen(command, stdin=file, stderr=subprocess.DEVNULL, env=environment)
+                stack.enter_context(process)
+                stack.callback(process.kill)
+        yield
+
+
+def fill_cache() -> None:
+    """Compiles the kernels that are pickled on the standard input."""
+    for kernel in pickle.load(sys.stdin.buffer):
+        _object_code(kernel, _name(kernel))
 
 
 @functools.cache

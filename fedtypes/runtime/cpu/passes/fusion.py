@@ -8,7 +8,7 @@ from fedtypes.runtime.cpu.codegen import tiling
 from fedtypes.runtime.cpu.codegen.elementwise import COSTLY
 from fedtypes.runtime.cpu.codegen.kernel_spec import KernelSpec, kernel_spec
 from fedtypes.runtime.cpu.codegen.loops import axis_cost, vector_axis
-from fedtypes.runtime.cpu.codegen.transposition import transposed_axes
+from fedtypes.runtime.cpu.codegen.transposition import transposed_runs
 from fedtypes.runtime.cpu.ir.statements import Block, Loop, Statement, with_blocks
 from fedtypes.runtime.cpu.ir.views import Apply, replace_views
 from fedtypes.runtime.cpu.native.target import Target
@@ -137,7 +137,7 @@ def _cost(loop: Loop) -> float:
     assert spec is not None
     if loop.contraction:
         return tiling.cost(spec.nest, _tiling(loop, spec))
-    if transposed_axes(spec.nest):
+    if transposed_runs(spec.nest):
         return _TRANSPOSITION_COST
     axis = vector_axis(spec.nest, _MODEL.lanes)
     return 1 if axis is None else axis_cost(spec.nest, axis, _MODEL.lanes)

@@ -21,7 +21,7 @@ from fedtypes.runtime.cpu.ir.statements import (
     with_blocks,
 )
 from fedtypes.runtime.cpu.ir.views import Buffer, Mode, View, replace_views
-from fedtypes.runtime.cpu.lowering.loop_carry import row_stride
+from fedtypes.runtime.cpu.lowering.layouts import row_stride
 
 _LEAST_COLUMNS, _LEAST_ELEMENTS = 32, 1 << 13  # Of one shard.
 

@@ -37,7 +37,7 @@ def _run_part(slots: Pointer, part: int) -> None:
             slots[abi.TASK_REGISTERS],
             slots[abi.TASK_OPERANDS],
             part,
-            slots[abi.GROUP_SIZE],
+            slots[abi.TASK_PARTS],
         )
         exchange(slots, part * abi.LINE, abi.IDLE)
 
@@ -45,23 +45,27 @@ def _run_part(slots: Pointer, part: int) -> None:
 @inlined
 def _run_shared(slots: Pointer, kernel: int, registers: int, operands: int) -> None:
     """Each worker has its own part, which keeps its cache warm. If it is not there, the leader does it."""
+    parts = slots[abi.TASK_PARTS] = observe(slots, abi.GROUP_SIZE)
     slots[abi.TASK_KERNEL], slots[abi.TASK_REGISTERS], slots[abi.TASK_OPERANDS] = kernel, registers, operands
-    for part in range(1, slots[abi.GROUP_SIZE]):
+    for part in range(1, parts):
         exchange(slots, part * abi.LINE, abi.POSTED)
-    call(kernel, registers, operands, 0, slots[abi.GROUP_SIZE])
-    for part in range(1, slots[abi.GROUP_SIZE]):
+    call(kernel, registers, operands, 0, parts)
+    for part in range(1, parts):
         while observe(slots, part * abi.LINE) != abi.IDLE:
             _run_part(slots, part)
 
 
-def assist(slots: Pointer, unused: Pointer, part: int, patience: int) -> int:
-    """Does one worker's parts until it has looked `patience` times in vain. Returns its state."""
-    idle, state = 0, abi.IDLE
-    while idle < patience and state != abi.DISMISSED:
+def assist(slots: Pointer, limits: Pointer, part: int, unused: int) -> int:
+    """Does one worker's parts, until it has looked `limits[0]` times in vain or done `limits[1]` of them.
+
+    Returns the state that it saw last.
+    """
+    idle, done, state = 0, 0, abi.IDLE
+    while idle < limits[0] and done < limits[1] and state != abi.DISMISSED:
         idle, state = idle + 1, observe(slots, part * abi.LINE)
         if state == abi.POSTED:
             _run_part(slots, part)
-            idle = 0
+            idle, done = 0, done + 1
     return state
 
 
@@ -79,7 +83,7 @@ def fork(r: Pointer, operands: Pointer, part: int, parts: int) -> int:
         own[abi.PC] = entry
         while call(r[abi.INTERPRETER], address, r[abi.CODE], 0, 0) == abi.PAUSED:
             pass
-        own[abi.MICROBATCH] = start + fetch_add(r, operands[1], 1)
+        own[abi.MICROBATCH] = start + parts + fetch_add(r, operands[1], 1)
     return 0
 
 

@@ -1,6 +1,8 @@
 """Runs a client stage on several devices, which take blocks of clients in order."""
 
+import functools
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,19 +59,26 @@ class Round:
         schedule[abi.BLOCKS : abi.RESULT] = self.blocks, shard.block_size, shard.start, shard.stop, shard.stop
         self.errors: list[tuple[float, BaseException]] = []
         self.last_wanted = shard.stop
+        self._groups, self._groups_lock = list[threads.Group](), threading.Lock()
 
-    def run(self, devices: int, group_size: int) -> PartialAggregate:
+    def run(self, devices: int, mesh_size: int) -> PartialAggregate:
         """The merged accumulator, and the values that the clients keep."""
-        group_size = group_size if self.compiled.program.can_share else 1
-        if devices > group_size:
-            self._start_long_clients_first(devices // group_size)
+        program = self.compiled.program
+        mesh_size = mesh_size if program.can_share else 1
+        if devices > mesh_size:
+            self._start_long_clients_first(devices // mesh_size)
         frame.interpreter_function("interpret")  # Compiles it before the devices start.
+        if program.can_share and not program.options.is_mesh:
+            frame.interpreter_function("assist")
+            count, work = min(devices, self.blocks * program.options.threads), self._work_and_then_help
+        else:
+            count, work = (
+                min(devices // mesh_size, self.blocks),
+                functools.partial(self._work_on_mesh, mesh_size),
+            )
         try:
-            others = [
-                threads.start(devices, self._work, group_size, limit=devices - 1)
-                for _ in range(min(devices // group_size, self.blocks) - 1)
-            ]
-            self._work(group_size)
+            others = [threads.start(devices, work, limit=devices - 1) for _ in range(count - 1)]
+            work()
             for other in others:
                 if not other.cancel():
                     threads.result(other)
@@ -104,10 +113,32 @@ class Round:
         self.last_wanted = min(self.last_wanted, position)
         self.accumulators.schedule[abi.LAST_WANTED] = self.last_wanted
 
-    def _work(self, group_size: int) -> None:
+    def _work_on_mesh(self, size: int) -> None:
+        with threads.group(size) as slots:
+            self._work(slots)
+
+    def _work_and_then_help(self) -> None:
+        """A device that finds no more clients joins one that is still at work."""
+        own = threads.Group(self.compiled.program.options.threads)
+        with self._groups_lock:
+            self._groups.append(own)
         try:
-            with threads.group(group_size) as slots:
-                frame.run(self.compiled.program, _Device(self), slots)
+            self._work(own.address)
+        finally:
+            with self._groups_lock:
+                self._groups.remove(own)
+            own.dismiss()
+        while True:
+            with self._groups_lock:
+                other = min(self._groups, key=lambda group: group.size, default=None)
+                if other is None or other.size == other.capacity:
+                    return
+                part = other.admit()
+            other.serve(part, most_tasks=1)
+
+    def _work(self, slots: int) -> None:
+        try:
+            frame.run(self.compiled.program, _Device(self), slots)
         except _Cancelled:
             pass
         except Exception as error:

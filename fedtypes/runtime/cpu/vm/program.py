@@ -22,16 +22,21 @@ class Options:
 
     Attributes:
         threads: The size of the thread group that shares large kernels.
+        is_mesh: Whether its workers are there all the time. Otherwise they are devices that have run out of
+            clients, and only much larger kernels are made so that they can join.
         guarded: Each buffer has memory of its own, between guard bytes that are checked after each run.
     """
 
     target: Target
     threads: int
+    is_mesh: bool
     guarded: bool
 
     @staticmethod
-    def current(threads: int = 1) -> Options:
-        return Options(current_target(), threads, os.environ.get("FEDTYPES_GUARD_BYTES") == "1")
+    def current(threads: int = 1, *, is_mesh: bool = True) -> Options:
+        return Options(
+            current_target(), threads, is_mesh or threads == 1, os.environ.get("FEDTYPES_GUARD_BYTES") == "1"
+        )
 
 
 class Frame(Protocol):

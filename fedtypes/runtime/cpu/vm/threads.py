@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fedtypes.runtime.cpu.native import abi
+from fedtypes.runtime.cpu.native.target import count_cores
 from fedtypes.runtime.cpu.vm.frame import interpreter_function
 from fedtypes.runtime.cpu.vm.memory import address_of
 
@@ -34,10 +35,6 @@ if hasattr(os, "register_at_fork"):
 
 # Linux alone tells and limits where a thread runs. Elsewhere that is left to the system.
 _current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(os.getpid())) if _current_core else os.cpu_count() or 1
 
 
 def start(devices: int, function: Callable[..., Any], *args: Any, limit: int = 4096) -> Future[Any]:
@@ -65,24 +62,50 @@ def _run_on(cores: set[int], function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
+class Group:
+    """A leader that runs a program, and room for workers that take parts of its large kernels."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self._slots = capacity, np.zeros(capacity * abi.LINE, np.int64)
+        self.address = address_of(self._slots)
+        self._slots[abi.GROUP_SIZE] = 1
+
+    @property
+    def size(self) -> int:
+        return int(self._slots[abi.GROUP_SIZE])
+
+    def admit(self) -> int:
+        """The part of a new worker. Only one thread at a time may call this."""
+        self._slots[abi.GROUP_SIZE] += 1
+        return self.size - 1
+
+    def serve(self, part: int, most_tasks: int = sys.maxsize) -> None:
+        """Works until the leader is done. It returns to Python, and so sees Ctrl-C, after `most_tasks`."""
+        # A worker that naps misses its parts, so one with a core of its own spins for longer.
+        limits = np.array(
+            [_LONG_SPIN if self.capacity <= count_cores() else _SHORT_SPIN, most_tasks], np.int64
+        )
+        while (
+            state := interpreter_function("assist")(self.address, address_of(limits), part, 0)
+        ) != abi.DISMISSED:
+            if state != abi.POSTED:
+                time.sleep(_NAP_SECONDS)
+
+    def dismiss(self) -> None:
+        self._slots[abi.LINE :: abi.LINE] = abi.DISMISSED
+
+
 @contextlib.contextmanager
 def group(size: int) -> Iterator[int]:
     """Has `size - 1` workers stand by for parts of the caller's kernels. Gives the address of their slots."""
     if size == 1:
         yield 0
         return
-    slots, assist = np.zeros(size * abi.LINE, np.int64), interpreter_function("assist")
-    slots[abi.GROUP_SIZE] = size
-    # A worker that naps misses its parts, so one with a core of its own spins for longer.
-    patience = _LONG_SPIN if size <= count_cores() else _SHORT_SPIN
-
-    def stand_by(part: int) -> None:
-        while assist(address_of(slots), 0, part, patience) != abi.DISMISSED:
-            time.sleep(_NAP_SECONDS)
-
+    interpreter_function("assist")  # Compiles it before the workers start.
+    mesh = Group(size)
     try:
-        for part in range(1, size):
-            start(size, stand_by, part)
-        yield address_of(slots)
+        for _ in range(1, size):
+            start(size, mesh.serve, mesh.admit())
+        yield mesh.address
     finally:
-        slots[abi.LINE :: abi.LINE] = abi.DISMISSED
+        mesh.dismiss()

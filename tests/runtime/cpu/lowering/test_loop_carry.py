@@ -109,5 +109,5 @@ def test_rows_do_not_lie_a_large_power_of_two_apart(product):
 
 @pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
 def test_a_narrow_weight_lies_transposed(product):
-    strides = strides_in_training(product, 784, 10)
-    assert strides[784] == 1 and strides[10] >= 784
+    strides = strides_in_training(product, 780, 10)
+    assert strides[780] == 1 and strides[10] >= 780

@@ -1,4 +1,4 @@
-"""Batches whose rows are so large that they run chunk by chunk."""
+"""Batches whose rows are so large that they run in microbatches."""
 
 import re
 
@@ -11,7 +11,7 @@ from tests.core.tensor.cases import assert_same
 from tests.runtime.comparing import COMPILED, EVALUATOR, assert_backends_agree, guarded
 from tests.runtime.rounds import bits, peak_bytes
 
-STEPS, WIDE = 256, 32  # A row has 32 KB, so a chunk has 16 rows at most.
+STEPS, WIDE = 256, 32  # A row has 32 KB, so a microbatch has 16 rows at most.
 SIZES = (0, 1, 17, 131)
 ROW, WEIGHT = f"float32[?,{STEPS},{WIDE}]", f"float32[{WIDE},{WIDE}]"
 
@@ -29,8 +29,8 @@ def mesh(size):
     return ft.LocalExecutor(size, server_mesh=ft.Mesh(size))
 
 
-def is_chunked(program, *arrays):
-    """Where all sizes are known, a product's can be unknown only in a chunk."""
+def is_microbatched(program, *arrays):
+    """Where all sizes are known, a product's can be unknown only in a microbatch."""
     computation = ft.numpy_computation(program, *map(ft.type_from_tensors, arrays))
     return re.search(r"product.* \[\?\]", ft.explain(computation)) is not None
 
@@ -119,7 +119,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_any_number_of_rows(program):
     computation = ft.numpy_computation(program, ROW, WEIGHT)
-    assert is_chunked(program, *arguments(SIZES[-1]))
+    assert is_microbatched(program, *arguments(SIZES[-1]))
     for rows in SIZES:
         assert_backends_agree(computation, *arguments(rows), slack=0)
 
@@ -127,7 +127,7 @@ def test_any_number_of_rows(program):
 @pytest.mark.parametrize("name", ["totals", "reversed", "pairs of rows", "a scan along each row"])
 def test_a_known_number_of_rows_that_equals_another_size(name):
     computation = ft.numpy_computation(PROGRAMS[name], f"float32[{WIDE},{STEPS},{WIDE}]", WEIGHT)
-    assert is_chunked(PROGRAMS[name], *arguments(WIDE))
+    assert is_microbatched(PROGRAMS[name], *arguments(WIDE))
     assert_backends_agree(computation, *arguments(WIDE), slack=0)
 
 
@@ -162,7 +162,7 @@ def test_a_mesh_does_not_change_the_bits(size):
         )[0]
 
     computation, random = ft.numpy_computation(gradient, ROW, WEIGHT), np.random.default_rng(0)
-    for rows in (0, 1, 5, 70):  # There are fewer chunks than devices, and then more.
+    for rows in (0, 1, 5, 70):  # There are fewer microbatches than devices, and then more.
         x, w = (random.standard_normal(each.shape, np.float32) for each in arguments(rows))
         with guarded(8), COMPILED:
             alone = computation(x, w)
@@ -227,7 +227,7 @@ def deep_sum(x, w):
 
 
 @pytest.mark.parametrize("type_", ["float32[?,16,64]", "float32[?,?,64]"])
-def test_activations_need_memory_for_one_chunk(type_):
+def test_activations_need_memory_for_one_microbatch(type_):
     x, w = signs(2000, 16, 64), np.eye(64, dtype=np.float32)
     computation = ft.numpy_computation(deep_sum, type_, "float32[64,64]")
     ft.explain(computation)  # Compiling takes memory too.
@@ -247,7 +247,7 @@ def test_layers_that_mix_rows_do_not_hold_their_memory_together():
     assert peak_bytes(computation, x, w) < 5 * x.nbytes
 
 
-def test_the_chunks_sums_do_not_outgrow_the_batch():
+def test_the_microbatches_sums_do_not_outgrow_the_batch():
     def spread(x, w):
         y = x @ w
         return np.max(y[:, :1024, None] - y[:, None, :1024], 0)

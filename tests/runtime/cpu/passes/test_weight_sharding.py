@@ -29,7 +29,7 @@ def twice(w, m, x):
     return ops.scan(lambda state, _: (momentum(*state, x), None), (w, m), length=2)[0]
 
 
-# Stripes suit some of these, and would change the sums or the slices of others.
+# shards suit some of these, and would change the sums or the slices of others.
 STEPS = {
     "sgd": sgd,
     "momentum": momentum,

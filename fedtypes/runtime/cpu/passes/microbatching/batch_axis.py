@@ -11,7 +11,7 @@ import attrs
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
-from fedtypes.runtime.cpu.ir.statements import Block, Contraction, Loop, Repeat, Store, loops_in, walk
+from fedtypes.runtime.cpu.ir.statements import Block, Loop, Repeat, Store, loops_in, walk
 from fedtypes.runtime.cpu.ir.views import Buffer, Mode, NotStrided, View, by_axis, replace_views
 
 
@@ -211,8 +211,9 @@ class Microbatch:
 
         values = replace_views([store.value for store in loop.stores], narrowed)
         stores = [Store(narrowed(s.target), x, s.combine, s.adds) for s, x in zip(loop.stores, values)]
-        f = loop.contraction
-        factors = f and Contraction(
-            narrowed(f.left), narrowed(f.right), share(f.depth, split.in_depth), f.dot
-        )
-        return Loop(share(loop.count, not split.in_depth), tuple(stores), loop.spans, factors)
+        if (product := loop.contraction) is not None:
+            depth = share(product.depth, split.in_depth)
+            product = attrs.evolve(
+                product, left=narrowed(product.left), right=narrowed(product.right), depth=depth
+            )
+        return Loop(share(loop.count, not split.in_depth), tuple(stores), loop.spans, product)

@@ -5,49 +5,111 @@ without waiting for one another. A sum over the batch becomes a sum for each mic
 those. Microbatches depend on sizes alone, so the bits do not depend on the mesh.
 """
 
-from collections.abc import Mapping, Sequence
+import collections
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
-from fedtypes.runtime.cpu.ir.statements import Loop, Microbatches, Statement, Store, loops_in, with_blocks
+from fedtypes.runtime.cpu.codegen.kernel_spec import kernel_spec
+from fedtypes.runtime.cpu.ir.statements import (
+    Loop,
+    Microbatches,
+    Statement,
+    Store,
+    loops_in,
+    only_computes,
+    with_blocks,
+)
 from fedtypes.runtime.cpu.ir.views import Buffer, View, whole
-from fedtypes.runtime.cpu.passes.microbatching.batch_axis import Batch, Microbatch, sums_of
-from fedtypes.runtime.cpu.passes.microbatching.regions import Region, RegionFinder, Zone
+from fedtypes.runtime.cpu.passes.microbatching.batch_axis import (
+    Batch,
+    Loops,
+    Microbatch,
+    follow_rows,
+    sums_of,
+)
+from fedtypes.runtime.cpu.passes.microbatching.cost import LARGE_ROW, row_bytes
+from fedtypes.runtime.cpu.passes.microbatching.regions import Region, Zone, can_join
+from fedtypes.runtime.passes.estimates import estimate_size
 
 
 def microbatch(block: Sequence[Statement], outside: frozenset[Buffer] = frozenset()) -> list[Statement]:
     """`outside` has the buffers that statements outside the block use."""
-    finder, done, pending = RegionFinder(block), list[Statement](), [(block, outside)]
+    batches, uses = list(_find_batches(block)), _count_uses(block)
+    done, pending = list[Statement](), collections.deque(block)
+    rejected: set[tuple[int, Statement]] = set()  # Each is inside a region that was found to gain nothing.
     while pending:
-        part, outside = pending.pop()
-        if (found := finder.longest(part)) is None:
-            done += [_within(s, part, outside) if s.blocks else s for s in part]
+        regions = []
+        for i, batch in enumerate(batches):
+            if (i, pending[0]) not in rejected and can_join(batch, pending[0]):
+                if (region := Region(batch, pending)).most_rows():
+                    regions.append(region)
+                else:
+                    rejected.update((i, statement) for statement in region.statements(Zone.INSIDE))
+        if not regions:
+            statement = pending.popleft()
+            done.append(
+                _within(statement, outside.union(b for b in _used_by([statement]) if uses[b] > 1))
+                if statement.blocks
+                else statement
+            )
             continue
-        region, most_rows = found
-        before, inside, after = (_used_by(region.statements(zone)) for zone in Zone)
-        scratch = _scratch(region.batch, most_rows, inside - outside - before - after)
-        pending += [
-            (region.statements(Zone.AFTER), outside | before | inside),
-            (_microbatched(region, most_rows, scratch), outside | before | after),
-            (region.statements(Zone.BEFORE), outside | inside | after),
-        ]
+        region = max(regions, key=lambda region: len(region.splits))
+        before, inside, after = map(region.statements, Zone)
+        uses.subtract(_count_uses(pending.popleft() for _ in range(region.length)))
+        uses.update(_count_uses([*before, *after]))
+        private = frozenset(buffer for buffer in _used_by(inside) - outside if not uses[buffer])
+        most_rows = region.most_rows() or 1
+        made = _microbatched(region, most_rows, _scratch(region.batch, most_rows, private))
+        uses.update(_count_uses(made))
+        pending.extendleft(reversed([*before, *made, *after]))
     return done
 
 
-def _used_by(statements: Sequence[Statement]) -> frozenset[Buffer]:
-    return frozenset().union(*(s.reads for s in statements), *(s.writes for s in statements))
+def _used_by(statements: Iterable[Statement]) -> frozenset[Buffer]:
+    return frozenset().union(*(s.reads | s.writes for s in statements))
 
 
-def _within(statement: Statement, block: Sequence[Statement], outside: frozenset[Buffer]) -> Statement:
+def _count_uses(statements: Iterable[Statement]) -> collections.Counter[Buffer]:
+    return collections.Counter(buffer for s in statements for buffer in s.reads | s.writes)
+
+
+def _within(statement: Statement, outside: frozenset[Buffer]) -> Statement:
     def microbatched(inner: Sequence[Statement]) -> list[Statement]:
-        others = [other for other in block if other is not statement]
-        others += [other for sibling in statement.blocks if sibling is not inner for other in sibling]
+        others = (other for sibling in statement.blocks if sibling is not inner for other in sibling)
         return microbatch(inner, outside | _used_by(others))
 
     has_product = any(loop.contraction for loop in loops_in([statement]))
     return with_blocks(statement, microbatched) if has_product else statement
+
+
+def _find_batches(block: Sequence[Statement]) -> Iterator[Batch]:
+    """Tries the first axis of each product, and the first of its sum, as the rows of a batch.
+
+    Where some of those have unknown sizes, the others are most likely the axes of weights.
+    """
+    loops, tried = Loops.of(tuple(filter(only_computes, block))), set[tuple[Loop, Dim]]()
+    seeds = [(loop, *axis) for loop in loops.order if loop.contraction for axis in _leading_axes(loop)]
+    total = sum(estimate_size(x.size) * x.dtype.itemsize for x in loops.users if x.size is not None)
+    for loop, passes, size in [seed for seed in seeds if not isinstance(seed[2], int)] or seeds:
+        if (loop, size) not in tried and total >= LARGE_ROW * estimate_size(size):
+            batch = follow_rows(loops, loop, passes, size)
+            tried.update((found, size) for found in batch.splits)
+            if row_bytes(batch.strides, size) >= LARGE_ROW:
+                yield batch
+
+
+def _leading_axes(loop: Loop) -> Iterator[tuple[Dim, Dim]]:
+    """The size of each, after that of the axes before it. A batch counts without what has merged with it."""
+    spec = kernel_spec(loop)
+    assert spec is not None
+    for axis in sorted({0, len(spec.sizes) - spec.summed} - {len(spec.sizes)}):
+        size = spec.sizes[axis]
+        merged = 1 if isinstance(size, int) else math.gcd(*(factor for _, factor in dims.terms(size)))
+        yield dims.product(spec.sizes[:axis]), size // merged
 
 
 def _scratch(batch: Batch, most_rows: int, private: frozenset[Buffer]) -> dict[Buffer, Buffer]:
@@ -96,4 +158,7 @@ def _microbatched(region: Region, most_rows: int, scratch: Mapping[Buffer, Buffe
         return attrs.evolve(loop, stores=tuple(stores))
 
     body = tuple(map(narrowed, region.statements(Zone.INSIDE)))
-    return [Microbatches(size, count, index, first, rows, frozenset(scratch.values()), (body,)), *totals]
+    return [
+        Microbatches(size, count, index, first, rows, most_rows, frozenset(scratch.values()), (body,)),
+        *totals,
+    ]

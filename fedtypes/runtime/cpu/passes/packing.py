@@ -1,0 +1,205 @@
+"""Packs the large factors of products, so that tiles read them front to back and from the cache.
+
+Packing repays itself only over many rows. Where their number is unknown, the program keeps both forms of the
+product, and each step takes the one that suits its real batch.
+"""
+
+from collections.abc import Iterator
+
+import attrs
+
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.dims import Dim, Symbol
+from fedtypes.runtime.cpu.codegen import tiling
+from fedtypes.runtime.cpu.codegen.kernel_spec import KernelSpec, kernel_spec
+from fedtypes.runtime.cpu.codegen.loop_nest import Access, Extent, LoopNest, Unknown
+from fedtypes.runtime.cpu.codegen.panels import PackKernel, PanelLayout
+from fedtypes.runtime.cpu.codegen.products import PANEL_BLOCK_BYTES, STREAMED_ROWS, panel_layout
+from fedtypes.runtime.cpu.ir.statements import (
+    Block,
+    Branch,
+    Contraction,
+    Loop,
+    Microbatches,
+    Packing,
+    Repeat,
+    ScalarCall,
+    Statement,
+    Store,
+    only_computes,
+    walk,
+    with_blocks,
+)
+from fedtypes.runtime.cpu.ir.views import Buffer, Mode, View, whole
+from fedtypes.runtime.cpu.lowering.contraction import LEAST_PACKED_BYTES
+from fedtypes.runtime.cpu.lowering.layouts import row_stride
+from fedtypes.runtime.cpu.vm.program import Options
+from fedtypes.runtime.passes.estimates import estimate_size
+
+_LEAST_ROWS, _LEAST_DEPTH = 32, 64
+_CACHED_BYTES = 1 << 18  # In a scan, a smaller factor stays in the cache from step to step as it lies.
+_STREAMED_BYTES, _DEEPEST_STREAMED = 1 << 19, 1 << 16  # The sums of more blocks than that would drift.
+# Rows this many bytes apart crowd into few sets of the cache. So many columns repay a copy that avoids that.
+_WIDE_STRIDE, _LEAST_COLUMNS = 512, 128
+
+
+def pack_factors(block: Block, options: Options) -> list[Statement]:
+    return list(_Packer(options).block(block))
+
+
+class _Packer:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        # The outermost scan or loop over microbatches around the statement, and what will go before that.
+        self.outer: Repeat | Microbatches | None = None
+        self.hoisted: list[Statement] = []
+        self.bound: set[Symbol] = set()
+        self.largest: dict[Symbol, Dim] = {}  # Bounds on the sizes that change between microbatches.
+        self.scratch: set[Buffer] = set()
+
+    def block(self, block: Block) -> Iterator[Statement]:
+        for statement in block:
+            if isinstance(statement, Loop):
+                yield from self.loop(statement)
+            elif (
+                self.outer is None
+                and isinstance(statement, Repeat | Microbatches)
+                and only_computes(statement)
+            ):
+                self.outer, self.hoisted, self.bound = statement, [], _bound_by(statement)
+                statement = self.nested(statement)
+                self.outer = None
+                yield from (*self.hoisted, statement)
+            else:
+                yield self.nested(statement)
+
+    def nested(self, statement: Statement) -> Statement:
+        if not isinstance(statement, Microbatches):
+            return with_blocks(statement, self.block)
+        self.largest, self.scratch = {statement.rows: statement.most_rows}, set()
+        body = tuple(self.block(statement.blocks[0]))
+        return attrs.evolve(statement, blocks=(body,), scratch=statement.scratch | self.scratch)
+
+    def loop(self, loop: Loop) -> list[Statement]:
+        product, spec = loop.contraction, kernel_spec(loop)
+        if product is None or product.transform or spec is None or not spec.summed:
+            return [loop]
+        rows, columns = spec.extent(left=True, right=False), spec.extent(left=False, right=True)
+        if columns == 1:
+            return [loop]
+        matrix = estimate_size(columns * product.depth) * product.right.dtype.itemsize
+        is_transposed = (0, 1) not in list(zip(*spec.strides[:2]))[: -spec.summed]
+        is_forced = is_transposed and not product.dot  # No other kernel reads such a factor well.
+        # An unknown size is a batch, which may be far larger than its estimate.
+        is_large = matrix * (1 if isinstance(product.depth * columns, int) else 4) >= LEAST_PACKED_BYTES
+        if self.is_invariant(product.right) and (
+            is_forced or matrix >= _CACHED_BYTES or (is_large and _least(rows) >= _LEAST_ROWS)
+        ):
+            return [self.packed_ahead(loop, product, spec)]
+        if not is_forced and not is_large:
+            return [loop]
+        if is_forced:
+            return self.packed_in_blocks(loop, product, spec, columns)
+        surplus = dims.minimum(_surplus(rows, _LEAST_ROWS), _surplus(product.depth, _LEAST_DEPTH))
+        if dims.never_negative(surplus - 1):
+            return self.packed_in_blocks(loop, product, spec, columns)
+        if not is_transposed and spec.summed == 1 and isinstance(product.depth, int):
+            is_deep = 2 * STREAMED_ROWS <= product.depth <= _DEEPEST_STREAMED
+            loop = self.streamed(loop, product, columns) if is_deep and matrix >= _STREAMED_BYTES else loop
+        if dims.never_negative(-surplus):
+            return [loop]
+        return [Branch(surplus, (tuple(self.packed_in_blocks(loop, product, spec, columns)), (loop,)))]
+
+    def streamed(self, loop: Loop, product: Contraction, columns: Dim) -> Loop:
+        """Each row's sums are padded to whole vectors, of which a mesh's shards need one more each."""
+        sums = self.temporary(
+            product.right,
+            loop.count // columns * (columns + self.options.threads * self.options.target.lanes),
+        )
+        return attrs.evolve(loop, contraction=attrs.evolve(product, packing=Packing.STREAMED, workspace=sums))
+
+    def is_invariant(self, view: View) -> bool:
+        moving = (view.offset, *(size for mode in view.modes if mode[1] != 0 for size in mode))
+        return (
+            self.outer is not None
+            and view.buffer not in self.outer.writes
+            and all(self.bound.isdisjoint(dims.symbols(size)) for size in moving)
+        )
+
+    def layout(self, spec: KernelSpec, packing: Packing) -> PanelLayout:
+        return panel_layout(
+            spec.nest, tiling.tile(spec.nest, spec.summed, False, self.options.target, (), packing)
+        )
+
+    def temporary(self, like: View, size: Dim) -> Buffer:
+        self.scratch.add(buffer := Buffer(like.dtype, dims.substitute(size, self.largest)))
+        return buffer
+
+    def packed_in_blocks(
+        self, loop: Loop, product: Contraction, spec: KernelSpec, columns: Dim
+    ) -> list[Statement]:
+        widest = tiling.widest_panel(self.options.target)
+        each = dims.maximum(product.depth * widest, PANEL_BLOCK_BYTES // product.right.dtype.itemsize)
+        panels = self.temporary(product.right, self.options.threads * each)
+        product = attrs.evolve(product, dot=False, packing=Packing.IN_BLOCKS, workspace=panels)
+        left, step = list(zip(spec.sizes, spec.strides[tiling.A])), spec.strides[tiling.A][-1]
+        is_crowded = isinstance(step, int) and step * product.left.dtype.itemsize >= _WIDE_STRIDE
+        if (
+            not is_crowded
+            or estimate_size(columns) < _LEAST_COLUMNS
+            or any(x == 0 for _, x in left[-spec.summed :])
+        ):
+            return [attrs.evolve(loop, contraction=product)]
+        # The left factor is a transpose, as in a weight's gradient. Its copy has each row's terms together.
+        span, modes = row_stride(product.depth, product.left.dtype), list[Mode]()
+        for i, (size, stride) in enumerate(reversed(left)):
+            inside = dims.product(size for size, _ in left[len(left) - i :])
+            modes.insert(0, (size, inside if i < spec.summed else span * (stride != 0)))
+            span *= size if i >= spec.summed and stride != 0 else 1
+        copy = View(self.temporary(product.left, span), product.left.dtype, 0, tuple(modes))
+        source, target = (
+            attrs.evolve(x, modes=tuple(m for m in x.modes if m[1] != 0)) for x in (product.left, copy)
+        )
+        transposing = Loop(
+            dims.product(size for size, _ in source.modes), (Store(target, source),), loop.spans
+        )
+        return [transposing, attrs.evolve(loop, contraction=attrs.evolve(product, left=copy))]
+
+    def packed_ahead(self, loop: Loop, product: Contraction, spec: KernelSpec) -> Loop:
+        layout, unknown = self.layout(spec, Packing.AHEAD), dict[Dim, Unknown]()
+        used, columns = (*layout.batch, layout.column, *layout.summed), layout.lanes * layout.width
+
+        def extents(sizes: tuple[Dim, ...]) -> tuple[Extent, ...]:
+            chosen = (size if axis in used else 1 for axis, size in enumerate(sizes))
+            return tuple(
+                x if isinstance(x, int) else unknown.setdefault(x, Unknown(len(unknown), 1)) for x in chosen
+            )
+
+        nest = LoopNest(
+            extents(spec.sizes), (Access(product.right.dtype, extents(spec.strides[tiling.B])),), (), ()
+        )
+        matrices = dims.product(spec.sizes[axis] for axis in layout.batch)
+        padded = (spec.sizes[layout.column] + columns - 1) // columns * columns
+        panels = Buffer(product.right.dtype, matrices * padded * product.depth)
+        kernel = PackKernel(nest, attrs.evolve(layout, array=0), self.options.target)
+        operands = (attrs.evolve(product.right, modes=()), *unknown, whole(panels, 1))
+        self.hoisted.append(ScalarCall("pack", kernel, operands, 0, loop.spans[0]))
+        return attrs.evolve(
+            loop, contraction=attrs.evolve(product, dot=False, packing=Packing.AHEAD, workspace=panels)
+        )
+
+
+def _bound_by(loop: Statement) -> set[Symbol]:
+    inner = list(walk([loop]))
+    indices = {x.index for x in inner if isinstance(x, Repeat | Microbatches)}
+    return indices | {symbol for x in inner if isinstance(x, Microbatches) for symbol in (x.first, x.rows)}
+
+
+def _least(size: Dim) -> int:
+    """Its value for a batch of one."""
+    return estimate_size(dims.substitute(size, dict.fromkeys(dims.symbols(size), 1)))
+
+
+def _surplus(size: Dim, least: int) -> Dim:
+    """Positive if `size` is at least `least`. It is known now if any batch but an empty one is enough."""
+    return 1 if _least(size) >= least else size - least + 1

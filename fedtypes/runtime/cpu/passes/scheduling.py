@@ -1,0 +1,38 @@
+"""Runs each update of a weight as soon as its gradient is there.
+
+An optimizer's updates all follow the backward pass. Moved up, each finds its gradient still in the cache, and
+the gradients of a whole model never need memory together.
+"""
+
+import collections
+
+from fedtypes.runtime.cpu.ir.statements import Block, Loop, Statement, with_blocks
+from fedtypes.runtime.cpu.ir.views import Buffer
+
+
+def schedule_updates(block: Block) -> list[Statement]:
+    last_read: dict[Buffer, int] = collections.defaultdict(int)
+    last_write: dict[Buffer, int] = collections.defaultdict(int)
+    turns: list[list[Statement]] = [[]]  # Each has one statement that stays, and the updates that follow it.
+    for statement in (with_blocks(x, schedule_updates) for x in block):
+        if _is_update(statement):
+            used = statement.reads | statement.writes
+            turn = max(*(last_write[x] for x in used), *(last_read[x] for x in statement.writes))
+        else:
+            turn = len(turns)
+            turns.append([])
+        turns[turn].append(statement)
+        last_read.update({x: max(turn, last_read[x]) for x in statement.reads})
+        last_write.update(dict.fromkeys(statement.writes, turn))
+    return [statement for turn in turns for statement in turn]
+
+
+def _is_update(statement: Statement) -> bool:
+    """Whether it changes arrays in place and makes no new one. Its sizes must be known anywhere."""
+    return (
+        isinstance(statement, Loop)
+        and statement.count != 1
+        and statement.writes <= statement.reads
+        and not statement.symbols
+        and all(buffer.size is not None for buffer in statement.writes)
+    )

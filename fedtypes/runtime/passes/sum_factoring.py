@@ -1,0 +1,92 @@
+"""Moves the statistics of a normalization out of the sums of its backward pass.
+
+Differentiation gives sums such as `sum(g * scale + k * x)`, where `k` follows from an earlier sum over those
+arrays. As `scale * sum(g) + k * sum(x)` it waits for nothing, so all sums take one pass over the data.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.builder import emit
+from fedtypes.core.graph.nodes import Graph, Node, Var
+from fedtypes.core.tensor.array import SIZE, Array, TracedArray
+from fedtypes.core.tensor.operands import apply, lift
+from fedtypes.core.tensor.primitives.reductions import REDUCE
+from fedtypes.runtime.passes.estimates import estimate_size
+from fedtypes.runtime.passes.rewriting import Producers, rewrite
+
+_LEAST_ELEMENTS, _LEAST_TERMS = 1 << 16, 64  # Of the array and of each sum. Less than that gains nothing.
+_DEEPEST = 8
+
+Term = tuple[list[Var], list[Var]]  # A product: of factors that are the same along the sum, and of others.
+
+
+def factor_sums(graph: Graph) -> Graph:
+    return rewrite(graph, _factored, _is_large_sum)
+
+
+def _is_large_sum(node: Node) -> bool:
+    if node.op is not REDUCE or node.params["kind"] != "sum" or node.inputs[0].type.dtype.kind != "f":
+        return False
+    shape = node.inputs[0].type.shape
+    terms = dims.product(shape[axis] for axis in node.params["axes"])
+    return (
+        estimate_size(dims.product(shape)) >= _LEAST_ELEMENTS
+        and estimate_size(terms) >= _LEAST_TERMS
+        and (len(shape) - 1 not in node.params["axes"] or len(node.params["axes"]) > 1)
+    )
+
+
+def _product(factors: Sequence[Var]) -> Array:
+    return functools.reduce(operator.mul, map(TracedArray, factors))
+
+
+def _factored(node: Node, producer: Producers) -> Sequence[Var] | None:
+    (x,), axes = node.inputs, node.params["axes"]
+    terms = _Terms(producer, axes, x.type.dtype).of(x, _DEEPEST)
+    if not all(any(var.type.shape for var in outside) and inside for outside, inside in terms):
+        return None
+    total = functools.reduce(
+        np.add, (apply(REDUCE, _product(b), **node.params) * _product(a) for a, b in terms)
+    )
+    # A sum of nothing is 0, also where a factor, such as a variance of nothing, is NaN.
+    count = TracedArray(emit(SIZE, [], size=dims.product(x.type.shape))[0])
+    result: Array = np.where(count == 0, 0, total)
+    return [result.variable]
+
+
+class _Terms:
+    """Writes an array as a sum of products."""
+
+    def __init__(self, producer: Producers, axes: tuple[int, ...], dtype: np.dtype[np.floating]) -> None:
+        self._producer, self._axes = producer, axes
+        self._minus_one = lift(np.array(-1, dtype)).variable
+
+    def of(self, var: Var, depth: int) -> list[Term]:
+        node = self._producer(var) if depth else None
+        name = node and node.op.name
+        if not var.type.shape:
+            return [([var], [])]
+        if node and name == "broadcast" and all(node.inputs[0].type.shape[axis] == 1 for axis in self._axes):
+            return [([node.inputs[0]], [])]
+        if node and name == "negative":
+            return [([self._minus_one, *a], b) for a, b in self.of(node.inputs[0], depth - 1)]
+        if node and name == "divide" and (divisor := self.of(node.inputs[1], 1)[0])[0] and not divisor[1]:
+            terms = self.of(node.inputs[0], depth - 1)
+            a, b = terms[0] if len(terms) == 1 else ([], [node.inputs[0]])
+            return [([*a, (1 / _product(divisor[0])).variable], b)]
+        if node and name in ("add", "multiply"):
+            left, right = (self.of(x, depth - 1) for x in node.inputs)
+            if name == "multiply":
+                (a, b), (c, d) = (
+                    found[0] if len(found) == 1 else ([], [x]) for found, x in zip((left, right), node.inputs)
+                )
+                return [(a + c, b + d)]
+            # Only rounded products are summed apart. `x + offset` may cancel exactly, and then must.
+            if all(a and b for a, b in left + right):
+                return left + right
+        return [([], [var])]

@@ -1,0 +1,158 @@
+"""Programs that are large enough for packing, layouts, Winograd's way and idle devices, at odd sizes."""
+
+import numpy as np
+import pytest
+from hypothesis import given, note
+from hypothesis import strategies as st
+
+import fedtypes as ft
+from fedtypes import ops
+from tests.core.tensor.cases import assert_same, examples
+from tests.runtime.comparing import COMPILED, EVALUATOR, WIDTHS, assert_backends_agree, guarded, integers
+from tests.runtime.rounds import bits
+
+CHOICES = st.randoms(use_true_random=True)
+
+
+def mesh_agrees(computation, arrays, width):
+    with guarded(width):
+        with COMPILED:
+            alone = computation(*arrays)
+        with ft.LocalExecutor(3, server_mesh=ft.Mesh(3)):
+            assert bits(computation(*arrays)) == bits(alone)
+    return alone
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@examples(3)
+@given(CHOICES)
+def test_training_a_large_weight_in_any_order(width, choose):
+    inputs, outputs = choose.choice([397, 512, 1030]), choose.choice([349, 384, 515])
+    order, dtype = choose.choice(["io", "oi"]), choose.choice(["f4", "f4", "f8"])
+    note(f"{inputs} {outputs} {order} {dtype}")
+
+    def step(state, x):
+        w, velocity = state
+        gradients = ft.grad(lambda w, x: np.sum(np.abs(np.einsum(f"bi,{order}->bo", x, w))), (0, 1))(w, x)
+        velocity = np.sign(velocity + gradients[0])
+        return (w - velocity, velocity), gradients[1]
+
+    shape = (inputs, outputs) if order == "io" else (outputs, inputs)
+    types = ft.TensorType(dtype, shape), ft.TensorType(dtype, (2, None, inputs))
+    computation = ft.numpy_computation(lambda w, xs: ops.scan(step, (w, 0 * w), xs), *types)
+    for rows in (0, 1, 31, 67):
+        arrays = integers(*shape, dtype=dtype), integers(2, rows, inputs, dtype=dtype)
+        assert_backends_agree(computation, *arrays, width=width, slack=0)
+    mesh_agrees(computation, [arrays[0] / 7, arrays[1] / 3], width)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_recurrent_weight(width, transposed):
+    def loss(w, xs):
+        return np.sum(ops.scan(lambda h, x: (np.tanh(h @ (w.T if transposed else w) + x),) * 2, xs[0], xs)[1])
+
+    computation = ft.numpy_computation(
+        ft.value_and_grad(loss, (0, 1)), "float32[301,301]", "float32[3,?,301]"
+    )
+    for rows in (0, 5, 34):
+        arrays = integers(301, 301) / 64, integers(3, rows, 301) / 4
+        assert_backends_agree(computation, *arrays, width=width, slack=30)
+    mesh_agrees(computation, arrays, width)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@examples(4)
+@given(CHOICES)
+def test_arithmetic_on_arrays_in_unlike_orders(width, choose):
+    shape = tuple(choose.choices([3, 9, 17, 32, 40], k=4))
+    first, second = (tuple(choose.sample(range(4), 4)) for _ in range(2))
+    axes = tuple(choose.sample(range(4), choose.choice([1, 2, 3])))
+    note(f"{shape} {first} {second} {axes}")
+
+    def function(a, b):
+        a, b = a.transpose(np.argsort(first)), b.transpose(np.argsort(second))
+        centred = a - np.max(a, axes, keepdims=True)
+        return np.sum(centred * b, axes), (centred + b).reshape(shape[0], -1), centred.transpose(second)
+
+    arrays = [integers(*(shape[axis] for axis in order)) for order in (first, second)]
+    computation = ft.numpy_computation(function, *map(ft.type_from_tensors, arrays))
+    assert_backends_agree(computation, *arrays, width=width, slack=0)
+
+
+def with_gradients(convolve):
+    def results(x, kernel, g):
+        y = convolve(x, kernel)
+        return y, *ft.grad(lambda x, k: np.sum(convolve(x, k) * g), (0, 1))(x, kernel)
+
+    return results
+
+
+@pytest.mark.parametrize(
+    ("image", "window", "filters", "padding", "width"),
+    [
+        ((15, 19, 32), 3, 48, 1, 4),
+        ((18, 13, 48), 3, 32, 0, 16),
+        ((9, 12, 32), 5, 32, ((4, 1), (0, 3)), 8),
+        ((4, 4, 272), 3, 336, 1, 8),  # Its kernel is transformed in blocks.
+    ],
+)
+def test_winograds_error_stays_within_its_bound(image, window, filters, padding, width):
+    random, function = np.random.default_rng(0), with_gradients(lambda x, k: ops.conv2d(x, k, 1, padding))
+    kernel = random.standard_normal((window, window, image[2], filters), np.float32)
+    result = ops.conv2d(np.zeros((0, *image), np.float32), kernel, 1, padding).shape[1:]
+    types = [ft.TensorType(np.float32, shape) for shape in ((None, *image), kernel.shape, (None, *result))]
+    computation = ft.numpy_computation(function, *types)
+    exact = ft.numpy_computation(function, *(ft.TensorType(np.float64, type_.shape) for type_ in types))
+    assert "transform(" in ft.explain(computation).ir()
+    for rows in (0, 1, 7):
+        x, g = random.random((rows, *image), np.float32), random.standard_normal((rows, *result), np.float32)
+        with EVALUATOR:
+            expected = exact(x, kernel, g)
+        for found, wanted in zip(mesh_agrees(computation, (x, kernel, g), width), expected, strict=True):
+            assert np.abs(found - wanted).max(initial=0) <= 1e-5 * np.abs(wanted).max(initial=0)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2), (0, 3)])
+def test_the_gradients_of_a_normalization(axes):
+    def loss(x, scale, g):
+        centred = x - np.mean(x, axes, keepdims=True)
+        return np.sum(centred / np.sqrt(np.mean(centred**2, axes, keepdims=True) + 1e-5) * scale * g)
+
+    def gradients(dtype):
+        return ft.numpy_computation(ft.grad(loss, (0, 1)), *(f"{dtype}[{s}]" for s in (image, 19, image)))
+
+    random, image = np.random.default_rng(0), "?,17,15,19"
+    for rows in (0, 9):
+        x, g = random.standard_normal((2, rows, 17, 15, 19), np.float32)
+        arrays = x + 10, random.random(19, np.float32), g
+        with EVALUATOR:
+            expected = gradients("float64")(*arrays)
+        for found, wanted in zip(mesh_agrees(gradients("float32"), arrays, 8), expected, strict=True):
+            assert np.abs(found - wanted).max(initial=0) <= 1e-4 * np.abs(wanted).max(initial=0)
+
+
+@pytest.mark.parametrize("clients", [1, 3])
+def test_idle_devices_help_and_change_no_bit(clients):
+    def loss(weights, x):
+        features = np.tanh(ops.conv2d(x, weights[0], 1, "same")).reshape(-1, 16 * 16 * 32)
+        return np.mean(np.tanh(features @ weights[1]))
+
+    def train(weights, dataset):
+        return dataset.reduce(weights, lambda w, x: ft.tree_map(np.subtract, w, ft.grad(loss)(w, x)))
+
+    @ft.federated_computation(
+        "<float32[3,3,32,32],float32[8192,131]>@SERVER", "{float32[?,16,16,32]*}@CLIENTS"
+    )
+    def round_(weights, datasets):
+        return ft.federated_sum(ft.federated_map(train, (ft.federated_broadcast(weights), datasets)))
+
+    weights, x = (integers(3, 3, 32, 32) / 50, integers(8192, 131) / 200), integers(90, 16, 16, 32)
+    cohort = [ft.Dataset.from_tensor_slices(x[: 90 - 40 * i]).batch(37) for i in range(clients)]
+    with guarded(8), COMPILED:
+        alone = round_(weights, cohort)
+    with guarded(8), ft.LocalExecutor(devices=3):
+        for _ in range(3):
+            assert bits(round_(weights, cohort)) == bits(alone)
+    with EVALUATOR:
+        assert_same(alone, round_(weights, cohort), slack=100)
