@@ -35,6 +35,7 @@ from fedtypes.core.language.context import set_default_executor
 from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.language.executor import Executor
 from fedtypes.core.language.jax_functions import jax_computation
+from fedtypes.core.language.nans import debug_nans
 from fedtypes.core.language.opaque import numba_computation, python_computation
 from fedtypes.core.language.transforms import grad, value_and_grad
 from fedtypes.core.language.values import type_of as type_from_tensors
@@ -99,6 +100,7 @@ __all__ = [
     "analyze_traffic",
     "chain_measured_processes",
     "concatenate_measured_processes",
+    "debug_nans",
     "explain",
     "federated_aggregate",
     "federated_broadcast",

@@ -1,14 +1,15 @@
 """The errors that fedtypes raises on purpose, and its warnings."""
 
+import contextlib
 import enum
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any
 
-from fedtypes.core.spans import Span, is_library, raising_span, traceback_entries, user_span
+from fedtypes.core.spans import Span, current_layer, is_library, raising_span, traceback_entries, user_span
 
 
 class Code(enum.Enum):
@@ -34,6 +35,7 @@ class Code(enum.Enum):
     CLIENT = "FT106"
     PRIVACY = "FT107"
     EXECUTOR = "FT108"
+    NAN = "FT109"
     FORMAT = "FT201"
     CONFIG = "FT202"
     DATA = "FT203"
@@ -46,6 +48,10 @@ class Code(enum.Enum):
     # Warnings.
     DOUBTFUL_DATA = "FT401"
     UNPROTECTED = "FT402"
+    INCOMPLETE = "FT403"
+    MISFIT = "FT404"
+    DIVERGED = "FT405"
+    UNUSED = "FT406"
 
 
 class FedtypesError(Exception):
@@ -69,12 +75,14 @@ class FedtypesError(Exception):
         self.details = tuple(details)
         self.span = span or user_span()
         self.client: int | None = None
+        self.client_id: str | int | None = None
         self._is_claimed = False
 
     def __str__(self) -> str:
-        client = "" if self.client is None else f"client {self.client}: "
+        name = self.client if self.client_id is None else repr(self.client_id)
+        client = "" if name is None else f"client {name}: "
         lines = [f"error[{self.code.value}]: {client}{self.message}"]
-        if self.span is not None:
+        if self.span is not None and self.span.file:
             lines.append(str(self.span))
             if source := self.span.source:
                 lines.append(source)
@@ -148,10 +156,33 @@ def from_client(error: Exception, position: int) -> FedtypesError:
     return error
 
 
+def name_client(error: FedtypesError, client_ids: Sequence[Any]) -> None:
+    """Gives `error` the id of its client, from those of the cohort."""
+    if error.client is not None and error.client_id is None and error.client < len(client_ids):
+        found = client_ids[error.client]
+        error.client_id = found.item() if hasattr(found, "item") else found
+
+
 def relocate(error: FedtypesError, span: Span | None) -> None:
     """Points `error` at the line that defined a running node, unless an inner node has claimed it."""
     if span is not None and not error._is_claimed:
         error.span, error._is_claimed = span, True
+        if span.layer:
+            error.message = f"layer {span.layer!r}: {error.message}"
+
+
+@contextlib.contextmanager
+def in_layer(name: str) -> Iterator[None]:
+    """Makes the ops inside name this layer in the errors that they raise when the data arrives."""
+    outer = current_layer.get()
+    token = current_layer.set(f"{outer}/{name}" if outer else name)
+    try:
+        yield
+    except FedtypesValueError as error:  # On ordinary arrays, the data is there already.
+        relocate(error, error.span)
+        raise
+    finally:
+        current_layer.reset(token)
 
 
 class _UserFrames:

@@ -1,5 +1,6 @@
 """Places in the user's source."""
 
+import contextvars
 import dis
 import functools
 import itertools
@@ -17,22 +18,26 @@ _LIBRARIES = (*(os.path.dirname(path) + os.sep for path in _PACKAGES), "<attrs "
 _DASK = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("dask", "distributed"))
 _STANDARD_LIBRARY = os.path.dirname(linecache.__file__) + os.sep
 
+current_layer: contextvars.ContextVar[str] = contextvars.ContextVar("current_layer", default="")
+"""The path of the model's layer that is being applied, if any."""
+
 
 @attrs.frozen
 class Span:
-    """A line of source, and if known the instruction on it."""
+    """A line of source, and if known the instruction on it and the layer that it led to."""
 
     file: str
     line: int
     # Columns are slow to find and rarely wanted, so keep what it takes to find them.
     _code: CodeType | None = attrs.field(default=None, eq=False, repr=False)
     _offset: int = attrs.field(default=0, eq=False, repr=False)
+    layer: str = attrs.field(default="", eq=False, repr=False)
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" if self.file else f"layer {self.layer!r}"
 
-    def __reduce__(self) -> tuple[type["Span"], tuple[str, int]]:
-        return Span, (self.file, self.line)
+    def __reduce__(self) -> tuple[type["Span"], tuple[object, ...]]:
+        return Span, (self.file, self.line, None, 0, self.layer)
 
     @property
     def source(self) -> str:
@@ -66,12 +71,13 @@ def is_library(file: str) -> bool:
 def user_span() -> Span | None:
     """The innermost line on the stack that is the user's."""
     frame: FrameType | None = sys._getframe(1)
+    layer = current_layer.get()
     while frame is not None:
         code = frame.f_code
         if not is_library(code.co_filename):
-            return Span(code.co_filename, frame.f_lineno, code, frame.f_lasti)
+            return Span(code.co_filename, frame.f_lineno, code, frame.f_lasti, layer)
         frame = frame.f_back
-    return None
+    return Span("", 0, layer=layer) if layer else None  # A config's model has layers, and no line.
 
 
 def traceback_entries(error: BaseException) -> list[TracebackType]:

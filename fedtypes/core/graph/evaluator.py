@@ -25,13 +25,18 @@ class PerClient:
     values: Sequence[Any]
 
 
-def evaluate(graph: Graph, args: Sequence[Any], sizes: Mapping[Symbol, int] | None = None) -> list[Any]:
-    """The outputs of `graph`, given its arguments and the values of its free symbols."""
+def evaluate(
+    graph: Graph,
+    args: Sequence[Any],
+    sizes: Mapping[Symbol, int] | None = None,
+    step: Callable[[Node, Sequence[Any], Sizes], list[Any]] | None = None,
+) -> list[Any]:
+    """The outputs of `graph`, given its arguments and the values of its free symbols. `step` runs a node."""
     known = {symbol: size for symbol, size in (sizes or {}).items() if symbol not in graph.binds}
     values = dict(zip(graph.params, args, strict=True))
     bind_shapes(graph.params, args, known)
     for node, dead in zip(graph.nodes, graph.dead_after):
-        results = run_node(node, [values[var] for var in node.inputs], known)
+        results = (step or run_node)(node, [values[var] for var in node.inputs], known)
         values.update(zip(node.outputs, results, strict=True))
         if node.op.effect:
             bind_shapes(node.outputs, results, known)

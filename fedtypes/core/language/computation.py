@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn
 
 from fedtypes.core.containers import fields_of
-from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, FieldError, user_frames
+from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, FieldError, name_client, user_frames
 from fedtypes.core.graph.builder import Closure, check_local, check_visible, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import COHORT_SIZE
 from fedtypes.core.graph.nodes import Graph, Var
@@ -54,7 +54,13 @@ class Computation:
             check_visible(self._captured)
             if not is_tracing():
                 _check_closed(self._graph)
-                return current_executor().invoke(self, argument)
+                try:
+                    return current_executor().invoke(self, argument)
+                except FedtypesError as error:
+                    for cohort in (*args, *kwargs.values()):
+                        if error.client is not None and isinstance(cohort, Sequence):
+                            name_client(error, getattr(cohort, "client_ids", ()))
+                    raise
             message = f"the argument of `{self.__name__}` has the wrong type"
             inputs = [] if parameter is None else to_vars(argument, parameter, message)
             outputs = inline(self._graph, [*inputs, *self._captured])

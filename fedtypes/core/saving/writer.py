@@ -51,7 +51,7 @@ class _Writer:
 
     def span(self, span: Span | None) -> list[int] | None:
         """Without the folder, which is the author's own business."""
-        if span is None:
+        if span is None or not span.file:
             return None
         return [self.files.setdefault(os.path.basename(span.file).strip("<>"), len(self.files)), span.line]
 

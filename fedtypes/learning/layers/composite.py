@@ -79,6 +79,7 @@ class _Pass:
         if earlier:
             own = tree_like(own, (nesting.by_path(own) | earlier).values())
         result = nesting.apply_part(
+            name,
             layer if self.holder.trainable else nesting.frozen(layer),
             own,
             x,

@@ -65,7 +65,7 @@ def _apply_in_turn(
     updates = {}
     for index, (name, layer) in enumerate(layers.items()):
         x, mask, updates[name] = nesting.apply_part(
-            layer, weights[name], x, training=training, key=key, index=index, mask=mask
+            name, layer, weights[name], x, training=training, key=key, index=index, mask=mask
         )
     return LayerOutput(x, mask, {name: own for name, own in updates.items() if own})
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import fedtypes as ft
 from fedtypes.core.containers import fields_of
-from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.errors import FedtypesTypeError, in_layer
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning.layers.base import Layer, LayerOutput, Weights, attributes_of
 from fedtypes.learning.layers.normalization import BatchNormalization
@@ -90,12 +90,21 @@ def initialize_part(layer: Layer, key: Array, input_type: Any) -> Any:
 
 
 def apply_part(
-    layer: Layer, weights: Weights, x: Array, *, training: bool, key: Array, index: int, mask: Array
+    name: str,
+    layer: Layer,
+    weights: Weights,
+    x: Array,
+    *,
+    training: bool,
+    key: Array,
+    index: int,
+    mask: Array,
 ) -> LayerOutput:
     """Applies the layer with a key of its own, that of the `index`th call."""
     layer = layer if layer.trainable else frozen(layer)
     key = None if key is None else ft.ops.random.fold_in(key, index)
-    return LayerOutput(*layer.apply(weights, x, training=training, key=key, mask=mask))
+    with in_layer(name):
+        return LayerOutput(*layer.apply(weights, x, training=training, key=key, mask=mask))
 
 
 def output_type(layer: Layer, weights: Weights, input_type: Any) -> ft.Type:
