@@ -13,10 +13,12 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.rounds.frozen import FrozenWeights
+from fedtypes.algorithms.rounds.rules import training_metrics
 from fedtypes.core.graph.builder import is_tracing
 from fedtypes.core.language.values import is_same
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm, check_optimizer
+from fedtypes.learning.weights import conform
 
 __all__ = [
     "BroadcastMessage",
@@ -129,9 +131,7 @@ def client_update(
 
 
 def _change(old: Any, new: Any) -> Any:
-    # A weight that does not change may be infinite, as in an attention mask.
-    dtype = old.dtype if old.dtype.kind == "f" else np.float64
-    return np.where(new == old, 0, new.astype(dtype) - old.astype(dtype))
+    return trees.difference(new, old, old.dtype if old.dtype.kind == "f" else np.float64)
 
 
 def _change_unless_frozen(old: Any, new: Any) -> Any:
@@ -147,10 +147,8 @@ def server_update(
 ) -> ServerState:
     """Steps the optimizer with the negated mean delta as its gradient. Non-trainable weights bypass it."""
 
-    def moved(initial: Any, old: Any, delta: Any) -> Any:
-        if trees.is_empty(delta):
-            return old
-        return (old + delta if initial.dtype.kind == "f" else np.rint(old + delta)).astype(initial.dtype)
+    def moved(old: Any, delta: Any) -> Any:
+        return old if trees.is_empty(delta) else trees.shifted(old, delta)
 
     gradients = ft.tree_map(np.negative, weights_delta)
     state, trainable = server_optimizer.next(
@@ -158,7 +156,7 @@ def server_update(
     )
     others = server_state.model.non_trainable
     if non_trainable_delta is not None:
-        others = ft.tree_map(moved, model.initial_weights.non_trainable, others, non_trainable_delta)
+        others = ft.tree_map(moved, conform(others, model.initial_weights.non_trainable), non_trainable_delta)
     return ServerState(ModelWeights(trainable, others), state, server_state.round_num + 1)
 
 
@@ -207,7 +205,7 @@ def build_federated_averaging_process(
             server_update(model, server, state, weights_delta, others),
             ft.update_struct(state, round_num=state.round_num + 1),
         )
-        return state, {**model.finalize_metrics(totals), "non_finite_clients": totals["non_finite_clients"]}
+        return state, {**training_metrics(model, totals), "non_finite_clients": totals["non_finite_clients"]}
 
     @ft.federated_computation
     def initialize() -> Any:

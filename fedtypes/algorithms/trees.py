@@ -47,6 +47,22 @@ def subtract(a: Any, b: Any) -> Any:
     return ft.tree_map(np.subtract, a, b)
 
 
+def difference(a: Any, b: Any, dtype: Any) -> Any:
+    """`a - b` for two tensors, as floats of `dtype`. It is 0 where they are equal, also if infinite."""
+    if a.dtype.kind in "iu":  # As floats, they would lose their low bits first.
+        return (a.astype(np.int64) - b.astype(np.int64)).astype(dtype)
+    return np.where(a == b, 0, a.astype(dtype) - b.astype(dtype))
+
+
+def shifted(x: Any, change: Any) -> Any:
+    """`x + change` in the dtype of the tensor `x`. An integer never passes through a float."""
+    if x.dtype.kind not in "iu":
+        return (np.rint(x + change) if x.dtype.kind == "b" else x + change).astype(x.dtype)
+    whole = x.astype(np.int64)
+    odd = whole & 1  # Ties round to an even result.
+    return (whole - odd + np.rint(odd + change).astype(np.int64)).astype(x.dtype)
+
+
 def scale(tree: Any, factor: Any) -> Any:
     """`tree * factor`, in the dtypes of `tree`."""
     return ft.tree_map(lambda x: x * ft.ops.asarray(factor, x.dtype), tree)

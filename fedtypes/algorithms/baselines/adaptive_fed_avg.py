@@ -16,7 +16,7 @@ from fedtypes.algorithms.rounds.assembly import RESEARCH_NAMES, Options, assembl
 from fedtypes.algorithms.rounds.finalizers import apply_optimizer
 from fedtypes.algorithms.rounds.parts import FinalizerProcess
 from fedtypes.algorithms.rounds.process import LearningProcess, with_next
-from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
+from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult, training_metrics
 from fedtypes.core.checks import check_instance
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
@@ -49,7 +49,7 @@ class _AdaptiveRule(FedAvgRule):
     def conclude(
         self, model: Model, server_state: Any, report: Any, weights: ModelWeights
     ) -> tuple[Any, dict[str, Any]]:
-        before = model.finalize_metrics(report)
+        before = training_metrics(model, report)
         return server_state.update(before[self.callback.monitor]), {"before_training": before}
 
 
@@ -80,7 +80,7 @@ def _with_metrics_by_phase(process: LearningProcess) -> LearningProcess:
         output = process.next(server_state, federated_dataset, *client_states)
         during = named_fields(output.metrics.train)
         before = during.pop("before_training")
-        before = {name: during[name] if name == "non_finite_clients" else before[name] for name in during}
+        before = {**named_fields(before), "non_finite_clients": during["non_finite_clients"]}
         return output._replace(
             metrics={"before_training": at_server(before), "during_training": at_server(during)}
         )

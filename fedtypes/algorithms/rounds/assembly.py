@@ -50,6 +50,7 @@ class Options:
     non_trainable: str | None = None
     local_weights: Iterable[str] = ()
     seed: int = 0
+    per_client: bool = False
 
 
 def takes_options(builder: Callable[P, LearningProcess]) -> Callable[P, LearningProcess]:
@@ -91,6 +92,8 @@ def build_algorithm(
         local_weights: Names of weights or layers, or globs, that stay on the clients. `next` then takes and
             returns `client_states`.
         seed: Of the clients' random keys, as for dropout.
+        per_client: Adds `per_client` to the training metrics: a dataset of each client's own, in the cohort's
+            order. They reach the server through `federated_collect`, and not through `metrics_aggregator`.
     """
     return assemble(model, rule, optimizer_finalizer(server_optimizer), Options(**options))
 
@@ -130,6 +133,7 @@ def assemble(
         local_weights=options.local_weights,
         metrics_aggregator=options.metrics_aggregator,
         seed=options.seed,
+        per_client=options.per_client,
     )
     output: Any = client_work.next.type_signature.result
     update_type = output.result.member.update

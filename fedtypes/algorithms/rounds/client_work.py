@@ -11,13 +11,15 @@ import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators import SumFactory
 from fedtypes.algorithms.aggregators.factory import check_unweighted
-from fedtypes.algorithms.placement import first_key, initializer, measured, next_key
+from fedtypes.algorithms.placement import first_key, initializer, measured, named_fields, next_key
 from fedtypes.algorithms.rounds.local_weights import LocalWeights
 from fedtypes.algorithms.rounds.parts import ClientResult, ClientWorkProcess
-from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult, training_metrics
 from fedtypes.core.checks import check_instance, check_integer
+from fedtypes.core.containers import fields_of
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.language.values import is_same
+from fedtypes.core.spans import return_span
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 
 
@@ -52,6 +54,7 @@ def build_client_work(
     local_weights: Iterable[str] = (),
     metrics_aggregator: Any = None,
     seed: int = 0,
+    per_client: bool = False,
 ) -> ClientWorkProcess:
     """Runs `rule` at each client. The options are those of `build_algorithm`.
 
@@ -60,6 +63,7 @@ def build_client_work(
     """
     client = Client.of(model, rule, client_weighting, non_trainable, local_weights)
     check_integer("seed", seed)
+    check_instance("per_client", per_client, bool)
     metrics_aggregator = SumFactory() if metrics_aggregator is None else metrics_aggregator
     check_unweighted("metrics_aggregator", metrics_aggregator)
 
@@ -88,6 +92,9 @@ def build_client_work(
         result, sums = ft.federated_map(work, (weights, client_data, ft.federated_split_key(now), sent, kept))
         summed = summer.next(state.metrics_aggregator, sums)
         rule_state, metrics = ft.federated_map(client.conclude, (state.rule, summed.result, server_weights))
+        if per_client:
+            each = ft.federated_collect(ft.federated_map(client.metrics, sums))
+            metrics = {**named_fields(metrics), "per_client": each}
         return measured(ClientWorkState(rule_state, key, summed.state), result, metrics)
 
     initialize = initializer(
@@ -140,9 +147,14 @@ class Client:
         """The computation that gives a new client's state, or None."""
         state = self.rule.initial_client_state(self.model)
         if self.local.names:
-            if state is not None or not self.rule.supports_local_weights:
+            if not self.rule.supports_local_weights:
                 raise FedtypesValueError(
                     "this algorithm needs all weights at the server, so none can be local"
+                )
+            if state is not None:
+                raise FedtypesValueError(
+                    "this algorithm keeps a state on each client, so of its weights none can be local",
+                    hint="a rule that needs both keeps the personal weights in its `client_state`",
                 )
             state = self.local.initial_state()
         return None if state is None else ft.numpy_computation(lambda: state)
@@ -152,8 +164,7 @@ class Client:
         if self.local.names:
             weights = self.local.personalize(weights, client_state)
         done = self.rule.run(ClientTask(self.model, weights, dataset, key, message, client_state))
-        if not isinstance(done, LocalResult):
-            raise FedtypesTypeError(f"`run` must return a LocalResult, found {type(done).__name__}")
+        self._check_result(done, client_state)
         update = (
             trees.subtract(weights.trainable, done.weights.trainable) if done.update is None else done.update
         )
@@ -162,30 +173,58 @@ class Client:
         new_state = self.local.state_of(done.weights) if self.local.names else done.client_state
         weight = self._weight(done)
 
-        has_data = done.metrics["num_examples"] > 0
+        metrics: dict[Any, Any] = dict(fields_of(done.metrics) or ())
+        if done.num_examples is not None:  # A rule may withhold its metrics, and still have data.
+            counted = ft.ops.asarray(metrics["num_examples"])
+            metrics["num_examples"] = np.where(
+                counted > 0, counted, ft.ops.asarray(done.num_examples).astype(counted.dtype)
+            )
+
+        has_data = metrics["num_examples"] > 0
         is_sound = trees.all_finite((update, fall, done.report, weight, new_state)) & (weight >= 0)
         counts = has_data & is_sound
         result = trees.zero_unless(counts, ClientResult(shared.trainable, weight, shared.non_trainable))
         result = result._replace(client_state=trees.select(counts, new_state, client_state))
-        sums = trees.zero_unless(counts, {"metrics": done.metrics, "report": done.report})
+        sums = trees.zero_unless(counts, {"metrics": metrics, "report": done.report})
         return result, {**sums, "non_finite": (has_data & ~is_sound).astype(np.int32)}
 
     def conclude(self, rule_state: Any, sums: Any, weights: Any) -> Any:
         """The rule's next state and the round's metrics, from the total of what `work` gave to add up."""
         new_state, more = self.rule.conclude(self.model, rule_state, sums["report"], weights)
-        metrics = {
-            **self.model.finalize_metrics(sums["metrics"]),
-            "non_finite_clients": sums["non_finite"],
-            **more,
-        }
+        metrics = {**self.metrics(sums), **more}
         return trees.select(sums["metrics"]["num_examples"] > 0, new_state, rule_state), metrics
+
+    def metrics(self, sums: Any) -> dict[str, Any]:
+        """The metrics of one client's sums, or of a total. Those that the rule has added stay sums."""
+        finalized = training_metrics(self.model, sums["metrics"])
+        added = {name: total for name, total in sums["metrics"].items() if name not in finalized}
+        return {**finalized, **added, "non_finite_clients": sums["non_finite"]}
+
+    def _check_result(self, done: Any, client_state: Any) -> None:
+        if not isinstance(done, LocalResult):
+            raise FedtypesTypeError(f"`run` must return a LocalResult, found {type(done).__name__}")
+        span, names = return_span(type(self.rule).run), dict(fields_of(done.metrics) or ())
+        if missing := [name for name in self.model.zero_metrics() if name not in names]:
+            hint = "to report none, give `task.model.zero_metrics()`, and set `num_examples`"
+            raise FedtypesTypeError(f"the `metrics` of the result lack {missing}", hint=hint, span=span)
+        kept = () if self.local.names else client_state
+        if trees.is_empty(done.client_state) != trees.is_empty(kept):
+            message, hint = (
+                ("a `client_state`, and clients keep none", "define `initial_client_state`")
+                if trees.is_empty(kept)
+                else ("no `client_state`, and clients keep one", "return `result._replace(client_state=...)`")
+            )
+            raise FedtypesTypeError(f"the result of `run` has {message}", hint=hint, span=span)
+        try:
+            ft.tree_map(lambda *_: (), kept, done.client_state)
+        except FedtypesTypeError as error:
+            error.message = f"the `client_state` of the result is unlike the initial one: {error.message}"
+            raise
 
     def _non_trainable_update(self, old: Any, new: Any) -> Any:
         if not self.averages_non_trainable or old.dtype.kind not in "iuf" or is_same(old, new):
             return ()
-        dtype = np.promote_types(old.dtype, np.float32)
-        # A weight that does not change may be infinite, as in an attention mask.
-        return np.where(old == new, 0, old.astype(dtype) - new.astype(dtype))
+        return trees.difference(old, new, np.promote_types(old.dtype, np.float32))
 
     def _weight(self, done: LocalResult) -> Any:
         if callable(self.weighting):

@@ -193,10 +193,7 @@ def move_non_trainable(weights: Any, average: Any) -> Any:
     """`weights` after the mean of the clients' non-trainable updates, in their own dtypes."""
 
     def move(weight: Any, update: Any) -> Any:
-        if trees.is_empty(update):
-            return weight
-        moved = weight - np.nan_to_num(update)
-        return (moved if weight.dtype.kind == "f" else np.round(moved)).astype(weight.dtype)
+        return weight if trees.is_empty(update) else trees.shifted(weight, -np.nan_to_num(update))
 
     return ft.update_struct(weights, non_trainable=ft.tree_map(move, weights.non_trainable, average))
 

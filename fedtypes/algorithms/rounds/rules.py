@@ -1,6 +1,7 @@
 """What one client does in a round. A rule is plain NumPy: `build_client_work` places it."""
 
 import abc
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,10 +10,15 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
+from fedtypes.core.graph.nodes import Var
+from fedtypes.core.tensor.array import TracedArray
 from fedtypes.learning import Model, ModelWeights
 from fedtypes.learning.optimizers import Optimizer
 
 Step = Callable[[Any, Any, Any], tuple[Any, Any]]
+
+# How many times `train` has been traced with each key. Copies of a task share the count with their key.
+_passes: weakref.WeakKeyDictionary[Var, int] = weakref.WeakKeyDictionary()
 
 
 class LocalResult(NamedTuple):
@@ -20,7 +26,7 @@ class LocalResult(NamedTuple):
 
     Attributes:
         weights: The client's `ModelWeights` after training.
-        metrics: The model's unfinalized metrics.
+        metrics: The model's unfinalized metrics. Any that the rule adds are reported as their sums.
         update: What the server's optimizer takes as its gradient. By default, how far the weights fell.
         report: Anything else for the server, which gets its sum in `ClientRule.conclude`.
         client_state: The client's next state.
@@ -57,8 +63,10 @@ class ClientTask:
         """One pass over the data, and the last state of `step`.
 
         `step(state, trainable, gradients) -> (state, trainable)` runs for each batch, like `Optimizer.next`.
+        Each call draws new dropout masks. A traced loop's body is one call: give each turn its own `key`.
         """
-        return self._fold(lambda state, trainable, gradients, _: step(state, trainable, gradients), state)
+        task = attrs.evolve(self, key=_key_of_next_pass(self.key))
+        return task._fold(lambda state, trainable, gradients, _: step(state, trainable, gradients), state)
 
     def optimizer_state(self, optimizer: Optimizer) -> Any:
         """A fresh state of `optimizer` for the trainable weights."""
@@ -95,12 +103,31 @@ class ClientTask:
         return LocalResult(weights, metrics), state
 
 
+def _key_of_next_pass(key: Any) -> Any:
+    if not isinstance(key, TracedArray):
+        return key
+    earlier = _passes.get(key.variable, 0)
+    _passes[key.variable] = earlier + 1
+    # Batches fold in numbers below 2**31.
+    return ft.ops.random.fold_in(key, 2**32 - earlier) if earlier else key
+
+
 def evaluate_dataset(model: Model, weights: ModelWeights, dataset: ft.Dataset) -> dict[str, Any]:
     """The unfinalized metrics of a dataset, in inference mode."""
     metrics: dict[str, Any] = dataset.reduce(
         model.zero_metrics(), lambda total, batch: trees.add(total, model.evaluate(weights, batch).metrics)
     )
     return metrics
+
+
+def training_metrics(model: Model, sums: Any) -> dict[str, Any]:
+    """The finalized metrics of a round. If no client has counted they are NaN, since 0 would look perfect."""
+    is_void = sums["loss"][1] == 0
+    finalized: dict[str, Any] = ft.tree_map(
+        lambda x: np.where(is_void, np.nan, x) if ft.type_from_tensors(x).dtype.kind == "f" else x,
+        model.finalize_metrics(sums),
+    )
+    return finalized
 
 
 class ClientRule(abc.ABC):
