@@ -1,7 +1,7 @@
 """Trains a model by federated learning, as a TOML file describes it.
 
 Without a file, it runs FedAvg on the built-in handwritten digits. With --out, the same command
-resumes a run that was stopped, and a larger `rounds` extends it.
+resumes a run that was stopped, and a larger `rounds` extends it. It exits with 1 if training diverges.
 
   fedtypes run
   fedtypes run experiment.toml --out runs/first --set rounds=40
@@ -69,10 +69,9 @@ def run(args: argparse.Namespace) -> int:
                     print(f"Running on {executor.hardware}.")
                 results[name] = run_job(config, args.out and args.out / name)
     if args.sweep:
-        print(
-            "", *(f"{name:{max(map(len, results))}}  {result}" for name, result in results.items()), sep="\n"
-        )
-    return 0
+        width = max(map(len, results))
+        print("", *(f"{name:{width}}  {result.text}" for name, result in results.items()), sep="\n")
+    return int(any(result.has_diverged for result in results.values()))
 
 
 @contextlib.contextmanager
@@ -98,7 +97,7 @@ def _plain_warnings() -> Iterator[None]:
     """Someone who runs a command has no use for the line of source that warned."""
 
     def show(message: Any, *_: Any, **__: Any) -> None:
-        print(f"warning: {message}", file=sys.stderr)
+        print(message if isinstance(message, ft.FedtypesWarning) else f"warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.showwarning = show

@@ -134,7 +134,9 @@ def resolve_config(given: Table) -> Config:
             )
     for name, section in _PLAIN_SECTIONS.items():
         if name in table:
-            defaults = {"monitor": "test/loss"} if section is EarlyStopping else {}
+            defaults = (
+                {"monitor": "test/loss", "restore_best_weights": True} if section is EarlyStopping else {}
+            )
             table[name] = resolve_arguments(section, defaults | table[name], name)
             with blaming(name):
                 section(**table[name])

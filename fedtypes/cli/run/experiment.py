@@ -1,7 +1,6 @@
 """From a config to the things that a run needs."""
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from fedtypes.cli.run.parts import blaming, build, maker
 from fedtypes.cli.run.population import Population, load_population
 from fedtypes.cli.run.toml import Table, config_error
 from fedtypes.core.containers import describe
-from fedtypes.core.errors import FedtypesError
+from fedtypes.core.errors import Code, FedtypesError, warn
 from fedtypes.core.language.computation import Computation
 from fedtypes.core.types import Type
 from fedtypes.learning import Model
@@ -43,6 +42,7 @@ class Experiment:
         signature: The type of a round.
         weights: Gives the model's weights as they are now.
         evaluate: Gives their metrics on the test data.
+        local_weights: The store of the weights that stay on the clients, if any do.
     """
 
     setup: Setup
@@ -51,6 +51,7 @@ class Experiment:
     weights: Callable[[], Any]
     evaluate: Callable[[], Any]
     budget: Budget | None = None
+    local_weights: ClientStateStore | None = None
 
 
 def assemble(config: Config) -> Experiment:
@@ -132,7 +133,15 @@ def _synchronous(setup: Setup, process: algorithms.LearningProcess) -> Experimen
         evaluate = _personal_evaluation(setup, weights, local_weights, store)
     else:
         evaluate = central_evaluation(setup, weights)
-    return Experiment(setup, trainer, process.next.type_signature, weights, evaluate, budget)
+    return Experiment(
+        setup,
+        trainer,
+        process.next.type_signature,
+        weights,
+        evaluate,
+        budget,
+        store if local_weights else None,
+    )
 
 
 def _warm_up(process: algorithms.LearningProcess, state: Any, selection: ClientSelection) -> None:
@@ -203,9 +212,7 @@ def _budget(setup: Setup, process: algorithms.LearningProcess) -> Budget | None:
     except FedtypesError as error:
         if config.privacy is not None:
             raise
-        warnings.warn(
-            f"no epsilon is reported. {error.message}; {error.hint or ''}".rstrip("; "), stacklevel=1
-        )
+        warn(f"no epsilon is reported. {error.message}", Code.UNPROTECTED, hint=error.hint)
         return None
 
 

@@ -5,7 +5,6 @@ import importlib.metadata
 import json
 import platform
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +15,7 @@ import fedtypes
 from fedtypes.cli.run.config import Config, resolve_config
 from fedtypes.cli.run.population import Population
 from fedtypes.cli.run.toml import inline, to_toml
-from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.core.files import accessing, write_atomically
 from fedtypes.program.release.tables import read_rows, write_rows
 from fedtypes.simulation.data.census import count_labels, fingerprint, sizes_of
@@ -78,9 +77,7 @@ def _try_lock(file: IO[bytes]) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     except OSError as error:
-        warnings.warn(
-            f"cannot lock {file.name}, so a second process would not be refused: {error}", stacklevel=1
-        )
+        warn(f"cannot lock {file.name}, so a second process would not be refused: {error}", Code.UNPROTECTED)
     return True
 
 
@@ -118,9 +115,7 @@ def describe_run(folder: Path, config: Config, population: Population) -> None:
     versions = _versions()
     if record["versions"][-1:] != [versions]:
         if record["versions"]:
-            warnings.warn(
-                "this run goes on with other versions of software, so its bits may differ", stacklevel=1
-            )
+            warn("this run goes on with other versions of software, so its bits may differ", Code.INCOMPLETE)
         record["versions"].append(versions)
     record["config"] = config.as_table()
     write_atomically(folder / RECORD, json.dumps(record, indent=2).encode() + b"\n")

@@ -1,26 +1,40 @@
 """One run, from its config to its last line of output."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 from fedtypes.cli.run.config import Config
 from fedtypes.cli.run.experiment import Experiment, assemble
 from fedtypes.cli.run.folder import CHECKPOINTS, WEIGHTS, claim, describe_run
+from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.spans import Span
 from fedtypes.program import CSVFileReleaseManager, FileProgramStateManager
 from fedtypes.program.release.managers import named_leaves
 from fedtypes.simulation import EarlyStopping, TrainingBoard, save_weights
 from fedtypes.simulation.data.census import count_examples
+from fedtypes.simulation.training.divergence import REMEDY
+from fedtypes.simulation.training.export import personal_path
 from fedtypes.simulation.training.results import METRICS
 from fedtypes.simulation.training.rounds import Outcome, Plan, run_rounds
 
+_MOST_DIVERGED_ROUNDS = 10
 
-def run_job(config: Config, folder: Path | None) -> str:
-    """Trains, and gives the main result in words. Without a folder, nothing is written."""
+
+class Result(NamedTuple):
+    """A run's main result in words, and whether it has ended diverged."""
+
+    text: str
+    has_diverged: bool
+
+
+def run_job(config: Config, folder: Path | None) -> Result:
+    """Trains, and prints the results. Without a folder, nothing is written."""
     with contextlib.nullcontext() if folder is None else claim(folder, config):
         experiment = assemble(config)
         plan = _plan(experiment)
@@ -30,8 +44,14 @@ def run_job(config: Config, folder: Path | None) -> str:
         _introduce(experiment)
         outcome = run_rounds(experiment.trainer, plan)
         if folder is not None:
-            save_weights(folder / WEIGHTS, experiment.setup.model, experiment.weights())
+            _export(folder / WEIGHTS, experiment)
     return _conclude(experiment, outcome)
+
+
+def _export(path: Path, experiment: Experiment) -> None:
+    save_weights(path, experiment.setup.model, experiment.weights(), client_states=experiment.local_weights)
+    if experiment.local_weights is not None:
+        print(f"The clients' personal weights are in {personal_path(path)}, and the shared ones in {path}.")
 
 
 def _plan(experiment: Experiment) -> Plan:
@@ -43,6 +63,7 @@ def _plan(experiment: Experiment) -> Plan:
         rounds_per_evaluation=config.rounds_per_evaluation,
         rounds_per_checkpoint=config.rounds_per_checkpoint,
         early_stopping=None if config.early_stopping is None else EarlyStopping(**config.early_stopping),
+        most_diverged_rounds=_MOST_DIVERGED_ROUNDS,
         track_memory=config.track_memory,
         progress=True,
     )
@@ -77,19 +98,26 @@ def _introduce(experiment: Experiment) -> None:
     print(f"\n{experiment.signature}\n", flush=True)
 
 
-def _conclude(experiment: Experiment, outcome: Outcome) -> str:
+def _conclude(experiment: Experiment, outcome: Outcome) -> Result:
     if outcome.first_round:
         print(f"Resumed from the checkpoint of round {outcome.first_round}.")
     if outcome.reason:
         print(f"Stopped after round {outcome.last_round}: {outcome.reason}.")
+    if outcome.model_round != outcome.last_round:
+        print(f"The weights and the results are those of the best round, {outcome.model_round}.")
     if experiment.budget is not None:
         spent = experiment.budget.totals(outcome.last_round)
         print(
             f"Epsilon {spent['epsilon']:.4g} at delta {spent['delta']:g}. Not covered: {spent['not_covered']}"
         )
-    lines = _results(dict(named_leaves(experiment.evaluate())))
-    print("", *lines, sep="\n")
-    return lines[-1]
+    metrics = dict(named_leaves(experiment.evaluate()))
+    lines = _results(metrics)
+    print("", *lines, sep="\n", flush=True)
+    if not outcome.has_diverged and math.isfinite(metrics["loss"]):
+        return Result(lines[-1], False)
+    cause = "training has diverged" if outcome.has_diverged else "the held-out loss is not finite"
+    print(FedtypesValueError(cause, Code.NAN, hint=REMEDY, span=Span("", 0)), file=sys.stderr)
+    return Result(f"{lines[-1]} ({cause})", True)
 
 
 def _results(metrics: Mapping[str, Any]) -> list[str]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from fedtypes.core.checks import check_integer, check_path
 from fedtypes.core.containers import tree_map
-from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
 from fedtypes.core.files import accessing, sync, write_atomically
 from fedtypes.core.language.dataset import Dataset
 from fedtypes.program.execution.references import materialize_value
@@ -74,6 +74,11 @@ class CSVFileReleaseManager(ReleaseManager):
     async def rewind(self, key: int, count: int) -> None:
         if self._last_key is not None and self._last_key > key:
             self._rewrite(*self._read(before=key + 1))
+        if (found := len(self._read()[1])) < count:
+            message = (
+                f"{self._path} has {found} of the {count} rows up to the checkpoint, and the rest are lost"
+            )
+            warn(message, Code.INCOMPLETE, hint="remove the checkpoints to make them again")
 
     def _read(self, before: float = float("inf")) -> tuple[list[str], list[Row]]:
         columns, rows = read_rows(self._path) if self._path.exists() else ([], [])

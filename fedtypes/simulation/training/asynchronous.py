@@ -1,17 +1,20 @@
 """Runs an asynchronous process on a virtual clock."""
 
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import AsynchronousProcess
+from fedtypes.algorithms.learner import Upload
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.clock.pacing import Continuous, Quorum
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.clock.work import Workshop
 from fedtypes.simulation.data.selection import ClientSelection
+from fedtypes.simulation.training.cohorts import naming_clients
 from fedtypes.simulation.training.trainer import Tally, Trainer, as_dict
 
 
@@ -25,7 +28,8 @@ class AsynchronousTrainer(Trainer):
         self._pacing = (Continuous if process.quorum is None else Quorum)(process, selection, clock)
         self._workshop, self._tally = Workshop(process, selection), Tally(selection)
         self._receive, self._conclude = _server(process)
-        self.state = process.initialize()
+        self._ids, self.state = selection.client_data.client_ids, process.initialize()
+        self._dropped: list[Any] = []
         self._workshop.publish(0, process.send(self.state), ())
 
     def step(self, round_num: int) -> dict[str, Any]:
@@ -36,8 +40,15 @@ class AsynchronousTrainer(Trainer):
 
         def arrivals(start: int) -> list[Any]:
             later = itertools.chain(received[start + size :], in_flight)
-            return list(zip(self._workshop.uploads(received[start : start + size], later), staleness[start:]))
+            flights = received[start : start + size]
+            with naming_clients(self._ids):
+                uploads = self._workshop.uploads(flights, later)
+            for flight, upload in zip(flights, uploads):
+                if isinstance(upload, Upload) and upload.sums["non_finite"]:
+                    self._dropped.append(self._ids[flight.ticket.position])
+            return list(zip(uploads, staleness[start:]))
 
+        self._dropped = []
         *earlier, last = range(0, len(received) or 1, size)
         for start in earlier:
             self.state = self._receive(self.state, arrivals(start))
@@ -45,6 +56,9 @@ class AsynchronousTrainer(Trainer):
         self._workshop.publish(round_num, message, in_flight)
         self._tally.add(len(received), metrics)
         return as_dict(metrics) | {"staleness": staleness, "clients_training": len(timeline)}
+
+    def dropped_clients(self, known: Collection[Any]) -> list[Any]:
+        return sorted(self._dropped)
 
     def totals(self, round_num: int) -> dict[str, Any]:
         return self._tally.totals() | self._pacing.timeline.totals()

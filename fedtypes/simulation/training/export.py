@@ -1,22 +1,68 @@
 """A model's weights as a file that other tools read."""
 
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from fedtypes.core.checks import check_path
-from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.algorithms.rounds.local_weights import PersonalWeights
+from fedtypes.algorithms.rounds.process import field_names
+from fedtypes.core.checks import check_instance, check_path
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
 from fedtypes.program.state.tensor_files import read_tensors, write_tensors
+from fedtypes.simulation.client_states import ClientStateStore
 
 
-def save_weights(path: str | PathLike[str], model: Model, weights: ModelWeights) -> None:
-    """Writes a safetensors file, atomically, with each weight under its name."""
-    write_tensors(check_path("path", path), model.weights_by_name(weights))
+def save_weights(
+    path: str | PathLike[str],
+    model: Model,
+    weights: ModelWeights,
+    *,
+    client_states: ClientStateStore | None = None,
+) -> None:
+    """Writes a safetensors file, atomically, with each weight under its name.
 
-
-def load_weights(path: str | PathLike[str], model: Model) -> Any:
-    """The `ModelWeights` in a file that `save_weights` or `fedtypes run` wrote."""
+    The local weights in `client_states` go beside `NAME.safetensors` into `NAME.personal.safetensors`, each
+    under the name `CLIENT/WEIGHT`.
+    """
     file = check_path("path", path)
+    if client_states is not None:
+        write_tensors(personal_path(file), _personal_weights(client_states))
+    write_tensors(file, model.weights_by_name(weights))
+
+
+def load_weights(path: str | PathLike[str], model: Model, *, client_id: str | int | None = None) -> Any:
+    """The `ModelWeights` in a safetensors file that has them by name, with a client's own if one is named."""
+    file = check_path("path", path)
+    named = _read(file)
+    if client_id is not None:
+        personal = _read(personal_path(file))
+        own = {name: personal[key] for name in named if (key := f"{client_id}/{name}") in personal}
+        if not own:
+            hint = "a client that has never trained uses the shared weights: leave `client_id` out"
+            raise FedtypesValueError(f"{personal_path(file)} has no client {client_id!r}", hint=hint)
+        named |= own
+    return model.weights_from_names(named)
+
+
+def personal_path(path: Path) -> Path:
+    """Where the clients' own weights lie beside the shared ones."""
+    return path.with_suffix(f".personal{path.suffix}")
+
+
+def _read(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise FedtypesValueError(f"there is no file {file}", Code.STORAGE)
-    return model.weights_from_names(read_tensors(file)[0])
+    return read_tensors(file)[0]
+
+
+def _personal_weights(store: ClientStateStore) -> dict[str, Any]:
+    check_instance("client_states", store, ClientStateStore)
+    if field_names(store.state_type) != list(PersonalWeights._fields):
+        raise FedtypesTypeError(f"these client states hold no local weights, but {store.state_type}")
+    return {
+        f"{client_id}/{name}": weight
+        for client_id, state in store.items()
+        if state.has_trained
+        for name, weight in state.local_weights.items()
+    }

@@ -4,7 +4,7 @@ from typing import Any
 
 from fedtypes.algorithms import DecentralizedProcess
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.simulation.training.trainer import ProcessTrainer, as_dict
+from fedtypes.simulation.training.trainer import ProcessTrainer, Round, as_dict
 
 _HINT = "every client gossips in every round, so use no sampler"
 
@@ -21,10 +21,10 @@ class GossipTrainer(ProcessTrainer):
             message = f"the topology has {self.process.topology.num_clients} clients, and the run has {count}"
             raise FedtypesValueError(message, Code.COHORT, hint=_HINT)
 
-    def _next_with_states(self, round_num: int, ids: list[Any], cohort: Any, states: Any) -> Any:
-        self._check_members(ids)
-        mixing = self.process.topology.mixing(round_num - 1)
-        state, metrics, states = self.process.next(self.state, cohort, states, mixing)
+    def _next_with_states(self, given: Round) -> Any:
+        self._check_members(given.ids or [])
+        mixing = self.process.topology.mixing(given.number - 1)
+        state, metrics, states = self.process.next(given.state, given.datasets, given.client_states, mixing)
         state, observed = self.process.observe(state, states)
         return state, as_dict(metrics) | as_dict(observed), states
 

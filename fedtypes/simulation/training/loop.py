@@ -51,6 +51,7 @@ def run_training_process(
         client_states: The store for stateful clients, if you want to set its limits or read it.
         delta: Reports the epsilon of a private process at this delta, under `privacy`.
         target_epsilon: Stops before the round that would exceed it.
+        early_stopping: May also make the result the state of the best round.
         track_memory: Reports resident memory and live buffers, under `memory`. It slows Python down.
         progress: Shows a progress bar.
     """

@@ -16,8 +16,8 @@ _SHOWN = (
 
 
 @contextlib.contextmanager
-def progress_display(done: int, total: int) -> Iterator[Callable[[int, Mapping[str, Any]], None]]:
-    """Gives the function to call with each round's number and its metrics by name."""
+def progress_display(done: int, total: int) -> Iterator[Callable[[int, Mapping[str, Any], str], None]]:
+    """Gives the function to call with each round's number, its metrics by name, and any trouble in words."""
     # Imported here, since files that are only type-checked import this package too.
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -30,14 +30,15 @@ def progress_display(done: int, total: int) -> Iterator[Callable[[int, Mapping[s
         MofNCompleteColumn(),
         BarColumn(20),
         TimeRemainingColumn(),
-        TextColumn("{task.description}"),
+        TextColumn("{task.description}", markup=False),
     )
     bar = Progress(*columns, console=console, refresh_per_second=5)
     task = bar.add_task("", total=total, completed=done)
 
-    def show(round_num: int, metrics: Mapping[str, Any]) -> None:
+    def show(round_num: int, metrics: Mapping[str, Any], trouble: str) -> None:
         latest.update({name: metrics[name] for name in _SHOWN if name in metrics})
         text = "  ".join(f"{name} {latest[name]:.4f}" for name in _SHOWN if name in latest)
+        text = f"{text}  {trouble}".strip()
         if has_bar:
             bar.update(task, completed=round_num, description=text)
         elif round_num == total or round_num % -(-total // _LINES) == 0:

@@ -5,6 +5,7 @@ rewind to the checkpoint. So wherever a run is killed, each round ends up releas
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ import attrs
 
 from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import describe
-from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
 from fedtypes.program import GroupingReleaseManager, ProgramStateManager, ReleaseManager
 from fedtypes.program.release.managers import named_leaves
+from fedtypes.program.state.checkpoints import LazySequence
+from fedtypes.simulation.training.divergence import Watch
 from fedtypes.simulation.training.memory import MemoryMeter
 from fedtypes.simulation.training.progress import progress_display
 from fedtypes.simulation.training.stopping import EarlyStopping, Streak
@@ -26,11 +29,20 @@ WALL_CLOCK = "wall_clock_time_in_seconds"
 
 
 class Outcome(NamedTuple):
-    """The round at which a loop took up its work, the one at which it ended, and why if that was early."""
+    """How a loop has ended.
+
+    Attributes:
+        first_round: The round at which it took up its work.
+        reason: Why it ended early, if so.
+        model_round: The round whose model the trainer holds: the last, unless the best was restored.
+        has_diverged: Whether the last round that had any data diverged.
+    """
 
     first_round: int
     last_round: int
     reason: str | None
+    model_round: int
+    has_diverged: bool
 
 
 @attrs.frozen(kw_only=True)
@@ -45,6 +57,7 @@ class Plan:
     rounds_per_checkpoint: int = 1
     release_managers: Sequence[ReleaseManager] = ()
     early_stopping: EarlyStopping | None = None
+    most_diverged_rounds: int | None = None  # So many in a row end the run.
     track_memory: bool = False
     progress: bool = False
 
@@ -69,6 +82,9 @@ class _Loop:
         self.managers = GroupingReleaseManager(plan.release_managers) if plan.release_managers else None
         self.round, self.saved_round, self.releases = 0, -1, 0
         self.seconds, self.streak = 0.0, Streak()
+        self.watch = Watch()
+        self.keeps_best = plan.early_stopping is not None and plan.early_stopping.restore_best_weights
+        self.best: dict[str, Any] = {"round": 0, **trainer.model()} if self.keeps_best else {}
 
     def run(self) -> Outcome:
         if not self.resume():
@@ -80,9 +96,22 @@ class _Loop:
         with progress_display(first, total) if self.plan.progress and first < total else silent as show:
             origin = time.perf_counter() - self.seconds
             while self.round < total and not (reason := self.reason_to_stop()):
-                show(self.round + 1, self.step(origin))
+                metrics = self.step(origin)
+                show(self.round, metrics, self.watch.summary())
         self.save()
-        return Outcome(first, self.round, reason)
+        return Outcome(first, self.round, reason, self.restore_best(), self.watch.streak > 0)
+
+    def restore_best(self) -> int:
+        """Gives the round whose model the trainer then holds."""
+        if self.keeps_best and self.best["round"]:
+            self.trainer.set_model(self.best)
+            return int(self.best["round"])
+        if self.keeps_best and self.streak.waited and self.streak.best < math.inf:
+            message = (
+                "the checkpoint has no copy of the best round, so the run ends with the last one's weights"
+            )
+            warn(message, Code.INCOMPLETE)
+        return self.round
 
     def step(self, origin: float) -> Mapping[str, Any]:
         """Runs the next round, and gives its metrics by name."""
@@ -93,8 +122,12 @@ class _Loop:
         metrics["training_time_in_seconds"] = origin + self.seconds - start
         is_due = self.round % self.plan.rounds_per_evaluation == 0
         named = self.release(metrics | self.evaluation() if is_due else metrics)
+        self.watch.observe(self.round, named, self.trainer.dropped_clients)
         if self.plan.early_stopping is not None:
+            best = self.streak.best
             self.streak = self.plan.early_stopping._advance(self.streak, named, is_complete=is_due)
+            if self.keeps_best and self.streak.best < best:
+                self.best = {"round": self.round, **self.trainer.model()}
         if self.round % self.plan.rounds_per_checkpoint == 0:
             self.save()
         if self.plan.track_memory:
@@ -102,6 +135,8 @@ class _Loop:
         return named
 
     def reason_to_stop(self) -> str | None:
+        if self.watch.streak >= (self.plan.most_diverged_rounds or math.inf):
+            return f"{self.watch.streak} rounds in a row have diverged"
         rule = self.plan.early_stopping
         if rule is not None and self.streak.waited >= rule.patience:
             return f"{rule.monitor} has not improved in {self.streak.waited} measurements"
@@ -121,7 +156,11 @@ class _Loop:
 
     def snapshot(self) -> dict[str, Any]:
         loop = {"releases": self.releases, "seconds": self.seconds, "streak": self.streak}
-        return {"trainer": self.trainer.snapshot(), "loop": loop}
+        if self.plan.most_diverged_rounds is not None:
+            loop["diverged"] = self.watch.streak
+        return {"trainer": self.trainer.snapshot(), "loop": loop} | (
+            {"best": self.best} if self.keeps_best else {}
+        )
 
     def save(self) -> None:
         if self.plan.state_manager is not None and self.saved_round != self.round:
@@ -142,7 +181,21 @@ class _Loop:
         if saved is not None:
             self.trainer.restore(saved["trainer"])
             self.round = self.saved_round = version
-            self.releases, self.seconds, self.streak = saved["loop"].values()
+            loop = saved["loop"]
+            self.releases, self.seconds, self.streak = loop["releases"], loop["seconds"], loop["streak"]
+            self.watch.streak = loop.get("diverged", 0)
+            if self.keeps_best:
+                self.best = _in_memory(saved["best"])
         if self.managers is not None:
             self.wait(self.managers.rewind(self.saved_round, self.releases))
         return saved is not None
+
+
+def _in_memory(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads the sequences of a checkpoint now, since its files make way for later ones."""
+
+    def read(sequence: LazySequence) -> LazySequence:
+        elements = list(sequence)
+        return LazySequence(sequence.type_signature.element, lambda: elements)
+
+    return {name: read(x) if isinstance(x, LazySequence) else x for name, x in saved.items()}

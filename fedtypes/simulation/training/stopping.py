@@ -9,6 +9,7 @@ import attrs
 from fedtypes.core.checks import look_up
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning.validation import count, non_negative
+from fedtypes.simulation.training.divergence import has_diverged
 
 
 class Streak(NamedTuple):
@@ -23,13 +24,16 @@ class EarlyStopping:
     """Ends training after `patience` measurements of `monitor` that miss the best by `min_delta` or more.
 
     `monitor` is a released name such as `evaluation/loss`. `mode` is "min", "max", or "auto", which
-    minimises a name that holds "loss" or "error" and maximises any other.
+    minimises a name that holds "loss" or "error" and maximises any other. A diverged round is never the best.
+    With `restore_best_weights`, the run ends in the best round's state and clients' states, of which it keeps
+    a copy in memory and in its checkpoints.
     """
 
     monitor: str = attrs.field(default="evaluation/loss", converter=str)
     min_delta: float = non_negative(0.0)
     patience: int = count(5)
     mode: str = attrs.field(default="auto")
+    restore_best_weights: bool = attrs.field(default=False, kw_only=True)
 
     @mode.validator
     def _check_mode(self, _: object, mode: str) -> None:
@@ -43,6 +47,5 @@ class EarlyStopping:
         is_cost = "loss" in self.monitor or "error" in self.monitor
         sign = 1 if self.mode == "min" or (self.mode == "auto" and is_cost) else -1
         score = sign * float(look_up(metrics, self.monitor, "metric"))
-        return (
-            Streak(score) if score < streak.best - self.min_delta else Streak(streak.best, streak.waited + 1)
-        )
+        is_best = math.isfinite(score) and score < streak.best - self.min_delta and not has_diverged(metrics)
+        return Streak(score) if is_best else Streak(streak.best, streak.waited + 1)

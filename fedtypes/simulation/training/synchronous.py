@@ -1,5 +1,6 @@
 """Runs a process with whole rounds on a virtual clock."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import fedtypes as ft
@@ -46,6 +47,16 @@ class ClockedTrainer(Trainer):
 
     def reason_to_stop(self, round_num: int) -> str | None:
         return self._inner.reason_to_stop(round_num)
+
+    def dropped_clients(self, known: Collection[Any]) -> list[Any]:
+        return self._inner.dropped_clients(known)
+
+    def model(self) -> dict[str, Any]:
+        return self._inner.model()
+
+    def set_model(self, model: Mapping[str, Any]) -> None:
+        self._inner.set_model(model)
+        self.state = self._inner.state
 
     def snapshot(self) -> Any:
         return self._inner.snapshot() | {"timeline": self._timeline.snapshot()}

@@ -1,12 +1,14 @@
 """What the loop advances, round by round."""
 
 import abc
+import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
 
 from fedtypes.core.containers import describe, fields_of
-from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.errors import FedtypesError, FedtypesTypeError
 from fedtypes.core.templates import IterativeProcess
 from fedtypes.core.types import StructType, TensorType
 from fedtypes.program.release.managers import named_leaves
@@ -15,6 +17,14 @@ from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.data.census import count_examples
 from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.training.budget import Budget
+from fedtypes.simulation.training.cohorts import (
+    datasets_of,
+    ids_of,
+    keyed_by_client,
+    naming_clients,
+    warn_of_strangers,
+)
+from fedtypes.simulation.training.divergence import count_dropped, search, training_metric
 
 
 class Trainer(abc.ABC):
@@ -43,6 +53,18 @@ class Trainer(abc.ABC):
         """Why the round `round_num` must not run, if so."""
         return None
 
+    def dropped_clients(self, known: Collection[Any]) -> list[Any]:
+        """Ids of some clients that the last round dropped. Those that are `known` may be left out."""
+        return []
+
+    def model(self) -> dict[str, Any]:
+        """A copy of all that evaluation reads, which later rounds do not change."""
+        return {"state": self.state}
+
+    def set_model(self, model: Mapping[str, Any]) -> None:
+        """Returns to an earlier `model()`. What the run has spent since stays spent."""
+        self.state = model["state"]
+
 
 def as_dict(metrics: Any) -> dict[str, Any]:
     """The fields of a struct of metrics by name. Anything else stands under `metrics`."""
@@ -61,8 +83,7 @@ class Tally:
 
     def add(self, uploads: int, metrics: Any) -> None:
         """Counts a round."""
-        named = dict(named_leaves(metrics))
-        self._examples += int(next((named[name] for name in _EXAMPLE_COUNTS if name in named), 0))
+        self._examples += int(training_metric(dict(named_leaves(metrics)), "num_examples"))
         self._uploads += uploads
 
     def totals(self) -> dict[str, Any]:
@@ -76,6 +97,17 @@ class Tally:
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         """Returns to the moment of a snapshot."""
         self._uploads, self._examples = snapshot["uploads"], snapshot["examples"]
+
+
+class Round(NamedTuple):
+    """What a round was given, and how many of its clients it dropped."""
+
+    number: int
+    state: Any
+    ids: list[Any] | None
+    datasets: Any
+    client_states: Any
+    dropped: int = 0
 
 
 class ProcessTrainer(Trainer):
@@ -104,26 +136,69 @@ class ProcessTrainer(Trainer):
         self.process, self._select, self.client_states, self.budget = process, select, client_states, budget
         self._gives_state_alone = process.state_type.is_assignable_from(process.next.type_signature.result)
         self.state, self._tally = process.initialize(), Tally(select)
+        self._failed_round: Round | None = None
+        self._unclaimed: Collection[Any] = [] if client_states is None else client_states._ids()
+        if isinstance(select, ClientSelection) and self._unclaimed:
+            warn_of_strangers(self._unclaimed, select.client_data.client_ids, are_all=True)
+            self._unclaimed = []
 
     def step(self, round_num: int) -> dict[str, Any]:
         return self.train(round_num, self._select(round_num))
 
     def train(self, round_num: int, cohort: Any) -> dict[str, Any]:
         """Runs one round on this cohort, whichever would be selected."""
+        ids, states, self._failed_round = ids_of(cohort), None, None
         if self.client_states is not None:
-            ids, cohort = _identified(cohort)
-            states = self.client_states.get(ids)
-            self.state, metrics, states = self._next_with_states(round_num, ids, cohort, states)
-            self.client_states.update(ids, states)
-        elif self._gives_state_alone:
-            self.state, metrics = self.process.next(self.state, _datasets(cohort)), {}
-        else:
-            self.state, metrics = _state_and_metrics(self.process.next(self.state, _datasets(cohort)))
+            states = self._states_of(ids)
+        given = Round(round_num, self.state, ids, datasets_of(cohort), states)
+        with naming_clients(ids):
+            self.state, metrics, states = self._next(given)
+        if self.client_states is not None:
+            self.client_states.update(ids or (), states)
+        if dropped := count_dropped(dict(named_leaves(metrics))):
+            self._failed_round = given._replace(dropped=dropped)
         self._tally.add(len(cohort) if isinstance(cohort, Sized) else 0, metrics)
-        return as_dict(metrics) | _learning_rates(self.state)
+        return keyed_by_client(as_dict(metrics), ids) | _learning_rates(self.state)
 
-    def _next_with_states(self, round_num: int, ids: list[Any], cohort: Any, states: Any) -> Any:
-        return self.process.next(self.state, cohort, states)
+    def _states_of(self, ids: list[Any] | None) -> list[Any]:
+        assert self.client_states is not None
+        if ids is None:
+            raise FedtypesTypeError(
+                "this process keeps a state for each client, so the loop must know who was selected",
+                hint="select by a `ClientSelection`, or return a dict from client ids to datasets",
+            )
+        if self._unclaimed and warn_of_strangers(self._unclaimed, ids, are_all=False):
+            self._unclaimed = []
+        return self.client_states.get(ids)
+
+    def _next(self, given: Round) -> tuple[Any, Any, Any]:
+        """The state, the metrics and the clients' states after a round. It changes nothing."""
+        if given.client_states is not None:
+            state, metrics, states = self._next_with_states(given)
+            return state, metrics, states
+        result = self.process.next(given.state, given.datasets)
+        return (result, {}, None) if self._gives_state_alone else (*_state_and_metrics(result), None)
+
+    def dropped_clients(self, known: Collection[Any]) -> list[Any]:
+        # The server never learns who was dropped, so the round runs again with data for only some clients.
+        # The others stay in it, empty, so that each client keeps its position and with that its random key.
+        if (given := self._failed_round) is None or not isinstance(given.datasets, Sequence):
+            return []
+        ids = range(len(given.datasets)) if given.ids is None else given.ids
+        if given.dropped <= sum(name in known for name in ids):
+            return []
+
+        def count_among(positions: Sequence[int]) -> int:
+            datasets = [data if i in positions else [] for i, data in enumerate(given.datasets)]
+            return count_dropped(dict(named_leaves(self._next(given._replace(datasets=datasets))[1])))
+
+        # A process may refuse empty clients, or warn of them.
+        with contextlib.suppress(FedtypesError), warnings.catch_warnings(action="ignore"):
+            return [ids[i] for i in search(range(len(ids)), given.dropped, count_among)]
+        return []
+
+    def _next_with_states(self, given: Round) -> Any:
+        return self.process.next(given.state, given.datasets, given.client_states)
 
     def totals(self, round_num: int) -> dict[str, Any]:
         totals = self._tally.totals()
@@ -137,27 +212,33 @@ class ProcessTrainer(Trainer):
         return f"one more round would exceed epsilon {self.budget.target_epsilon}"
 
     def snapshot(self) -> Any:
-        snapshot = {"state": self.state, **self._tally.snapshot()}
-        if self._initialize_client is not None:
-            entry = StructType([TensorType(str), self._initialize_client.type_signature.result], tuple)
-            snapshot["client_states"] = LazySequence(entry, self._entries)
-        return snapshot
+        return {"state": self.state, **self._tally.snapshot(), **self._stored(self._entries)}
+
+    def model(self) -> dict[str, Any]:
+        entries = list(self._entries())
+        return {"state": self.state, **self._stored(lambda: entries)}
+
+    def _stored(self, entries: Callable[[], Any]) -> dict[str, Any]:
+        if self._initialize_client is None:
+            return {}
+        entry = StructType([TensorType(str), self._initialize_client.type_signature.result], tuple)
+        return {"client_states": LazySequence(entry, entries)}
 
     def _entries(self) -> Iterator[Any]:
-        assert self.client_states is not None
+        items = () if self.client_states is None else self.client_states.items()
         # As JSON, so that the ids 7 and "7" stay apart.
-        return ((json.dumps(client_id), state) for client_id, state in self.client_states.items())
+        return ((json.dumps(client_id), state) for client_id, state in items)
 
     def restore(self, snapshot: Any) -> None:
-        self.state = snapshot["state"]
+        self.set_model(snapshot)
         self._tally.restore(snapshot)
+
+    def set_model(self, model: Mapping[str, Any]) -> None:
+        self.state = model["state"]
         if self.client_states is not None:
             self.client_states.clear()
-            for client_id, state in snapshot["client_states"]:
+            for client_id, state in model["client_states"]:
                 self.client_states.update([json.loads(client_id)], [state])
-
-
-_EXAMPLE_COUNTS = ("train/num_examples", "during_training/num_examples", "num_examples")
 
 
 def _state_and_metrics(result: Any) -> tuple[Any, Any]:
@@ -169,16 +250,3 @@ def _state_and_metrics(result: Any) -> tuple[Any, Any]:
 def _learning_rates(state: Any) -> dict[str, Any]:
     """Rates that a process adapts live in its state, and users want their curves."""
     return {f"state/{name}": leaf for name, leaf in named_leaves(state) if name.endswith("/learning_rate")}
-
-
-def _datasets(cohort: Any) -> Any:
-    return list(cohort.values()) if isinstance(cohort, Mapping) else cohort
-
-
-def _identified(cohort: Any) -> tuple[list[str], Any]:
-    if not isinstance(cohort, Mapping) and not hasattr(cohort, "client_ids"):
-        raise FedtypesTypeError(
-            "this process keeps a state for each client, so the loop must know who was selected",
-            hint="select by a `ClientSelection`, or return a dict from client ids to datasets",
-        )
-    return list(cohort) if isinstance(cohort, Mapping) else cohort.client_ids, _datasets(cohort)

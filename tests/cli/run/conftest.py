@@ -44,6 +44,9 @@ class Shell:
     def fails(self, *arguments, set=()):
         return self._call(arguments, set, 2)
 
+    def diverges(self, *arguments, set=()):
+        return self._call(arguments, set, 1)
+
     @staticmethod
     def rows(folder):
         """The rows of metrics.csv without the real times, which differ from run to run."""
