@@ -206,3 +206,35 @@ def test_a_dataset_source():
         source.iterator().select(4)
     with pytest.raises(ValueError, match="at least one"):
         DatasetDataSource([])
+
+
+@pytest.mark.parametrize("code", [errno.EACCES, errno.EMFILE])
+@pytest.mark.parametrize("method", ["open", "iterdir"])
+def test_what_may_not_be_read_is_not_damaged(tmp_path, monkeypatch, code, method):
+    manager, allowed = saved(tmp_path, [1, 2]), getattr(Path, method)
+
+    def refusing(path, *args, **kwargs):  # Permissions would not stop root.
+        if path.name in (tmp_path.name, "program_state_2.safetensors"):
+            raise OSError(code, os.strerror(code))
+        return allowed(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, method, refusing)
+    for action in (lambda: manager.load_latest(LIKE), lambda: manager.load(2, LIKE)):
+        with pytest.raises(ft.FedtypesError, match=f"FT204.*cannot read .*: {os.strerror(code)}"):
+            run(action())
+
+
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
+def test_another_tools_file_loads_by_name_and_is_no_checkpoint(tmp_path, metadata):
+    batch, loss = {"x": "float32[?,2]", "y": "float32[?,1]"}, ft.learning.losses.MeanSquaredError()
+    model = ft.learning.from_layers([ft.learning.layers.Dense(1)], batch, loss)
+    path = tmp_path / "program_state_1.safetensors"
+    tensors = {"dense/bias": np.float32([3]), "dense/kernel": np.float16([[1], [2]])}
+    safetensors.numpy.save_file(tensors, path, metadata)
+    assert [x.tolist() for x in ft.simulation.load_weights(path, model).trainable] == [[[1], [2]], [3]]
+    with pytest.raises(ValueError, match="is no checkpoint"):
+        run(FileProgramStateManager(tmp_path).load(1, LIKE))
+    header = b'{"dense/bias": {"dtype": "BF16", "shape": [1], "data_offsets": [0, 2]}}'
+    path.write_bytes(len(header).to_bytes(8, "little") + header + b"\0\0")
+    with pytest.raises(ValueError, match="'dense/bias' as BF16, which NumPy lacks"):
+        ft.simulation.load_weights(path, model)

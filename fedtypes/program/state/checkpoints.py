@@ -26,7 +26,7 @@ from fedtypes.core.types import FederatedType, SequenceType, Type, parse_type
 from fedtypes.core.types.leaves import leaf_paths, leaf_types, replace_leaves, unflatten
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.program.sources import FederatedDataSourceIterator
-from fedtypes.program.state.migrations import without_frozen_updates
+from fedtypes.program.state.migrations import with_added_fields, without_added_fields, without_frozen_updates
 from fedtypes.program.state.tensor_files import DamagedFileError, read_tensors, write_tensors
 
 _PART_BYTES = 64 << 20
@@ -65,8 +65,10 @@ def write_checkpoint(path: Path, state: Any) -> None:
 def check_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The tensors and the header of the main file, if it and all its parts are intact."""
     tensors, header = read_tensors(path)
+    if "parts" not in header:
+        raise DamagedFileError(f"{path} is damaged, or is no checkpoint: it lacks the header of one")
     for number, checksum in enumerate(header["parts"]):
-        if read_tensors(_part_path(path, number))[1]["sha256"] != checksum:
+        if read_tensors(_part_path(path, number))[1].get("sha256") != checksum:
             raise DamagedFileError(f"{_part_path(path, number)} belongs to another checkpoint")
     return tensors, header
 
@@ -74,10 +76,17 @@ def check_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]
 def read_checkpoint(path: Path, structure: Any) -> Any:
     """The state, in the containers of `structure`, which is a type or a value like the one that was saved."""
     tensors, header = check_checkpoint(path)
+    found = parse_type(header["type"])
+    earlier, absent = without_added_fields(structure, found)
+    return with_added_fields(_read_state(path, tensors, header["kinds"], found, earlier), structure, absent)
+
+
+def _read_state(
+    path: Path, tensors: dict[str, np.ndarray], kinds: list[str], found: Type, structure: Any
+) -> Any:
     is_type = isinstance(structure, Type)
     expected = _unplaced(structure) if is_type else type_of(_without_iterators(structure))
-    found = parse_type(header["type"])
-    stored = list(zip(_names(found), header["kinds"]))
+    stored = list(zip(_names(found), kinds))
     found, kept = without_frozen_updates(found, expected, [tensors[name] for name, _ in stored])
     check_assignable(expected, found, f"{path} holds a state of another type")
     models = leaf_types(expected) if is_type else tree_leaves(structure)

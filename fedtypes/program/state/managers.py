@@ -4,13 +4,12 @@ import abc
 import asyncio
 import re
 import threading
-import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from fedtypes.core.checks import check_integer, check_path
-from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
 from fedtypes.core.files import accessing
 from fedtypes.program.execution.references import materialize_value
 from fedtypes.program.state.checkpoints import check_checkpoint, read_checkpoint, write_checkpoint
@@ -54,7 +53,7 @@ class ProgramStateManager(abc.ABC):
                 if version == versions[0]:
                     error.hint = "no checkpoint is intact; remove them to start again"
                     raise
-                warnings.warn(f"{error.message}; falling back to the checkpoint before it", stacklevel=2)
+                warn(f"{error.message}; falling back to the checkpoint before it", Code.INCOMPLETE)
         return None, 0
 
 
@@ -93,7 +92,7 @@ class FileProgramStateManager(ProgramStateManager):
 
     async def load(self, version: int, structure: Any) -> Any:
         path = self._path(check_integer("version", version))
-        if not path.exists():
+        if version not in self._versions():
             raise ProgramStateNotFoundError(f"{self._root} has no checkpoint of version {version}")
         return await asyncio.to_thread(read_checkpoint, path, structure)
 
@@ -108,7 +107,8 @@ class FileProgramStateManager(ProgramStateManager):
     def _files(self) -> dict[Path, int]:
         """The version of each main file, part, and leftover of a save that was cut short."""
         pattern = re.compile(rf"\.?{re.escape(self._prefix)}(\d+)(\.part\d+)?\.safetensors(\.partial)?")
-        paths = self._root.iterdir() if self._root.is_dir() else ()
+        with accessing(self._root, "read"):
+            paths = list(self._root.iterdir()) if self._root.is_dir() else []
         return {path: int(match[1]) for path in paths if (match := pattern.fullmatch(path.name))}
 
     def _versions(self) -> list[int]:

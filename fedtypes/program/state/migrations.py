@@ -1,12 +1,45 @@
 """How the state in an earlier release's checkpoint becomes that of the same program today."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from fedtypes.core.types import StructType, TensorType, Type
 from fedtypes.core.types.leaves import count_leaves
+
+# The fields of the training loop's checkpoint that release 0.1.0 did not have, each with its section.
+_ADDED_FIELDS = (("trainer", "privacy_account"),)
+
+
+def without_added_fields(structure: Any, found: Type) -> tuple[Any, dict[tuple[str, str], Any]]:
+    """`structure` without the added fields that the stored type lacks, and the values that it has there."""
+    absent = {}
+    for section, name in _ADDED_FIELDS:
+        if _has(structure, section, name) and not _stores(found, section, name):
+            rest = dict(structure[section])
+            absent[section, name] = rest.pop(name)
+            structure = {**structure, section: rest}
+    return structure, absent
+
+
+def with_added_fields(state: Any, structure: Any, absent: Mapping[tuple[str, str], Any]) -> Any:
+    """A state that was read without the `absent` fields, with them in their places in `structure`."""
+    for section in {section for section, _ in absent}:
+        fields = state[section] | {name: x for (place, name), x in absent.items() if place == section}
+        state[section] = {name: fields[name] for name in structure[section]}
+    return state
+
+
+def _has(structure: Any, section: str, name: str) -> bool:
+    part = structure.get(section) if isinstance(structure, dict) else None
+    return isinstance(part, dict) and name in part
+
+
+def _stores(found: Type, section: str, name: str) -> bool:
+    part = dict(found.items()).get(section) if isinstance(found, StructType) else None
+    return isinstance(part, StructType) and name in dict(part.items())
 
 
 def without_frozen_updates(

@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.core.files import write_atomically
+from fedtypes.core.files import accessing, write_atomically
 
 FORMAT_VERSION = 1
 _KEY = "fedtypes"  # One entry holds the whole header: safetensors writes several in any order.
@@ -34,16 +34,25 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], **header: Any) -> str:
 
 
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The tensors and the header of a file that is intact."""
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = json.loads(file.metadata()[_KEY])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-        intact = header["sha256"] == _checksum(tensors, {k: v for k, v in header.items() if k != "sha256"})
-    except PermissionError as error:
-        raise FedtypesValueError(f"cannot read {path}: {error}", Code.STORAGE) from error
-    except (safetensors.SafetensorError, OSError, ValueError, TypeError, KeyError) as error:
-        raise DamagedFileError(f"{path} is damaged: {error}") from error
+    """The tensors and the header of a file that is intact. That of another tool's file is empty."""
+    with accessing(path, "read"):
+        if not path.exists():
+            raise DamagedFileError(f"{path} is damaged: it is gone")
+        path.open("rb").close()  # Whatever keeps safetensors from opening a file, it calls the file missing.
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                stored = (file.metadata() or {}).get(_KEY)
+                tensors = {name: _tensor(file, name, path) for name in file.keys()}  # noqa: SIM118 (no dict)
+            if stored is None:
+                return tensors, {}
+            header = json.loads(stored)
+            intact = header["sha256"] == _checksum(
+                tensors, {k: x for k, x in header.items() if k != "sha256"}
+            )
+        except FedtypesValueError:
+            raise
+        except (safetensors.SafetensorError, ValueError, TypeError, KeyError) as error:
+            raise DamagedFileError(f"{path} is damaged: {error}") from error
     if not intact:
         raise DamagedFileError(f"{path} is damaged: its checksum is wrong")
     if header["format_version"] > FORMAT_VERSION:
@@ -53,6 +62,14 @@ def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
             hint="upgrade fedtypes",
         )
     return tensors, header
+
+
+def _tensor(file: Any, name: str, path: Path) -> Any:
+    dtype = file.get_slice(name).get_dtype()
+    if dtype.startswith(("BF", "F8", "F6_", "F4")):
+        message = f"{path} holds {name!r} as {dtype}, which NumPy lacks"
+        raise FedtypesValueError(message, Code.FORMAT, hint="save the tensors as float32 or float16")
+    return file.get_tensor(name)
 
 
 def _checksum(tensors: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> str:
