@@ -99,7 +99,8 @@ SIGNATURES = {
         "mixing={<neighbors=int32[?],weights=float64[?]>}@CLIENTS>"
         f" -> <state={OBSERVER},metrics=<train=<{TRAIN}>>@SERVER,client_states={{{WEIGHTS}}}@CLIENTS>)"
     ),
-    **dict.fromkeys(["plain_sum", "top_k", "median", "trimmed_mean", "krum"], aggregation()),
+    **dict.fromkeys(["plain_sum", "top_k", "median", "trimmed_mean"], aggregation()),
+    "krum": aggregation(measures="<selected=int32[1],too_few_clients=int32>"),
     "mean": aggregation(MEAN_STATE, MEAN_MEASURES, ",weight={float32}@CLIENTS"),
     "unweighted_mean": aggregation(MEAN_STATE, "<mean_value=<>,mean_count=<>>"),
     "clipping": aggregation(

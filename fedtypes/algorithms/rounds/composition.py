@@ -8,7 +8,8 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
-from fedtypes.algorithms.placement import at_server, initializer, member_type, named_fields
+from fedtypes.algorithms.aggregators.robust import TOO_FEW_CLIENTS
+from fedtypes.algorithms.placement import at_server, initializer, member_type, named_fields, unzipped
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.algorithms.rounds.parts import ClientWorkProcess, DistributionProcess, FinalizerProcess
 from fedtypes.algorithms.rounds.process import (
@@ -120,6 +121,7 @@ class _Parts:
             average = ft.federated_mean(non_trainable_update, weight)
             new_weights = ft.federated_map(move_non_trainable, (new_weights, average))
         has_weight = at_server(True) if mechanism_of(self.aggregator) else _anyone_has(weight)
+        has_weight = _unless_too_few(has_weight, mean.measurements)
         (weights, finalizer_state), verdict = ft.federated_map(
             accept_step, ((weights, state.finalizer), (new_weights, final.state), mean.result, has_weight)
         )
@@ -187,6 +189,16 @@ def _anyone_has(weight: Any) -> Any:
     # The sum is secure, so that it is no obstacle to a process whose every other sum is.
     count = ft.federated_secure_sum(ft.federated_map(lambda w: (w != 0).astype(np.int32), weight), 1)
     return ft.federated_map(lambda count: count > 0, count)
+
+
+def _unless_too_few(has_weight: Any, measurements: Any) -> Any:
+    """False also where an aggregator, or one inside it, reports too few clients to give a result."""
+    paths = _paths("", member_type(ft.type_from_tensors(measurements)))
+    for index, path in enumerate(paths):
+        if path.endswith(f".{TOO_FEW_CLIENTS}"):
+            too_few = ft.tree_leaves(unzipped(at_server(measurements)))[index]
+            has_weight = ft.federated_map(lambda has, too_few: has & (too_few == 0), (has_weight, too_few))
+    return has_weight
 
 
 def move_non_trainable(weights: Any, average: Any) -> Any:

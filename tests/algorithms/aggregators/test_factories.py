@@ -270,7 +270,6 @@ def test_robust_aggregators(factory, rule, backend):
         (lambda: aggregators.ModularClippingSumFactory(3, 3), ValueError),
         (lambda: aggregators.ModularClippingSumFactory(0, 3).create(np.int64), TypeError),
         (lambda: aggregators.TrimmedMeanFactory(0.5), ValueError),
-        (lambda: once(aggregators.KrumFactory(1), [1.0, 2.0, 3.0]), ValueError),
         (lambda: StochasticQuantizationFactory(0), ValueError),
         (lambda: TopKFactory(10), ValueError),
         (lambda: PrivateQuantileEstimationProcess.no_noise(1.0, 1.5, 0.2), ValueError),

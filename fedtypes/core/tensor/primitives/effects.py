@@ -1,4 +1,4 @@
-"""Primitives that raise, print, or run code that the language cannot see."""
+"""Primitives that raise, warn, print, or run code that the language cannot see."""
 
 import contextvars
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.core.graph.nodes import Op, Shaped, VarType, var_type
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import apply, dtype_error
@@ -36,6 +36,20 @@ CHECK = Op("check", _check_type, _check, multiple=True, effect=True)
 def check(condition: Array, message: str, code: Code = Code.VALUE) -> None:
     """Raises `message` when the data arrives, unless `condition` holds everywhere."""
     apply(CHECK, np.all(condition), message=message, code=code.value)
+
+
+def _warn(holds: np.ndarray, *, message: str, code: str) -> list[Any]:
+    if not holds:
+        warn(message, Code(code))
+    return []
+
+
+WARN = Op("warn", _check_type, _warn, multiple=True, effect=True)
+
+
+def warn_unless(condition: Array, message: str, code: Code) -> None:
+    """Like `check`, but only warns. It runs in Python, so it belongs outside loops."""
+    apply(WARN, np.all(condition), message=message, code=code.value)
 
 
 def _debug_print(*values: np.ndarray, template: str) -> list[Any]:
