@@ -20,14 +20,8 @@ from fedtypes.algorithms.baselines.scaffold import build_scaffold
 from fedtypes.algorithms.baselines.schedules import build_weighted_fed_avg_with_optimizer_schedule
 from fedtypes.algorithms.decentralized import DecentralizedProcess, build_decentralized_sgd
 from fedtypes.algorithms.evaluation import EvaluationProcess, build_centralized_evaluation, build_fed_eval
-from fedtypes.algorithms.privacy.accounting import (
-    DisjointSampling,
-    FixedSizeSampling,
-    PoissonSampling,
-    PrivacyReport,
-    calibrate_noise,
-    privacy_spent,
-)
+from fedtypes.algorithms.privacy.accounting import PrivacyReport, calibrate_noise, privacy_spent
+from fedtypes.algorithms.privacy.sampling import DisjointSampling, FixedSizeSampling, PoissonSampling
 from fedtypes.algorithms.rounds.assembly import build_algorithm
 from fedtypes.algorithms.rounds.client_work import ClientWeighting, build_client_work
 from fedtypes.algorithms.rounds.composition import LearningAlgorithmState, compose_learning_process

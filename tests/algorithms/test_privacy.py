@@ -111,7 +111,8 @@ def test_a_weighted_private_mean_is_refused(build):
 
 def test_non_trainable_weights_are_frozen():
     model = build_model(layers.BatchNormalization())
-    state, _ = run(private_fed_avg(model=model), CLIENTS)
+    with pytest.warns(ft.FedtypesWarning, match="moving_mean' keep their first values"):
+        state, _ = run(private_fed_avg(model=model), CLIENTS)
     assert_same(state.global_model_weights.non_trainable, model.initial_weights.non_trainable)
     with pytest.raises(TypeError, match="cannot be averaged without noise"):
         private_fed_avg(model=model, non_trainable="average")
@@ -140,3 +141,60 @@ def test_calibration_finds_the_least_noise(sampling, make):
 def test_a_budget_that_no_noise_meets():
     with pytest.raises(ValueError, match="no noise multiplier"):
         calibrate_noise(1e-6, 1e-9, DisjointSampling(), 100)
+
+
+@pytest.mark.filterwarnings("error")
+def test_weights_that_are_meant_to_be_frozen_give_no_warning():
+    assert private_fed_avg(model=build_model(layers.BatchNormalization()), non_trainable="frozen").mechanism
+    assert private_fed_avg(model=build_model(layers.Dense(2, trainable=False))).mechanism
+
+
+def epsilon(noise, sampling, rounds=10, **options):
+    return privacy_spent(Private.gaussian_fixed(noise, 10, 1), sampling, rounds, 1e-5, **options).epsilon
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("accountant", ["rdp", "pld"])
+@pytest.mark.parametrize("sampling", [POISSON, FixedSizeSampling(100, 10)])
+def test_extreme_noise_overflows_to_the_safe_side(sampling, accountant):
+    for noise in (1e-300, 1e-160, 1e-90, 1e-10):
+        assert epsilon(noise, sampling, accountant=accountant) > 1e18
+    assert 0 <= epsilon(1e200, sampling, accountant=accountant) < 0.01
+
+
+@pytest.mark.parametrize("sampling", [FixedSizeSampling(100, 90), FixedSizeSampling(100, 60)])
+def test_sampling_never_costs_more_than_taking_everyone(sampling):
+    everyone = dp.rdp.RdpAccountant().compose(dp.GaussianDpEvent(5.0), 100).get_epsilon(1e-5)
+    assert everyone / 2 < epsilon(10.0, sampling, 100) <= everyone * (1 + 1e-12)
+
+
+@pytest.mark.parametrize(("rounds", "trees"), [(3, [3]), (12, [4]), (14, [4, 2]), (30, [4, 4, 4])])
+def test_the_trees_of_one_epoch_cost_as_much_as_one(rounds, trees):
+    accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_SPECIAL)
+    expected = accountant.compose(dp.ComposedDpEvent([tree(size) for size in trees])).get_epsilon(1e-5)
+    private = Private.tree_aggregation(1.3, 10, 1, restart_every=4)
+    assert privacy_spent(private, DisjointSampling(12), rounds, 1e-5).epsilon == pytest.approx(expected)
+
+
+def test_a_tree_must_end_with_its_epoch():
+    private = Private.tree_aggregation(1.3, 10, 1, restart_every=5)
+    assert privacy_spent(private, DisjointSampling(12), 12, 1e-5).epsilon > 0
+    with pytest.raises(ValueError, match="twice in one tree"):
+        privacy_spent(private, DisjointSampling(12), 13, 1e-5)
+
+
+def test_privacy_loss_distributions_give_a_lower_epsilon():
+    expected = dp.pld.PLDAccountant().compose(SAMPLED).get_epsilon(1e-5)
+    assert epsilon(1.3, POISSON, 20, accountant="pld") == pytest.approx(expected)
+    assert expected < epsilon(1.3, POISSON, 20)
+    five_levels = dp.pld.PLDAccountant().compose(dp.GaussianDpEvent(9.0), 5).get_epsilon(1e-5)
+    found = privacy_spent(
+        Private.tree_aggregation(9.0, 10, 1), DisjointSampling(), 20, 1e-5, accountant="pld"
+    )
+    assert found.epsilon == pytest.approx(five_levels)
+    drawn = FixedSizeSampling(200, 10)
+    assert epsilon(9.0, drawn, accountant="pld") == epsilon(9.0, drawn)
+    noise = calibrate_noise(0.02, 1e-5, POISSON, 20, accountant="pld")
+    assert epsilon(noise, POISSON, 20, accountant="pld") <= 0.02 < epsilon(noise, POISSON, 20)
+    with pytest.raises(ValueError, match="did you mean 'pld'"):
+        epsilon(1.0, POISSON, accountant="plt")

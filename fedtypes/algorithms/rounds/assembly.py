@@ -139,6 +139,8 @@ def assemble(
     update_type = output.result.member.update
     aggregator = _create_aggregator(options, update_type)
     _warn_of_bypasses(options, client_work, aggregator)
+    if mechanism_of(aggregator) and options.non_trainable is None:
+        _warn_of_unfitted_statistics(model, options)
     frozen = FrozenWeights.of(model, output.result.member.non_trainable_update)
     process = compose_learning_process(
         ft.numpy_computation(lambda: model.initial_weights),
@@ -184,4 +186,16 @@ def _warn_of_bypasses(options: Options, client_work: ClientWorkProcess, aggregat
             "what clients report beside their update bypasses `model_aggregator`, and steers later rounds: "
             "choose its sum with `metrics_aggregator=`",
             Code.UNPROTECTED,
+        )
+
+
+def _warn_of_unfitted_statistics(model: Model, options: Options) -> None:
+    """Privacy freezes BatchNorm's statistics, so the model would train by other ones than it predicts by."""
+    flags = zip(*(ft.tree_leaves(x.non_trainable) for x in (model.weight_names, model._frozen)))
+    if not options.local_weights and (names := [name for name, is_frozen in flags if not is_frozen]):
+        warn(
+            f"under differential privacy, non-trainable weights like {names[0]!r} keep their first values, "
+            "so a model with BatchNorm's statistics predicts far worse than it trains",
+            Code.UNPROTECTED,
+            hint='use `GroupNormalization`, or pass `non_trainable="frozen"` if they are fitted already',
         )

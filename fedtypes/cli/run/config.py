@@ -72,6 +72,7 @@ class Privacy:
 
     delta: float = 1e-5
     target_epsilon: float | None = None
+    accountant: str = "rdp"
 
 
 @attrs.frozen(kw_only=True)

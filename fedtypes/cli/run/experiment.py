@@ -1,6 +1,7 @@
 """From a config to the things that a run needs."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,17 +9,18 @@ import attrs
 
 from fedtypes import algorithms
 from fedtypes.cli.run.config import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
+from fedtypes.cli.run.folder import CLIENTS
 from fedtypes.cli.run.imports import keywords_of
 from fedtypes.cli.run.parts import blaming, build, maker
 from fedtypes.cli.run.population import Population, load_population
 from fedtypes.cli.run.toml import Table, config_error
 from fedtypes.core.containers import describe
-from fedtypes.core.errors import Code, FedtypesError, warn
+from fedtypes.core.errors import Code, FedtypesError, FedtypesWarning, warn
 from fedtypes.core.language.computation import Computation
 from fedtypes.core.types import Type
 from fedtypes.learning import Model
 from fedtypes.simulation import ClientSelection, ClientStateStore, VirtualClock
-from fedtypes.simulation.training.budget import Budget, sampling_of
+from fedtypes.simulation.training.budget import FITTED_SCHEMA, Budget, sampling_of
 from fedtypes.simulation.training.kinds import trainer_for
 from fedtypes.simulation.training.trainer import Trainer
 
@@ -93,9 +95,13 @@ def _from_sampler(config: Config, sampler: Any) -> dict[str, Any]:
         privacy, restart_every = Privacy(**config.privacy or {}), aggregator.get("restart_every")
         assert privacy.target_epsilon is not None
         with blaming("privacy"):
-            sampling = sampling_of(sampler, config.rounds, restart_every)
             supplied["noise_multiplier"] = algorithms.calibrate_noise(
-                privacy.target_epsilon, privacy.delta, sampling, config.rounds, restart_every=restart_every
+                privacy.target_epsilon,
+                privacy.delta,
+                sampling_of(sampler),
+                config.rounds,
+                restart_every,
+                accountant=privacy.accountant,
             )
     return supplied
 
@@ -147,8 +153,11 @@ def _synchronous(setup: Setup, process: algorithms.LearningProcess) -> Experimen
 def _warm_up(process: algorithms.LearningProcess, state: Any, selection: ClientSelection) -> None:
     """Compiling belongs to the set-up, so it happens before the clock starts, on one client's first batch."""
     client_states = [] if process.initialize_client is None else [[process.initialize_client()]]
-    # Some aggregators refuse so small a cohort. Any real fault shows again in the first round.
-    with contextlib.suppress(FedtypesError):
+    # Some aggregators object to so small a cohort. Any real fault shows again in the first round.
+    with (
+        contextlib.suppress(FedtypesError),
+        warnings.catch_warnings(action="ignore", category=FedtypesWarning),
+    ):
         process.next(state, [_first_batch(selection)], *client_states)
 
 
@@ -204,11 +213,13 @@ def _budget(setup: Setup, process: algorithms.LearningProcess) -> Budget | None:
     config = setup.config
     if config.privacy is None and process.mechanism is None:
         return None
-    privacy = Privacy(**config.privacy or {})
+    privacy = attrs.asdict(Privacy(**config.privacy or {}))
+    uncovered = ["test/*", "data/*", CLIENTS, *([FITTED_SCHEMA] if setup.population.is_fitted else [])]
     try:
         with blaming("privacy"):
-            sampler, targets = setup.selection.sampler, (privacy.delta, privacy.target_epsilon)
-            return Budget.of(process, sampler, config.rounds, *targets, "test", setup.clock)
+            return Budget.of(
+                process, setup.selection, config.rounds, setup.clock, **privacy, uncovered=uncovered
+            )
     except FedtypesError as error:
         if config.privacy is not None:
             raise

@@ -25,6 +25,8 @@ class Population:
     train: ClientData
     test: ClientData
     schema: TableSchema | None
+    is_fitted: bool
+    """Whether the schema was computed from the rows, and not supplied."""
 
     @property
     def num_classes(self) -> int | None:
@@ -47,14 +49,14 @@ def load_population(config: Config) -> Population:
         if len(train.client_ids) == 1:
             hint = "give `data.client_column`, or a [partition] section"
             raise config_error("nothing divides the data among clients", hint)
-        return Population(train, test, train.schema)
+        return Population(train, test, train.schema, train._has_fitted_schema)
     arrays, labels = train.to_arrays(), labels_of(train)
     if labels is None:
         raise config_error(
             f"a partition needs examples of `x` and `y`, found {train.element_type}", "give `data.label`"
         )
     parts = build(config.partition, "partition", {"labels": labels, "seed": config.seed})
-    return Population(ClientData.from_partition(arrays, parts), test, train.schema)
+    return Population(ClientData.from_partition(arrays, parts), test, train.schema, train._has_fitted_schema)
 
 
 def _load(source: Table, seed: int) -> tuple[ClientData, ClientData | None]:

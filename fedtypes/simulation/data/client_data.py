@@ -213,6 +213,11 @@ class ClientData:
         """A table's dtypes, vocabularies and scaling. A split fits them to its training part."""
         return self._source.schema if isinstance(self._source, Rows) else None
 
+    @property
+    def _has_fitted_schema(self) -> bool:
+        """Whether the schema was computed from these clients' rows, and so tells of them."""
+        return isinstance(self._source, Rows) and self._source.raw is not None
+
     def create_dataset_for_client(self, client_id: str) -> Dataset:
         """One client's dataset."""
         return self._dataset(self._position(as_id(client_id)))

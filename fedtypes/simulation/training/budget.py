@@ -1,87 +1,188 @@
-"""The privacy that a run has spent, for the sampling that it really uses."""
+"""The privacy that a run has spent, by the mechanisms and the sampling that its rounds really had."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
-from fedtypes import algorithms
+from fedtypes.algorithms import DisjointSampling, FixedSizeSampling, PoissonSampling
+from fedtypes.algorithms.privacy.accounting import composed_epsilon, require_mechanism
+from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
+from fedtypes.algorithms.privacy.phases import Phase
+from fedtypes.algorithms.privacy.sampling import Sampling
 from fedtypes.core.checks import check_number
-from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.simulation.clock.settings import VirtualClock, loses_clients
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
+from fedtypes.simulation.data.selection import ClientSelection
+
+FITTED_SCHEMA = "the schema (its vocabularies or scaling or fill values come from the clients' rows)"
+_SAMPLERS = {kind.kind: kind for kind in (PoissonSampler, UniformSampler, EpochSampler)}
+_ACCOUNT_VERSION = 1
 
 
-def sampling_of(sampler: object, rounds: int, restart_every: int | None = None) -> Any:
-    """What the accountant may assume of `sampler` over that many rounds, with trees of that length."""
+def sampling_of(sampler: object) -> Sampling:
+    """What the accountant may assume of `sampler`."""
     # A subclass could sample in any way, so only these very classes are trusted.
     if type(sampler) is PoissonSampler:
-        return algorithms.PoissonSampling(sampler.rate)
+        return PoissonSampling(sampler.rate)
     if type(sampler) is UniformSampler:
-        return algorithms.FixedSizeSampling(sampler.population, sampler.size)
-    if type(sampler) is not EpochSampler:
-        raise FedtypesValueError(
-            "epsilon depends on how clients are sampled, and that is not known here",
-            Code.PRIVACY,
-            hint="select them by a `ClientSelection` with a Poisson, uniform or epoch sampler",
-        )
-    epoch = sampler.population // sampler.size
-    if rounds > epoch and (restart_every is None or epoch % restart_every):
-        raise FedtypesValueError(
-            f"a client may take part twice in one tree, since the sampler starts again after {epoch} rounds",
-            Code.PRIVACY,
-            hint=f"use tree aggregation with `restart_every={epoch}`",
-        )
-    return algorithms.DisjointSampling()
+        return FixedSizeSampling(sampler.population, sampler.size)
+    if type(sampler) is EpochSampler:
+        return DisjointSampling(sampler.population // sampler.size)
+    raise FedtypesValueError(
+        "epsilon depends on how clients are sampled, and that is not known here",
+        Code.PRIVACY,
+        hint="select them by a `ClientSelection` with a Poisson, uniform or epoch sampler",
+    )
 
 
 @attrs.frozen
-class Budget:
-    """Accounts for a private process, and says when one more round would exceed `target_epsilon`."""
+class _Terms:
+    """All that decides what a round costs. `sampler` is None if it is not one that the accountant knows."""
 
-    process: Any
-    sampling: Any
-    delta: float
-    target_epsilon: float | None
-    evaluation_name: str | None
+    mechanism: PrivacyMechanism
+    sampler: Any
+    loses_clients: bool
 
-    @staticmethod
-    def of(
-        process: Any,
-        sampler: object,
-        rounds: int,
-        delta: float,
-        target_epsilon: float | None,
-        evaluation_name: str | None,
-        clock: VirtualClock | None,
-    ) -> "Budget":
-        """Raises at once if no epsilon would hold."""
-        if clock is not None and loses_clients(clock):
+    def phase(self, start: int, stop: int) -> Phase:
+        if self.loses_clients:
             message = "epsilon holds for the sampler's cohorts, and this clock loses some of their clients"
             raise FedtypesValueError(
                 message, Code.PRIVACY, hint="remove its dropouts, time-out and over-selection"
             )
-        restart_every = getattr(getattr(process, "mechanism", None), "restart_every", None)
+        return Phase(self.mechanism, sampling_of(self.sampler), start, stop)
+
+    def joined(self, later: "_Terms", after: int) -> "_Terms | None":
+        """Terms that hold for these rounds and for `later` ones, unless those start a phase of their own.
+
+        A tree whose noise changes half way is one tree still, and is as private as with the lesser noise.
+        """
+        size = self.mechanism.restart_every
+        if not self.mechanism.is_tree or (size and after % size == 0):
+            return self if self == later else None
+        noise = min(self.mechanism.noise_multiplier, later.mechanism.noise_multiplier)
+        first, second = (
+            attrs.evolve(x, mechanism=attrs.evolve(x.mechanism, noise_multiplier=noise))
+            for x in (self, later)
+        )
+        return first if first == second else None
+
+    def to_json(self) -> dict[str, Any]:
+        sampler = self.sampler and {"kind": self.sampler.kind, **attrs.asdict(self.sampler)}
+        return attrs.asdict(self) | {"sampler": sampler}
+
+    @staticmethod
+    def from_json(mechanism: dict[str, Any], sampler: dict[str, Any] | None, loses_clients: bool) -> "_Terms":
+        tuples = {name: tuple(x) if isinstance(x, list) else x for name, x in mechanism.items()}
+        restored = sampler and _SAMPLERS[sampler.pop("kind")](**sampler)
+        return _Terms(PrivacyMechanism(**tuples), restored, loses_clients)  # type: ignore[arg-type]
+
+
+class Account:
+    """The terms on which each round of a private run was trained. It is part of the checkpoint.
+
+    It is kept whether or not the run reports epsilon, since a later one that resumes it may.
+    """
+
+    def __init__(self, mechanism: PrivacyMechanism, select: object, clock: VirtualClock | None) -> None:
+        sampler = select.sampler if type(select) is ClientSelection else None
+        self._terms = _Terms(
+            attrs.evolve(mechanism, uncovered=()),
+            sampler if type(sampler) in _SAMPLERS.values() else None,
+            clock is not None and bool(loses_clients(clock)),
+        )
+        self._history: list[tuple[_Terms, int]] = []  # Each with the last round that it held for.
+
+    @staticmethod
+    def of(process: Any, select: object, clock: VirtualClock | None) -> "Account | None":
+        """None if the process claims no privacy."""
+        mechanism = mechanism_of(process)
+        return None if mechanism is None else Account(mechanism, select, clock)
+
+    @property
+    def rounds(self) -> int:
+        """How many rounds are on record."""
+        return self._history[-1][1] if self._history else 0
+
+    def record(self, round_num: int) -> None:
+        """Notes that the rounds up to this one have been trained."""
+        if round_num > self.rounds + 1:
+            warn(
+                f"the checkpoint has no privacy account of rounds {self.rounds + 1} to {round_num - 1}, so "
+                "epsilon holds only if they had this run's noise and sampling",
+                Code.INCOMPLETE,
+            )
+        self._history = self._through(round_num)
+
+    def phases(self, rounds: int) -> list[Phase]:
+        """The rounds on record, and then as many on this run's terms as make `rounds`."""
+        history = self._through(rounds) or [(self._terms, 0)]
+        starts = [0, *(stop for _, stop in history)]
+        return [terms.phase(start, stop) for start, (terms, stop) in zip(starts, history)]
+
+    def snapshot(self) -> str:
+        """The account as JSON, whose type is the same however long it grows."""
+        phases = [{"terms": terms.to_json(), "last_round": stop} for terms, stop in self._history]
+        return json.dumps({"version": _ACCOUNT_VERSION, "phases": phases}, default=lambda x: x.item())
+
+    def restore(self, snapshot: str) -> None:
+        """Takes over the rounds of a snapshot."""
+        stored = json.loads(snapshot)
+        if stored["version"] > _ACCOUNT_VERSION:
+            message = f"the checkpoint's privacy account has version {stored['version']}"
+            raise FedtypesValueError(message, Code.FORMAT, hint="upgrade fedtypes")
+        self._history = [(_Terms.from_json(**x["terms"]), x["last_round"]) for x in stored["phases"]]
+
+    def _through(self, rounds: int) -> list[tuple[_Terms, int]]:
+        if rounds <= self.rounds:
+            return self._history
+        if self._history and (joint := self._history[-1][0].joined(self._terms, self.rounds)):
+            return [*self._history[:-1], (joint, rounds)]
+        return [*self._history, (self._terms, rounds)]
+
+
+@attrs.frozen
+class Budget:
+    """Reports the epsilon of an account, and says when one more round would exceed `target_epsilon`."""
+
+    account: Account
+    delta: float
+    target_epsilon: float | None
+    accountant: str
+    uncovered: tuple[str, ...]
+
+    @staticmethod
+    def of(
+        process: Any,
+        select: object,
+        rounds: int,
+        clock: VirtualClock | None,
+        *,
+        delta: float,
+        target_epsilon: float | None,
+        accountant: str,
+        uncovered: Sequence[str],
+    ) -> "Budget":
+        """Raises at once if no epsilon would hold. `uncovered` is what the caller releases without noise."""
         if target_epsilon is not None:
             check_number("target_epsilon", target_epsilon, "(0, inf)")
-        sampling = sampling_of(sampler, rounds, restart_every)
-        budget = Budget(process, sampling, delta, target_epsilon, evaluation_name)
+        mechanism = require_mechanism(process)
+        account = Account(mechanism, select, clock)
+        account.phases(rounds)[0].check()
+        assert isinstance(select, ClientSelection)
+        names = [name.replace(".", "/") for name in mechanism.uncovered]
+        names += ["uploads", "epochs", "timings", *uncovered]
+        names += [FITTED_SCHEMA] if select.client_data._has_fitted_schema else []
+        budget = Budget(account, delta, target_epsilon, accountant, tuple(dict.fromkeys(names)))
         budget.totals(0)
         return budget
 
     def totals(self, rounds: int) -> dict[str, Any]:
-        """Epsilon, delta, and the releases that they do not cover, the loop's own among them."""
-        report = algorithms.privacy_spent(self.process, self.sampling, rounds, self.delta)
-        own = [
-            "uploads",
-            "epochs",
-            "timings",
-            *([f"{self.evaluation_name}/*"] if self.evaluation_name else []),
-        ]
-        return {
-            "epsilon": report.epsilon,
-            "delta": report.delta,
-            "not_covered": ", ".join([*report.uncovered, *own]).replace(".", "/"),
-        }
+        """Epsilon, delta, and the releases that they do not cover."""
+        epsilon = composed_epsilon(self.account.phases(rounds), self.delta, self.accountant)
+        return {"epsilon": epsilon, "delta": self.delta, "not_covered": ", ".join(self.uncovered)}
 
     def allows(self, rounds: int) -> bool:
         return self.target_epsilon is None or self.totals(rounds)["epsilon"] <= self.target_epsilon

@@ -10,7 +10,7 @@ from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.training.asynchronous import AsynchronousTrainer
-from fedtypes.simulation.training.budget import Budget
+from fedtypes.simulation.training.budget import Account, Budget
 from fedtypes.simulation.training.gossip import GossipTrainer
 from fedtypes.simulation.training.synchronous import ClockedTrainer
 from fedtypes.simulation.training.trainer import ProcessTrainer, Trainer
@@ -29,7 +29,8 @@ def trainer_for(
             raise FedtypesTypeError("an asynchronous process has no stateful clients to store")
         return AsynchronousTrainer(process, _known(select), clock or VirtualClock(1.0))
     kind = GossipTrainer if isinstance(process, DecentralizedProcess) else ProcessTrainer
-    trainer = kind(process, select, client_states, budget)
+    account = Account.of(process, select, clock) if budget is None else budget.account
+    trainer = kind(process, select, client_states, budget, account)
     return trainer if clock is None else ClockedTrainer(trainer, _known(select), clock)
 
 

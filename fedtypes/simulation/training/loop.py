@@ -11,7 +11,7 @@ from fedtypes.core.templates import IterativeProcess
 from fedtypes.program import AsyncExecutionContext, FederatedContext, ProgramStateManager, ReleaseManager
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.clock.settings import VirtualClock
-from fedtypes.simulation.data.selection import ClientSelection
+from fedtypes.simulation.training.board import TrainingBoard
 from fedtypes.simulation.training.budget import Budget
 from fedtypes.simulation.training.kinds import trainer_for
 from fedtypes.simulation.training.rounds import Plan, run_rounds
@@ -36,6 +36,7 @@ def run_training_process(
     early_stopping: EarlyStopping | None = None,
     track_memory: bool = False,
     progress: bool = False,
+    accountant: str = "rdp",
 ) -> Any:
     """Runs rounds 1 to `total_rounds`, from the newest checkpoint if there is one, and gives the last state.
 
@@ -54,6 +55,7 @@ def run_training_process(
         early_stopping: May also make the result the state of the best round.
         track_memory: Reports resident memory and live buffers, under `memory`. It slows Python down.
         progress: Shows a progress bar.
+        accountant: "rdp" or "pld", as for `privacy_spent`.
     """
     if isinstance(current_executor(), FederatedContext | AsyncExecutionContext):
         raise FedtypesValueError(
@@ -86,9 +88,18 @@ def run_training_process(
     )
     budget = None
     if delta is not None:
-        sampler = training_selection_fn.sampler if type(training_selection_fn) is ClientSelection else None
-        evaluation = None if evaluation_fn is None else plan.evaluation_name
-        budget = Budget.of(training_process, sampler, total_rounds, delta, target_epsilon, evaluation, clock)
+        uncovered = [] if evaluation_fn is None else [f"{plan.evaluation_name}/*"]
+        uncovered += ["data/*" for each in plan.release_managers if isinstance(each, TrainingBoard)]
+        budget = Budget.of(
+            training_process,
+            training_selection_fn,
+            total_rounds,
+            clock,
+            delta=delta,
+            target_epsilon=target_epsilon,
+            accountant=accountant,
+            uncovered=uncovered,
+        )
     trainer = trainer_for(training_process, training_selection_fn, clock, client_states, budget)
     run_rounds(trainer, plan)
     return trainer.state

@@ -16,7 +16,7 @@ from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.data.census import count_examples
 from fedtypes.simulation.data.selection import ClientSelection
-from fedtypes.simulation.training.budget import Budget
+from fedtypes.simulation.training.budget import Account, Budget
 from fedtypes.simulation.training.cohorts import (
     datasets_of,
     ids_of,
@@ -119,6 +119,7 @@ class ProcessTrainer(Trainer):
         select: Callable[[int], Any],
         client_states: ClientStateStore | None = None,
         budget: Budget | None = None,
+        account: Account | None = None,
     ) -> None:
         if not isinstance(process, IterativeProcess):
             raise FedtypesTypeError(
@@ -134,6 +135,7 @@ class ProcessTrainer(Trainer):
         if self._initialize_client is not None and client_states is None:
             client_states = ClientStateStore(self._initialize_client)
         self.process, self._select, self.client_states, self.budget = process, select, client_states, budget
+        self._account = account
         self._gives_state_alone = process.state_type.is_assignable_from(process.next.type_signature.result)
         self.state, self._tally = process.initialize(), Tally(select)
         self._failed_round: Round | None = None
@@ -157,6 +159,8 @@ class ProcessTrainer(Trainer):
             self.client_states.update(ids or (), states)
         if dropped := count_dropped(dict(named_leaves(metrics))):
             self._failed_round = given._replace(dropped=dropped)
+        if self._account is not None:
+            self._account.record(round_num)
         self._tally.add(len(cohort) if isinstance(cohort, Sized) else 0, metrics)
         return keyed_by_client(as_dict(metrics), ids) | _learning_rates(self.state)
 
@@ -212,7 +216,8 @@ class ProcessTrainer(Trainer):
         return f"one more round would exceed epsilon {self.budget.target_epsilon}"
 
     def snapshot(self) -> Any:
-        return {"state": self.state, **self._tally.snapshot(), **self._stored(self._entries)}
+        account = {} if self._account is None else {"privacy_account": self._account.snapshot()}
+        return {"state": self.state, **self._tally.snapshot(), **account, **self._stored(self._entries)}
 
     def model(self) -> dict[str, Any]:
         entries = list(self._entries())
@@ -232,6 +237,8 @@ class ProcessTrainer(Trainer):
     def restore(self, snapshot: Any) -> None:
         self.set_model(snapshot)
         self._tally.restore(snapshot)
+        if self._account is not None and "privacy_account" in snapshot:
+            self._account.restore(snapshot["privacy_account"])
 
     def set_model(self, model: Mapping[str, Any]) -> None:
         self.state = model["state"]

@@ -241,7 +241,8 @@ def test_data_without_clients_needs_a_partition(shell, table):
 def test_noise_is_calibrated_to_a_target_and_then_the_rounds_are_fixed(shell):
     pytest.importorskip("dp_accounting")
     command, settings = ("run", EXAMPLES / "private.toml", "--out", "run"), ["partition.num_clients=20"]
-    assert "Not covered: train/loss" in shell.ok(*command, set=[*settings, "rounds=3"])
+    said = shell.ok(*command, set=[*settings, "rounds=3"])
+    assert "Not covered: train/loss" in said and "clients.csv" in said
     assert 7.9 < float(shell.rows("run")[3]["privacy/epsilon"]) <= 8
     assert "calibrated" in shell.fails(*command, set=[*settings, "rounds=4"])
 
