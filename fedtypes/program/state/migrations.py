@@ -10,7 +10,7 @@ from fedtypes.core.types import StructType, TensorType, Type
 from fedtypes.core.types.leaves import count_leaves
 
 # The fields of the training loop's checkpoint that release 0.1.0 did not have, each with its section.
-_ADDED_FIELDS = (("trainer", "privacy_account"),)
+_ADDED_FIELDS = (("trainer", "privacy_account"), ("loop", "diverged"), ("loop", "best"))
 
 
 def without_added_fields(structure: Any, found: Type) -> tuple[Any, dict[tuple[str, str], Any]]:

@@ -155,12 +155,12 @@ class _Loop:
         return dict(named_leaves(whole))
 
     def snapshot(self) -> dict[str, Any]:
-        loop = {"releases": self.releases, "seconds": self.seconds, "streak": self.streak}
+        loop: dict[str, Any] = {"releases": self.releases, "seconds": self.seconds, "streak": self.streak}
         if self.plan.most_diverged_rounds is not None:
             loop["diverged"] = self.watch.streak
-        return {"trainer": self.trainer.snapshot(), "loop": loop} | (
-            {"best": self.best} if self.keeps_best else {}
-        )
+        if self.keeps_best:
+            loop["best"] = self.best
+        return {"trainer": self.trainer.snapshot(), "loop": loop}
 
     def save(self) -> None:
         if self.plan.state_manager is not None and self.saved_round != self.round:
@@ -185,7 +185,7 @@ class _Loop:
             self.releases, self.seconds, self.streak = loop["releases"], loop["seconds"], loop["streak"]
             self.watch.streak = loop.get("diverged", 0)
             if self.keeps_best:
-                self.best = _in_memory(saved["best"])
+                self.best = _in_memory(loop["best"])
         if self.managers is not None:
             self.wait(self.managers.rewind(self.saved_round, self.releases))
         return saved is not None
