@@ -79,7 +79,7 @@ class FedtypesError(Exception):
         self._is_claimed = False
 
     def __str__(self) -> str:
-        name = self.client if self.client_id is None else repr(self.client_id)
+        name = self.client if self.client_id is None else self.client_id
         client = "" if name is None else f"client {name}: "
         lines = [f"error[{self.code.value}]: {client}{self.message}"]
         if self.span is not None and self.span.file:
@@ -175,7 +175,7 @@ def relocate(error: FedtypesError, span: Span | None) -> None:
 def in_layer(name: str) -> Iterator[None]:
     """Makes the ops inside name this layer in the errors that they raise when the data arrives."""
     outer = current_layer.get()
-    token = current_layer.set(f"{outer}/{name}" if outer else name)
+    token = current_layer.set("/".join(filter(None, (outer, name))))
     try:
         yield
     except FedtypesValueError as error:  # On ordinary arrays, the data is there already.

@@ -1,16 +1,21 @@
-"""Where a batch keeps its inputs and its labels."""
+"""Where a batch keeps its inputs, its labels and its sample weights."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 import fedtypes as ft
 from fedtypes.core.containers import build, fields_of
-from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.errors import Code, FedtypesTypeError, warn
 from fedtypes.core.graph.builder import is_tracing
 from fedtypes.core.language.arguments import from_leaves, to_leaves
 from fedtypes.core.language.values import from_vars, to_vars
-from fedtypes.core.types.leaves import leaf_types, replace_leaves
+from fedtypes.core.types.leaves import count_leaves, leaf_types, replace_leaves
+
+# In the order of their precedence. Letter case does not matter.
+_LABELS = ("y", "label", "labels", "target", "targets")
+_INPUTS = ("x", "features", "inputs", "input")
 
 
 def as_type(value: Any, type_: ft.Type, message: str) -> Any:
@@ -22,22 +27,28 @@ def as_type(value: Any, type_: ft.Type, message: str) -> Any:
 
 @attrs.frozen
 class BatchLayout:
-    """The type of a batch, and the positions of the inputs and the labels in it."""
+    """The type of a batch, and the positions of the inputs, the labels and any sample weights in it."""
 
     type: ft.StructType
     x: int
     y: int
+    sample_weight: int | None = None
 
     @staticmethod
     def of(input_type: Any) -> "BatchLayout":
-        """The layout of a struct with the fields `x` and `y`, or of a pair."""
+        """The layout of a struct whose fields are known by their names, or else of a pair."""
         type_ = ft.to_type(input_type)
         if isinstance(type_, ft.StructType) and all(_is_batched(leaf) for leaf in leaf_types(type_)):
-            names = [name for name, _ in type_.items()]
-            if "x" in names and "y" in names:
-                return BatchLayout(type_, names.index("x"), names.index("y"))
-            if len(names) == 2:
-                return BatchLayout(type_, 0, 1)
+            names = dict(enumerate(name or "" for name, _ in type_.items()))
+            weight = _find(names, ["sample_weight"]) if len(names) > 2 else None
+            others = [i for i in names if i != weight]
+            x, y = _find(names, _INPUTS), _find(names, _LABELS)
+            if len(others) == 2 and (x is None or y is None):
+                # One field with a label's name is the labels. Otherwise the order decides.
+                first, second = (names[i].lower() in _LABELS for i in others)
+                x, y = reversed(others) if first and not second else others
+            if x is not None and y is not None:
+                return BatchLayout(type_, x, y, weight)
         raise FedtypesTypeError(
             f"a batch must be a struct of `x` and `y`, or a pair, of arrays with a batch axis: found {type_}",
             hint="give the `element_type` of a batched dataset",
@@ -53,13 +64,33 @@ class BatchLayout:
         """The type of the labels, with any number of rows."""
         return _any_rows(self.type[self.y])
 
+    @property
+    def target_types(self) -> list[ft.Type]:
+        """The types of `targets`, with any number of rows."""
+        return [_any_rows(self.type[i]) for i in (self.y, self.sample_weight) if i is not None]
+
     def inputs(self, batch: Any) -> Any:
         """The inputs of a batch."""
         return self._field(batch, self.x)
 
-    def labels(self, batch: Any) -> Any:
-        """The labels of a batch."""
-        return self._field(batch, self.y)
+    def targets(self, batch: Any) -> list[Any]:
+        """The labels of a batch, and then its sample weights if it has any."""
+        return [self._field(batch, i) for i in (self.y, self.sample_weight) if i is not None]
+
+    def other_fields(self) -> dict[str, range]:
+        """The fields that only a forward pass can read, each with its positions among the batch's leaves."""
+        found, start = {}, 0
+        for i, (name, type_) in enumerate(self.type.items()):
+            leaves = range(start, start := start + count_leaves(type_))
+            if i not in (self.x, self.y, self.sample_weight):
+                found[name or str(i)] = leaves
+        return found
+
+    def warn_of_doubts(self) -> None:
+        """Warns if the order of a pair has made labels of a field that is called like inputs."""
+        if (name := self.type._names[self.y] or "").lower() in _INPUTS:
+            hint = "call the labels `y`, `label` or `target`"
+            warn(f"the field `{name}` is taken for the labels, since it comes second", Code.MISFIT, hint=hint)
 
     def conform(self, batch: Any) -> Any:
         """`batch` in the declared containers and dtypes. It may have any number of rows."""
@@ -74,6 +105,13 @@ class BatchLayout:
     @staticmethod
     def _field(batch: Any, position: int) -> Any:
         return (fields_of(batch) or [])[position][1]
+
+
+def _find(names: Mapping[int, str], wanted: Sequence[str]) -> int | None:
+    exact = (i for word in wanted for i, name in names.items() if name == word)
+    return next(
+        exact, next((i for word in wanted for i, name in names.items() if name.lower() == word), None)
+    )
 
 
 def _is_batched(leaf: ft.Type) -> bool:

@@ -88,12 +88,20 @@ def binary_targets(y_true: Array, y_pred: Array) -> Array:
 
 def expand_mask(mask: Array, values: Array) -> Array:
     """A boolean for each element of `values`, from a mask over its first axes."""
-    mask = ft.ops.asarray(mask, bool)
+    return _expand(ft.ops.asarray(mask, bool), values, "the mask")
+
+
+def expand_weights(sample_weight: Array, values: Array) -> Array:
+    """A weight for each element of `values`, from weights over its first axes."""
+    return _expand(ft.ops.asarray(sample_weight), values, "the sample weights")
+
+
+def _expand(first: Array, values: Array, what: str) -> Array:
     hint = "a loss or metric must give a value for each step, and not their mean"
-    mask = with_shape(
-        mask, dims_of(values)[: mask.ndim], "the mask must cover the first axes of the values", hint
+    first = with_shape(
+        first, dims_of(values)[: first.ndim], f"{what} must cover the first axes of the values", hint
     )
-    return np.broadcast_to(mask[(..., *[None] * (values.ndim - mask.ndim))], values.shape)
+    return np.broadcast_to(first[(..., *[None] * (values.ndim - first.ndim))], values.shape)
 
 
 def both(mask: Array | None, other: Array | None) -> Array | None:
@@ -111,9 +119,16 @@ class MeanSums(NamedTuple):
     size: Any
 
     @staticmethod
-    def of(values: Array, mask: Array | None = None) -> "MeanSums":
-        """The sum and the number of the values that `mask` keeps."""
+    def of(values: Array, mask: Array | None = None, sample_weight: Array | None = None) -> "MeanSums":
+        """The sum and the number of the values that `mask` keeps, or their weighted sum and their weight."""
         values = ft.ops.asarray(values)
+        if sample_weight is not None:
+            floats = values.dtype if values.dtype.kind == "f" else np.float32
+            weights = expand_weights(sample_weight, values).astype(np.result_type(floats, np.float32))
+            kept = both(mask, weights != 0)  # A weight of 0 also hides a value that is not finite.
+            return MeanSums(
+                *(MeanSums.of(x, kept).total for x in (values.astype(weights.dtype) * weights, weights))
+            )
         # Counts are integers, since float32 stops counting at 2**24.
         dtype = np.result_type(values.dtype, np.float32) if values.dtype.kind == "f" else np.int64
         values = values.astype(dtype)
@@ -135,10 +150,12 @@ def count_rows(struct: Any) -> Array:
     return ft.ops.asarray(ft.ops.asarray(ft.tree_leaves(struct)[0]).shape[0], np.int64)[()]
 
 
-def batch_sums(values: Array, y_true: Any, mask: Array | None) -> MeanSums:
+def batch_sums(
+    values: Array, y_true: Any, mask: Array | None, sample_weight: Array | None = None
+) -> MeanSums:
     """The sums of what a loss or metric gave. A scalar is taken as the batch's mean, and weighs its rows."""
     values = ft.ops.asarray(values)
-    if values.ndim or mask is not None:
-        return MeanSums.of(values, mask)
+    if values.ndim or mask is not None or sample_weight is not None:
+        return MeanSums.of(values, mask, sample_weight)
     mean, rows = values.astype(np.result_type(values.dtype, np.float32)), count_rows(y_true)
     return MeanSums(np.where(rows > 0, mean * rows.astype(mean.dtype), 0)[()], rows)

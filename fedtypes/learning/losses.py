@@ -12,8 +12,10 @@ from fedtypes.core.checks import integer_in, look_up
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.functions import logits_of
 from fedtypes.core.tensor.operands import dims_of
+from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.learning import class_weights, labels, validation
 from fedtypes.learning.activations import softplus
+from fedtypes.learning.outputs import Misfit, Outputs
 
 __all__ = [
     "BinaryCrossentropy",
@@ -24,7 +26,8 @@ __all__ = [
     "SparseCategoricalCrossentropy",
 ]
 
-_REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
+_ROUNDING = 1e-6
+REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 
 
 class Loss(abc.ABC):
@@ -38,9 +41,19 @@ class Loss(abc.ABC):
         """False for each label that is ignored, by the model's metrics too. None keeps them all."""
         return None
 
-    def sums(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> labels.MeanSums:
+    def sums(
+        self, y_true: Array, y_pred: Array, mask: Array | None = None, *, sample_weight: Array | None = None
+    ) -> labels.MeanSums:
         """The total loss over what `mask` keeps, and the number that divides it."""
-        return labels.batch_sums(self.call(y_true, y_pred), y_true, mask)
+        values = self.call(y_true, y_pred)
+        sums = labels.batch_sums(values, y_true, mask, sample_weight)
+        if sample_weight is None or getattr(self, "reduction", None) == "mean_with_sample_weight":
+            return sums
+        return sums._replace(size=labels.MeanSums.of(values, mask).size)
+
+    def _misfit(self, outputs: Outputs) -> Misfit | None:
+        """How it would misread such outputs, if so."""
+        return None
 
     def __call__(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> Array:
         """The mean loss over what `mask` keeps, or 0 if that is nothing."""
@@ -56,12 +69,21 @@ def _log_probability(p: Array) -> Array:
 
 def _logits(y_pred: Array, from_logits: bool, function: Callable[[Array], Array]) -> Array | None:
     """The logits, if they can be had. A loss of them keeps its gradient where probabilities round to 0."""
-    return y_pred if from_logits else logits_of(y_pred, function)
+    logits = y_pred if from_logits else logits_of(y_pred, function)
+    if logits is None:
+        # Scores for several classes are divided by their sum, so they may pass 1. NaN is a divergence.
+        is_outside = (y_pred < -_ROUNDING) | (
+            y_pred > (1 + _ROUNDING if function is ft.ops.sigmoid else np.inf)
+        )
+        check(
+            ~is_outside, "a prediction is no probability: if the model gives logits, pass `from_logits=True`"
+        )
+    return logits
 
 
 def _total(scores: Array) -> Array:
-    """What divides scores, such as sigmoids, into probabilities. A negative score stays negative."""
-    total = np.abs(np.sum(scores, axis=-1))
+    """What divides scores, such as sigmoids, into probabilities."""
+    total = np.sum(scores, axis=-1)
     return np.where(total == 0, 1, total)
 
 
@@ -73,7 +95,11 @@ def _log_probabilities(y_pred: Array, from_logits: bool) -> Array:
 
 
 def _check_reduction(loss: Any, field: Any, value: Any) -> None:
-    look_up(dict.fromkeys(_REDUCTIONS), value, "reduction")
+    look_up(dict.fromkeys(REDUCTIONS), value, "reduction")
+
+
+def _reduction() -> Any:
+    return attrs.field(default=None, validator=attrs.validators.optional(_check_reduction), kw_only=True)
 
 
 @attrs.frozen(kw_only=True)
@@ -89,7 +115,7 @@ class _Crossentropy(Loss):
     class_weight: Sequence[float] | Mapping[int, float] | None = attrs.field(
         default=None, converter=class_weights.to_class_weight, hash=False
     )
-    reduction: str | None = attrs.field(default=None, validator=attrs.validators.optional(_check_reduction))
+    reduction: str | None = _reduction()
 
     @abc.abstractmethod
     def _classes(self, y_true: Array, y_pred: Array) -> tuple[Array, Any]:
@@ -104,11 +130,15 @@ class _Crossentropy(Loss):
     def _weighted(self, values: Array, y_true: Array, y_pred: Array) -> Array:
         return values if self.class_weight is None else values * self._weights(y_true, y_pred)
 
-    def sums(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> labels.MeanSums:
-        sums = super().sums(y_true, y_pred, mask)
+    def sums(
+        self, y_true: Array, y_pred: Array, mask: Array | None = None, *, sample_weight: Array | None = None
+    ) -> labels.MeanSums:
+        sums = super().sums(y_true, y_pred, mask, sample_weight=sample_weight)
         if self.class_weight is None or self.reduction != "mean_with_sample_weight":
             return sums
-        return sums._replace(size=labels.MeanSums.of(self._weights(y_true, y_pred), mask).total)
+        return sums._replace(
+            size=labels.MeanSums.of(self._weights(y_true, y_pred), mask, sample_weight).total
+        )
 
 
 @attrs.frozen
@@ -123,6 +153,9 @@ class SparseCategoricalCrossentropy(_Crossentropy):
 
     def kept_labels(self, y_true: Array, y_pred: Array) -> Array | None:
         return None if self.ignore_class is None else labels.class_labels(y_true, y_pred) != self.ignore_class
+
+    def _misfit(self, outputs: Outputs) -> Misfit | None:
+        return outputs.read_as_classes() or outputs.read_as(self.from_logits)
 
     def _classes(self, y_true: Array, y_pred: Array) -> tuple[Array, Any]:
         return labels.class_labels(y_true, y_pred, self.kept_labels(y_true, y_pred)), dims_of(y_pred)[-1]
@@ -149,6 +182,9 @@ class CategoricalCrossentropy(_Crossentropy):
     from_logits: bool = False
     label_smoothing: float = validation.unit(0.0)
 
+    def _misfit(self, outputs: Outputs) -> Misfit | None:
+        return outputs.read_as_classes() or outputs.read_as(self.from_logits)
+
     def _classes(self, y_true: Array, y_pred: Array) -> tuple[Array, Any]:
         return np.argmax(labels.targets(y_true, y_pred), axis=-1), dims_of(y_pred)[-1]
 
@@ -174,6 +210,9 @@ class BinaryCrossentropy(_Crossentropy):
         default=None, converter=class_weights.to_pos_weight
     )
 
+    def _misfit(self, outputs: Outputs) -> Misfit | None:
+        return outputs.read_as(self.from_logits)
+
     def _classes(self, y_true: Array, y_pred: Array) -> tuple[Array, Any]:
         return (labels.targets(y_true, y_pred) > 0.5).astype(np.int32), 2
 
@@ -194,6 +233,8 @@ class BinaryCrossentropy(_Crossentropy):
 class MeanSquaredError(Loss):
     """`(prediction - y)**2`, averaged over examples and outputs."""
 
+    reduction: str | None = _reduction()
+
     def call(self, y_true: Array, y_pred: Array) -> Array:
         return np.square(y_pred - labels.targets(y_true, y_pred))
 
@@ -201,6 +242,8 @@ class MeanSquaredError(Loss):
 @attrs.frozen
 class MeanAbsoluteError(Loss):
     """`abs(prediction - y)`, averaged over examples and outputs."""
+
+    reduction: str | None = _reduction()
 
     def call(self, y_true: Array, y_pred: Array) -> Array:
         return np.abs(y_pred - labels.targets(y_true, y_pred))

@@ -10,7 +10,8 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.core.containers import describe, tree_like
-from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
+from fedtypes.core.graph.nodes import Graph, Var
 from fedtypes.core.language.values import is_same
 from fedtypes.core.shared import is_shared, share
 from fedtypes.core.tensor.array import Array
@@ -19,10 +20,10 @@ from fedtypes.learning import labels
 from fedtypes.learning.batches import BatchLayout
 from fedtypes.learning.losses import Loss
 from fedtypes.learning.metrics import Metric
+from fedtypes.learning.outputs import Kind, kind_of_graph
+from fedtypes.learning.scoring import LossFunction, Scorer
 from fedtypes.learning.summary import weights_table
 from fedtypes.learning.weights import ModelWeights, by_name, conform, names_from_paths
-
-LossFunction = Callable[[Array, Array], Array]
 
 
 class ForwardOutput(NamedTuple):
@@ -64,7 +65,8 @@ class Model:
 
     Args:
         initial_weights: A `ModelWeights`, or any other struct of arrays, which are then all trainable.
-        input_type: The type of a batch: a struct with the fields `x` and `y`, or a pair.
+        input_type: The type of a batch: a struct of inputs `x`, labels `y`, `label` or `target`, and
+            perhaps a `sample_weight`; or a pair.
         forward: `forward(weights, batch, *, training, key)` gives a `ForwardOutput`, or just the
             predictions. `weights` is a `ModelWeights`.
         loss: A `Loss`, or a function of labels and predictions that gives the loss of each example.
@@ -88,11 +90,41 @@ class Model:
         self.input_type = self._layout.type
         self.loss, self.metrics = _to_loss(loss), _to_metrics(metrics)
         self._forward = _to_forward(forward)
+        traced = self._traced_forward(training=False)
+        self._layout.warn_of_doubts()
+        self._warn_of_unread_fields(traced._graph)
+        predictions = traced.type_signature.result[0]
+        kind = self._output_kind(traced._graph) if isinstance(predictions, ft.TensorType) else None
+        self._scorer = Scorer.fit(self.loss, self.metrics, self._layout, predictions, kind)
         self._metrics_type = ft.numpy_computation(
             lambda weights, batch: self.evaluate(weights, batch).metrics,
             weights_type_from_model(self),
             self.input_type,
         ).type_signature.result
+
+    def _traced_forward(self, *, training: bool) -> Any:
+        def forward(weights: ModelWeights, batch: Any) -> Any:
+            return self.forward(weights, batch, training=training)
+
+        return ft.numpy_computation(forward, weights_type_from_model(self), self.input_type)
+
+    def _output_kind(self, forward: Graph) -> Kind | None:
+        trainable = forward.params[: len(ft.tree_leaves(self.initial_weights.trainable))]
+        return kind_of_graph(forward, forward.outputs[0], trainable)
+
+    def _warn_of_unread_fields(self, inference: Graph) -> None:
+        first = len(ft.tree_leaves(self.initial_weights))
+
+        def unread(fields: Mapping[str, range], graph: Graph) -> dict[str, range]:
+            read = _sources(graph)
+            return {n: at for n, at in fields.items() if read.isdisjoint(graph.params[first + i] for i in at)}
+
+        if fields := unread(self._layout.other_fields(), inference):
+            with contextlib.suppress(Exception):  # A model that only predicts can still be evaluated.
+                fields = unread(fields, self._traced_forward(training=True)._graph)
+        if fields:
+            hint = "put inputs into `x`, call weights `sample_weight`, and leave out the rest"
+            warn(f"the model never reads the batch's `{'`, `'.join(fields)}`", Code.UNUSED, hint=hint)
 
     @functools.cached_property
     def _frozen(self) -> ModelWeights:
@@ -161,27 +193,14 @@ class Model:
 
     def _score(self, output: ForwardOutput, batch: Any) -> BatchOutput:
         """Compares the result of a forward pass with the labels of its batch."""
-        y = self._layout.labels(batch)
-        total, size = self._loss_sums(y, output.predictions, output.mask)
+        sums = self._scorer.sums(self._layout.targets(batch), output.predictions, output.mask)
+        total, size = sums["loss"]
         loss = labels.ratio(total, size)
         if output.penalty is not None:
             loss, total = loss + output.penalty, total + output.penalty * size.astype(total.dtype)
         rows = labels.count_rows(self._layout.inputs(batch))
-        mask = self._kept(y, output.predictions, output.mask)
-        sums = {metric.name: metric.sums(y, output.predictions, mask) for metric in self.metrics}
-        sums = {"loss": labels.MeanSums(total, size), **sums, "num_examples": rows}
+        sums |= {"loss": labels.MeanSums(total, size), "num_examples": rows}
         return BatchOutput(loss, rows, sums, output.non_trainable)
-
-    def _kept(self, y: Any, predictions: Any, mask: Array | None) -> Array | None:
-        """The forward pass's mask, less the labels that the loss ignores."""
-        return (
-            labels.both(mask, self.loss.kept_labels(y, predictions)) if isinstance(self.loss, Loss) else mask
-        )
-
-    def _loss_sums(self, y: Any, predictions: Any, mask: Array | None) -> labels.MeanSums:
-        if isinstance(self.loss, Loss):
-            return self.loss.sums(y, predictions, self._kept(y, predictions, mask))
-        return labels.batch_sums(self.loss(y, predictions), y, mask)
 
     def zero_metrics(self) -> dict[str, Any]:
         """The unfinalized metrics of no data, to which those of batches are added."""
@@ -225,6 +244,15 @@ def weights_type_from_model(model: Model) -> ft.StructType:
 def key_or_default(key: Array) -> Array:
     """A caller that gives no key gets the same one every time."""
     return ft.ops.random.key(0 if key is None else key)
+
+
+def _sources(graph: Graph) -> set[Var]:
+    """The variables from which the outputs are computed."""
+    found = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if not found.isdisjoint(node.outputs):
+            found.update(node.inputs)
+    return found
 
 
 def _zeros(type_: Any) -> Array:

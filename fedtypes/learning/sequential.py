@@ -13,7 +13,8 @@ from fedtypes.learning.layers.containers import initialize_in_turn
 from fedtypes.learning.layers.nesting import by_path, is_trainable
 from fedtypes.learning.losses import Loss
 from fedtypes.learning.metrics import Metric
-from fedtypes.learning.model import ForwardOutput, LossFunction, Model
+from fedtypes.learning.model import ForwardOutput, Model
+from fedtypes.learning.scoring import LossFunction
 from fedtypes.learning.summary import count_parameters, table
 from fedtypes.learning.weights import ModelWeights, by_name
 

@@ -12,7 +12,7 @@ from fedtypes.learning import losses, metrics
 # The values at which settings that fedtypes lacks change nothing. Any other such setting must be unset.
 _NEUTRAL_SETTINGS: dict[str, tuple[Any, ...]] = {
     "axis": (-1,),
-    "reduction": ("mean", "mean_with_sample_weight", "sum_over_batch_size"),
+    "summation_method": ("interpolation",),
 }
 
 
@@ -43,9 +43,13 @@ def _of_keras(thing: Any, namespace: ModuleType) -> Any:
     name = _own_name(thing)
     if name not in namespace.__all__ or not attrs.has(own_class := getattr(namespace, name or "")):
         raise _no_counterpart(thing)
-    fields, config = attrs.fields_dict(own_class).keys() - {"reduction"}, thing.get_config()
+    fields, config = attrs.fields_dict(own_class).keys(), thing.get_config()
+    if config.get("reduction", "mean") not in losses.REDUCTIONS:
+        raise _no_counterpart(thing, f" with reduction={config['reduction']!r}")
     settings = {key: value for key, value in config.items() if key in fields and value is not None}
-    _check_neutral(thing, {key: config[key] for key in config.keys() - {"name", "dtype", *fields}})
+    _check_neutral(
+        thing, {key: config[key] for key in config.keys() - {"name", "dtype", "num_labels", *fields}}
+    )
     return own_class(**settings)
 
 

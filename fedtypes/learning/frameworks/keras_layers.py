@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.core.errors import in_layer
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning import activations, layers
 from fedtypes.learning.frameworks import keras_functions
@@ -78,7 +79,13 @@ def convert_layer(layer: Any, name_of: Mapping[int, str]) -> Step:
         step = _native(layer, getattr(layers, name), name_of)
     else:
         raise Unconvertible(f"fedtypes has no counterpart of {name}")
-    return functools.partial(_autocast, step, layer.compute_dtype) if layer.autocast else step
+    step = functools.partial(_autocast, step, layer.compute_dtype) if layer.autocast else step
+    return functools.partial(_named, step, layer.name)
+
+
+def _named(step: Step, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    with in_layer(name):
+        return step(*args, **kwargs)
 
 
 def _autocast(step: Step, dtype: str, state: Pass, /, *args: Any, **kwargs: Any) -> Any:

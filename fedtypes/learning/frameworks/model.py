@@ -14,6 +14,7 @@ from fedtypes.core.containers import tree_like
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.graph.builder import note
 from fedtypes.core.graph.evaluator import evaluate
+from fedtypes.core.graph.nodes import Graph
 from fedtypes.core.language.opaque import opaque_computation
 from fedtypes.core.shared import same_bits
 from fedtypes.core.tensor.array import Array
@@ -23,6 +24,7 @@ from fedtypes.learning.frameworks import counterparts
 from fedtypes.learning.frameworks.source import NativeForward, Source, Unconvertible
 from fedtypes.learning.frameworks.trials import check_conversion, try_out
 from fedtypes.learning.model import BatchOutput, ForwardOutput, Model, key_or_default
+from fedtypes.learning.outputs import Kind, kind_of_values
 from fedtypes.learning.weights import ModelWeights, conform
 
 
@@ -72,12 +74,17 @@ class _OpaqueModel(FrameworkModel):
 
     def __init__(self, source: Source, output_type: Any, sample: Any, reason: str, *args: Any) -> None:
         self.description = f"{source.title} was not converted: {reason}"
+        self._sample = sample
         self._unchanged = _unchanged_by_training(source, sample)
         changing = [() if same else type_ for same, type_ in zip(self._unchanged, output_type.non_trainable)]
         self._output_type: Any = ft.to_type(
             ForwardOutput(*output_type)._replace(non_trainable=tuple(changing))
         )
         super().__init__(source, *args)
+
+    def _output_kind(self, forward: Graph) -> Kind | None:
+        output, _ = self._source.run(self._source.weights, self._sample, False, 0)
+        return kind_of_values(np.asarray(output.predictions))
 
     def _as_node(
         self, run: Callable[..., Any], gradients_type: Any, weights: ModelWeights, *args: Any
@@ -119,9 +126,11 @@ class _OpaqueModel(FrameworkModel):
         """The gradient of the loss for the predictions. The framework's backward pass starts from it."""
 
         def cotangent(predictions: Any, mask: Array, y: Any) -> Any:
-            return ft.grad(lambda p: labels.ratio(*self._loss_sums(y, p, mask)))(predictions)
+            return ft.grad(lambda p: labels.ratio(*self._scorer.sums(y, p, mask, "loss")["loss"]))(
+                predictions
+            )
 
-        output, y_type = self._output_type, self._layout.y_type
+        output, y_type = self._output_type, ft.to_type(tuple(self._layout.target_types))
         computation: ft.Computation = ft.numpy_computation(cotangent, output.predictions, output.mask, y_type)
         return computation
 
@@ -138,7 +147,7 @@ class _OpaqueModel(FrameworkModel):
 
         weights, batch = conform(weights, self.initial_weights), self._layout.conform(batch)
         gradients_type = ft.type_from_tensors(self.initial_weights.trainable)
-        x, y = self._layout.inputs(batch), self._layout.labels(batch)
+        x, y = self._layout.inputs(batch), tuple(self._layout.targets(batch))
         output, gradients = self._as_node(
             loss_and_gradients, gradients_type, weights, x, y, key_or_default(key)
         )

@@ -20,6 +20,7 @@ from fedtypes.learning.frameworks import samples, torch_effects, trials
 from fedtypes.learning.frameworks.aten.rules.losses import class_losses, soft_losses
 from fedtypes.learning.frameworks.source import NativeForward, Unconvertible
 from fedtypes.learning.frameworks.torch_source import TorchSource
+from fedtypes.learning.outputs import Kind, Misfit, Outputs
 from fedtypes.learning.weights import ModelWeights
 
 nn, functional = torch.nn, torch.nn.functional
@@ -131,12 +132,22 @@ class _ClassLoss(losses.Loss):
         y = labels.class_labels(y_true, scores)
         return class_losses(log_p, y, weight, self.ignore_index, self.label_smoothing)
 
-    def sums(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> labels.MeanSums:
+    def sums(
+        self, y_true: Array, y_pred: Array, mask: Array | None = None, *, sample_weight: Array | None = None
+    ) -> labels.MeanSums:
         values, weights = self._losses_and_weights(y_true, y_pred)
-        sums = labels.MeanSums.of(values, mask)
+        total = labels.MeanSums.of(values, mask, sample_weight).total
         if self.weight is None or weights is None:
-            return sums
-        return sums._replace(size=labels.MeanSums.of(weights, mask).total)
+            return labels.MeanSums(total, labels.MeanSums.of(values, mask).size)
+        return labels.MeanSums(total, labels.MeanSums.of(weights, mask).total)
+
+    def _misfit(self, outputs: Outputs) -> Misfit | None:
+        if not self.from_logits and outputs.kind not in (None, Kind.LOGARITHMS):
+            hint = "end the module with `log_softmax`, or give its scores to `CrossEntropyLoss`"
+            return Misfit(f"takes log-probabilities, and the model gives {outputs.kind}", hint)
+        return (outputs.read_as_classes() if len(outputs.shape) < 3 else None) or outputs.read_as(
+            from_logits=True
+        )
 
 
 def _classes_last(scores: Array, y: Array) -> Array:

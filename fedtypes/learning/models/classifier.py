@@ -6,7 +6,8 @@ from typing import Any
 from fedtypes.learning.layers import Layer
 from fedtypes.learning.losses import Loss, SparseCategoricalCrossentropy
 from fedtypes.learning.metrics import Metric, SparseCategoricalAccuracy
-from fedtypes.learning.model import LossFunction, Model
+from fedtypes.learning.model import Model
+from fedtypes.learning.scoring import LossFunction
 from fedtypes.learning.sequential import from_layers
 
 OptionalLoss = Loss | LossFunction | None

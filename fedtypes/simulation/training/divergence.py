@@ -75,9 +75,7 @@ class Watch:
             who = f"{dropped} client{'s' * (dropped > 1)}" + (f" ({_listed(new, dropped)})" if new else "")
             news.append(f"dropped {who} for results that are not finite")
         if diverged and not self._has_told_of_divergence:
-            news.append(
-                "diverged" + ", and left the model as it was" * bool(metrics.get("finalizer/skipped"))
-            )
+            news.append("diverged" + " and was skipped" * bool(metrics.get("finalizer/skipped")))
         if news:
             warn(f"round {round_num} {', and so '.join(news)}", Code.DIVERGED, hint=REMEDY)
         elif (

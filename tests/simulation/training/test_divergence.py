@@ -138,9 +138,7 @@ def test_an_error_names_the_client_and_the_layer(form, backend):
     )
     build = algorithms.build_fed_async if form == "asynchronous" else algorithms.build_weighted_fed_avg
     process = build(model, SGD)
-    with pytest.raises(
-        ft.FedtypesError, match="client 'oslo': layer 'tokens': the index or label 7"
-    ) as caught:
+    with pytest.raises(ft.FedtypesError, match="client oslo: layer 'tokens': the index or label 7") as caught:
         if form == "call":
             algorithms.build_fed_eval(model)(model.initial_weights, selection(0))
         chosen = (lambda n: dict(zip(TOWNS, selection(n)))) if form == "dict" else selection

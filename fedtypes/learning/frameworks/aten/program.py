@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.core.errors import FedtypesError
+from fedtypes.core.errors import FedtypesError, in_layer
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning.frameworks.aten.rules.base import Rule, Updates, cast
 from fedtypes.learning.frameworks.aten.rules.random import Draws
@@ -34,6 +34,7 @@ class Step:
         is_view: The result lies in the memory of the first argument.
         is_detached: No gradient flows through the result.
         is_random: The rule takes `draws`.
+        layer: The path of the submodule that called it, for errors.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Step:
     is_view: bool = False
     is_detached: bool = False
     is_random: bool = False
+    layer: str = ""
 
 
 @attrs.frozen(eq=False)
@@ -69,7 +71,8 @@ class Program:
         draws = Draws(key)
         for step in self.steps:
             try:
-                values[step.result] = _execute(step, values, draws)
+                with in_layer(step.layer):
+                    values[step.result] = _execute(step, values, draws)
             except (TypeError, ValueError, AttributeError, IndexError) as error:
                 if isinstance(error, FedtypesError) and not isinstance(error, TypeError):
                     raise  # The data is at fault, and not the conversion.

@@ -124,6 +124,7 @@ class _Reader:
             is_view=target is None and _is_view(node),
             is_detached=(no_grad and bool(_tensors_in(value))) or _name(op) in ("detach", "detach_"),
             is_random="draws" in parameters,
+            layer=_submodule(node),
         )
         return self._add(step)
 
@@ -257,3 +258,9 @@ def _to_dtype(dtype: Any) -> np.dtype[Any]:
     if not name.startswith(("bool", "int", "uint", "float")) or "_" in name:
         raise Unconvertible(f"it computes in {name}, which fedtypes lacks")
     return np.dtype(name)
+
+
+def _submodule(node: Any) -> str:
+    """The path of the submodule that a node came from, less the attribute that holds the exported module."""
+    paths: list[str] = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return paths[-1].partition(".")[2] if paths else ""
