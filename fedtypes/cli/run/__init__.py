@@ -97,7 +97,10 @@ def _plain_warnings() -> Iterator[None]:
     """Someone who runs a command has no use for the line of source that warned."""
 
     def show(message: Any, *_: Any, **__: Any) -> None:
-        print(message if isinstance(message, ft.FedtypesWarning) else f"warning: {message}", file=sys.stderr)
+        if isinstance(message, ft.FedtypesWarning):
+            hint = f"\nhint: {message.hint}" if message.hint else ""
+            message = f"{message.message} [{message.code.value}]{hint}"
+        print(f"warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.showwarning = show

@@ -9,7 +9,6 @@ import attrs
 
 from fedtypes import algorithms
 from fedtypes.cli.run.config import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
-from fedtypes.cli.run.folder import CLIENTS
 from fedtypes.cli.run.imports import keywords_of
 from fedtypes.cli.run.parts import blaming, build, maker
 from fedtypes.cli.run.population import Population, load_population
@@ -22,6 +21,7 @@ from fedtypes.learning import Model
 from fedtypes.simulation import ClientSelection, ClientStateStore, VirtualClock
 from fedtypes.simulation.training.budget import FITTED_SCHEMA, Budget, sampling_of
 from fedtypes.simulation.training.kinds import trainer_for
+from fedtypes.simulation.training.results import CLIENTS
 from fedtypes.simulation.training.trainer import Trainer
 
 

@@ -29,11 +29,9 @@ def naming_clients(ids: Sequence[Any] | None) -> Iterator[None]:
         raise
 
 
-def keyed_by_client(metrics: Any, ids: Sequence[Any] | None) -> Any:
+def keyed_by_client(metrics: dict[str, Any], ids: Sequence[Any] | None) -> dict[str, Any]:
     """`metrics` in which each dataset called `per_client` has become a dict by id, or else by position."""
-    if not isinstance(metrics, dict):
-        return metrics
-    keyed = {name: keyed_by_client(value, ids) for name, value in metrics.items()}
+    keyed = {name: keyed_by_client(x, ids) if type(x) is dict else x for name, x in metrics.items()}
     if isinstance(each := metrics.get("per_client"), Dataset):
         rows = list(each)
         names = ids if ids is not None and len(ids) == len(rows) else range(len(rows))

@@ -193,7 +193,7 @@ class ProcessTrainer(Trainer):
             return []
 
         def count_among(positions: Sequence[int]) -> int:
-            datasets = [data if i in positions else [] for i, data in enumerate(given.datasets)]
+            datasets: list[Any] = [data if i in positions else [] for i, data in enumerate(given.datasets)]
             return count_dropped(dict(named_leaves(self._next(given._replace(datasets=datasets))[1])))
 
         # A process may refuse empty clients, or warn of them.

@@ -29,7 +29,7 @@ def rents(shell):
 def test_a_diverged_run_is_saved_and_fails(shell):
     rate = "client_optimizer.learning_rate=1e38"
     said = shell.diverges(*RUN, set=[rate, "rounds=3"])
-    assert said.count("warning[FT405]") == 1 and "('lima', 'oslo')" in said and "error[FT109]" in said
+    assert said.count("[FT405]") == 1 and "('lima', 'oslo')" in said and "error[FT109]" in said
     assert "train/loss nan" in said and Path("out/weights.safetensors").exists()
     shell.diverges(*RUN, set=[rate, "rounds=3"])
     assert "after round 10: 10 rounds in a row have diverged" in shell.diverges(*RUN, set=[rate])
