@@ -104,7 +104,7 @@ class Model:
 
     def _traced_forward(self, *, training: bool) -> Any:
         def forward(weights: ModelWeights, batch: Any) -> Any:
-            return self.forward(weights, batch, training=training)
+            return tuple(map(_if_typed, self._run(weights, self._layout.conform(batch), training, None)))
 
         return ft.numpy_computation(forward, weights_type_from_model(self), self.input_type)
 
@@ -244,6 +244,15 @@ def weights_type_from_model(model: Model) -> ft.StructType:
 def key_or_default(key: Array) -> Array:
     """A caller that gives no key gets the same one every time."""
     return ft.ops.random.key(0 if key is None else key)
+
+
+def _if_typed(value: Any) -> Any:
+    """`value`, or `()` if it has no type: a loss of one's own may take any object for the predictions."""
+    try:
+        ft.type_from_tensors(value)
+    except FedtypesTypeError:
+        return ()
+    return value
 
 
 def _sources(graph: Graph) -> set[Var]:

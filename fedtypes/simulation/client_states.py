@@ -99,6 +99,14 @@ class ClientStateStore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _copy(self) -> "ClientStateStore":
+        """A store with the same states and limits, which later updates of this one leave alone."""
+        other = ClientStateStore(lambda: self._first, self._memory_limit, self._disk.directory)
+        other.state_type = self.state_type
+        for client_id, state in self.items():
+            other.update([client_id], [state])
+        return other
+
     def _ids(self) -> set[ClientId]:
         return self._memory.keys() | self._disk.ids
 
@@ -165,7 +173,7 @@ class _Disk:
     def __init__(self, directory: str | os.PathLike[str] | None) -> None:
         self.ids: set[ClientId] = set()
         self._shared: dict[ClientId, dict[int, np.ndarray]] = {}
-        self._directory = directory
+        self.directory = directory
         self._database: sqlite3.Connection | None = None
         self._resources = contextlib.ExitStack()
         weakref.finalize(self, self._resources.close)
@@ -205,9 +213,9 @@ class _Disk:
 
     def _open(self) -> sqlite3.Connection:
         path = ""  # SQLite's own temporary file, which is gone even after a kill.
-        if self._directory is not None:
-            os.makedirs(self._directory, exist_ok=True)
-            folder = tempfile.TemporaryDirectory(prefix="client-states-", dir=self._directory)
+        if self.directory is not None:
+            os.makedirs(self.directory, exist_ok=True)
+            folder = tempfile.TemporaryDirectory(prefix="client-states-", dir=self.directory)
             path = os.path.join(self._resources.enter_context(folder), "states.sqlite")
         database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         self._resources.callback(database.close)

@@ -194,3 +194,14 @@ def test_what_cannot_be_weighed_is_told():
     with pytest.warns(ft.FedtypesWarning, match="ignores `sample_weight`") as told:
         model = from_layers(IDENTITY, ft.type_from_tensors(batch), lambda y, p: np.mean(y - p), [Rows()])
     assert measure(model, batch) == {"loss": 1, "rows": 3, "num_examples": 3} and len(told) == 2
+
+
+def test_predictions_may_be_any_object_that_the_loss_understands():
+    def forward(weights, batch, *, training, key):
+        return lambda y: (y - batch["x"] * weights.trainable) ** 2
+
+    batch = {"x": X, "y": X + 2}
+    assert (
+        measure(Model(np.float32(1), ft.type_from_tensors(batch), forward, lambda y, p: p(y)), batch)["loss"]
+        == 4
+    )

@@ -44,7 +44,7 @@ def _of_keras(thing: Any, namespace: ModuleType) -> Any:
     if name not in namespace.__all__ or not attrs.has(own_class := getattr(namespace, name or "")):
         raise _no_counterpart(thing)
     fields, config = attrs.fields_dict(own_class).keys(), thing.get_config()
-    if config.get("reduction", "mean") not in losses.REDUCTIONS:
+    if config.get("reduction") not in (None, *losses.REDUCTIONS):
         raise _no_counterpart(thing, f" with reduction={config['reduction']!r}")
     settings = {key: value for key, value in config.items() if key in fields and value is not None}
     _check_neutral(

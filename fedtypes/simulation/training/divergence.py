@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fedtypes.core.errors import Code, warn
 
 # Where the built-in processes keep their training metrics.
@@ -16,8 +18,9 @@ REMEDY = (
 
 
 def training_metric(metrics: Mapping[str, Any], name: str) -> Any:
-    """A round's training metric from among all its metrics by name, or 0."""
-    return next((metrics[group + name] for group in _GROUPS if group + name in metrics), 0)
+    """A round's training metric from among all its metrics by name, or 0 if no such number is there."""
+    found = np.asarray(next((metrics[group + name] for group in _GROUPS if group + name in metrics), 0))
+    return found.item() if found.ndim == 0 and found.dtype.kind in "biuf" else 0
 
 
 def count_dropped(metrics: Mapping[str, Any]) -> int:
@@ -28,8 +31,7 @@ def count_dropped(metrics: Mapping[str, Any]) -> int:
 def has_diverged(metrics: Mapping[str, Any]) -> bool:
     """Whether a round has lost all its clients, or its aggregate or its loss has overflowed."""
     lost_all = count_dropped(metrics) > 0 and not training_metric(metrics, "num_examples")
-    loss = training_metric(metrics, "loss")
-    overflowed = not getattr(loss, "ndim", 0) and math.isinf(loss)
+    overflowed = math.isinf(training_metric(metrics, "loss"))
     return bool(lost_all or overflowed or metrics.get("finalizer/update_non_finite"))
 
 

@@ -17,7 +17,6 @@ from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
 from fedtypes.program import GroupingReleaseManager, ProgramStateManager, ReleaseManager
 from fedtypes.program.release.managers import named_leaves
-from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.simulation.training.divergence import Watch
 from fedtypes.simulation.training.memory import MemoryMeter
 from fedtypes.simulation.training.progress import progress_display
@@ -179,23 +178,14 @@ class _Loop:
                 f"cannot end at round {self.plan.total_rounds}: there is a checkpoint of round {version}"
             )
         if saved is not None:
+            loop = saved["loop"]
+            if self.keeps_best:  # It is copied now, since the checkpoint's files make way for later ones.
+                self.trainer.set_model(loop["best"])
+                self.best = {"round": loop["best"]["round"], **self.trainer.model()}
             self.trainer.restore(saved["trainer"])
             self.round = self.saved_round = version
-            loop = saved["loop"]
             self.releases, self.seconds, self.streak = loop["releases"], loop["seconds"], loop["streak"]
             self.watch.streak = loop.get("diverged", 0)
-            if self.keeps_best:
-                self.best = _in_memory(loop["best"])
         if self.managers is not None:
             self.wait(self.managers.rewind(self.saved_round, self.releases))
         return saved is not None
-
-
-def _in_memory(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Reads the sequences of a checkpoint now, since its files make way for later ones."""
-
-    def read(sequence: LazySequence) -> LazySequence:
-        elements = list(sequence)
-        return LazySequence(sequence.type_signature.element, lambda: elements)
-
-    return {name: read(x) if isinstance(x, LazySequence) else x for name, x in saved.items()}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from fedtypes.core.checks import look_up
 from fedtypes.core.errors import FedtypesValueError
@@ -26,7 +27,7 @@ class EarlyStopping:
     `monitor` is a released name such as `evaluation/loss`. `mode` is "min", "max", or "auto", which
     minimises a name that holds "loss" or "error" and maximises any other. A diverged round is never the best.
     With `restore_best_weights`, the run ends in the best round's state and clients' states, of which it keeps
-    a copy in memory and in its checkpoints.
+    a copy, also in its checkpoints.
     """
 
     monitor: str = attrs.field(default="evaluation/loss", converter=str)
@@ -44,6 +45,10 @@ class EarlyStopping:
         """A round that has all metrics must have this one. Any other may lack it."""
         if not is_complete and self.monitor not in metrics:
             return streak
+        if np.array_equal(
+            metrics.get(f"{self.monitor.rpartition('/')[0]}/num_examples"), 0
+        ) and not has_diverged(metrics):
+            return streak  # A score of no examples tells nothing.
         is_cost = "loss" in self.monitor or "error" in self.monitor
         sign = 1 if self.mode == "min" or (self.mode == "auto" and is_cost) else -1
         score = sign * float(look_up(metrics, self.monitor, "metric"))

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import json
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from fedtypes.core.containers import describe, fields_of
@@ -193,7 +193,7 @@ class ProcessTrainer(Trainer):
             return []
 
         def count_among(positions: Sequence[int]) -> int:
-            datasets: list[Any] = [data if i in positions else [] for i, data in enumerate(given.datasets)]
+            datasets: list[Any] = [given.datasets[i] if i in positions else [] for i in range(len(ids))]
             return count_dropped(dict(named_leaves(self._next(given._replace(datasets=datasets))[1])))
 
         # A process may refuse empty clients, or warn of them.
@@ -217,22 +217,20 @@ class ProcessTrainer(Trainer):
 
     def snapshot(self) -> Any:
         account = {} if self._account is None else {"privacy_account": self._account.snapshot()}
-        return {"state": self.state, **self._tally.snapshot(), **account, **self._stored(self._entries)}
+        return {"state": self.state, **self._tally.snapshot(), **account, **self._stored(self.client_states)}
 
     def model(self) -> dict[str, Any]:
-        entries = list(self._entries())
-        return {"state": self.state, **self._stored(lambda: entries)}
+        return {
+            "state": self.state,
+            **self._stored(None if self.client_states is None else self.client_states._copy()),
+        }
 
-    def _stored(self, entries: Callable[[], Any]) -> dict[str, Any]:
-        if self._initialize_client is None:
+    def _stored(self, store: ClientStateStore | None) -> dict[str, Any]:
+        if store is None or self._initialize_client is None:
             return {}
         entry = StructType([TensorType(str), self._initialize_client.type_signature.result], tuple)
-        return {"client_states": LazySequence(entry, entries)}
-
-    def _entries(self) -> Iterator[Any]:
-        items = () if self.client_states is None else self.client_states.items()
         # As JSON, so that the ids 7 and "7" stay apart.
-        return ((json.dumps(client_id), state) for client_id, state in items)
+        return {"client_states": LazySequence(entry, lambda: ((json.dumps(i), x) for i, x in store.items()))}
 
     def restore(self, snapshot: Any) -> None:
         self.set_model(snapshot)

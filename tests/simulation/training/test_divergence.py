@@ -81,7 +81,7 @@ def test_a_sound_run_tells_nothing(capsys):
     assert "finite" not in capsys.readouterr().out
 
 
-def test_a_client_that_fails_later_is_named_then_and_without_ids_by_its_position():
+def test_a_client_that_fails_later_is_named_then_and_without_ids_by_its_position(backend):
     _, told = train(FED_AVG, lambda n: select(TOWNS[1 : 2 + (n > 2)])(n), 4)
     assert [text.split(" for ")[0] for text in told] == [
         "round 1 dropped 1 client ('lima')",
@@ -110,12 +110,24 @@ def test_a_diverged_round_is_never_the_best(monitor):
     assert list(released) == [0, 1, 2, 3]
 
 
+def test_a_score_of_no_examples_is_never_the_best():
+    scores = [(9.0, 1), (5.0, 1), (0.0, 0), (4.0, 1), (6.0, 1), (3.0, 1)]
+    state = run_training_process(
+        FED_AVG,
+        select(),
+        5,
+        lambda state: dict(zip(("loss", "num_examples"), scores[state.round_num])),
+        early_stopping=EarlyStopping(patience=1, restore_best_weights=True),
+    )
+    assert state.round_num == 3
+
+
 @pytest.mark.parametrize("breaks", [(), (3,), (1, 4)])
 def test_early_stopping_restores_the_best_round_also_after_resuming(tmp_path, breaks):
     best_store = ClientStateStore(FED_PER.initialize_client)
     best = run_training_process(FED_PER, select(), 2, client_states=best_store)
     for rounds in (*breaks, 20):
-        store = ClientStateStore(FED_PER.initialize_client)
+        store = ClientStateStore(FED_PER.initialize_client, memory_limit=700)
         state = run_training_process(
             FED_PER,
             select(),
