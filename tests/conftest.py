@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 import fedtypes as ft
 from fedtypes.core.spans import Span
 
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # JAX reads it when it is imported.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -15,13 +16,19 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """Keeps the tests' kernels out of the user's cache. `pytest --cache-clear` deletes them."""
     os.environ["FEDTYPES_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "d" / "fedtypes")
+    config.addinivalue_line("filterwarnings", "ignore:JAX found no accelerator")
+    config.addinivalue_line("filterwarnings", "error:a check failed on the device")
     config.addinivalue_line("markers", "quotes_source: errors show their source line, as they do for users")
 
 
-@pytest.fixture(params=["numpy", "numba"])
+@pytest.fixture(params=["numpy", "numba", "xla"])
 def backend(request):
-    """Runs a test on each backend."""
-    with ft.LocalExecutor(backend=request.param):
+    """Runs a test on each backend. `FEDTYPES_TEST_DEVICES=8` gives XLA as many."""
+    devices = None
+    if request.param == "xla":
+        pytest.importorskip("jax")
+        devices = int(os.environ.get("FEDTYPES_TEST_DEVICES", "1"))
+    with ft.LocalExecutor(devices, backend=request.param):
         yield request.param
 
 

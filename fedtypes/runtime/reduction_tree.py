@@ -58,9 +58,10 @@ def tree_reduce(
         kept.append(values)
         merge_down_to(len(kept).bit_count())
     merge_down_to(1)
-    return waiting[0], [_joined([part.values for part in column]) for column in zip(*kept)]
+    return waiting[0], [joined([part.values for part in column]) for column in zip(*kept)]
 
 
-def _joined(parts: Sequence[Any]) -> PerClient:
+def joined(parts: Sequence[Any]) -> PerClient:
+    """One value of consecutive groups of clients, as that of them all."""
     values: Any = np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [*itertools.chain(*parts)]
     return PerClient(values)

@@ -7,10 +7,13 @@ import numpy as np
 
 from fedtypes.core.federated.primitives import COHORT
 from fedtypes.core.graph.evaluator import PerClient, Sizes, bind_shapes, run_node, size_of
-from fedtypes.core.graph.nodes import Graph
+from fedtypes.core.graph.nodes import Graph, Var
 from fedtypes.core.language.arguments import fetch_all, owned
+from fedtypes.core.language.device_array import DeviceArray
+from fedtypes.core.types import SERVER, FederatedType
 from fedtypes.runtime.backend import Backend
-from fedtypes.runtime.planner.schedule import plan_of
+from fedtypes.runtime.memo import once
+from fedtypes.runtime.planner.schedule import Plan, plan_of
 from fedtypes.runtime.planner.stages import ClientStage, CollectiveStage, ServerStage
 from fedtypes.runtime.reduction_tree import CohortShard
 
@@ -36,7 +39,21 @@ def run(backend: Backend, graph: Graph, leaves: Sequence[Any], sizes: Sizes) -> 
         values.update(zip(stage.outputs, results))
         for var in expiring:
             del values[var]
-    return [_released(leaf, fresh) for leaf in fetch_all([values[var] for var in plan.outputs])]
+    return [
+        DeviceArray(leaf) if _stays(var, leaf, plan) else _released(backend.to_host(leaf), fresh)
+        for var, leaf in zip(plan.outputs, fetch_all([values[var] for var in plan.outputs]))
+    ]
+
+
+def _stays(var: Var, leaf: Any, plan: Plan) -> bool:
+    """Whether a result is on a device, and may be state: an array at the server, like an argument."""
+    if isinstance(leaf, np.ndarray) or not getattr(leaf, "ndim", 0):
+        return False
+    return var.type in once(plan, _stays, lambda: {x.type for x in plan.params if _is_at_server(x)})
+
+
+def _is_at_server(var: Var) -> bool:
+    return isinstance(var.type, FederatedType) and var.type.placement is SERVER
 
 
 def _run_clients(backend: Backend, stage: ClientStage, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
@@ -72,6 +89,7 @@ def _released(leaf: Any, fresh: set[int]) -> Any:
     is_copied_out = (
         isinstance(sample, np.ndarray)
         and sample.base is None
+        and sample.flags.writeable
         and sample.dtype.kind != "U"
         and sample.dtype != np.float16
     )

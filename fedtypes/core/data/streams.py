@@ -116,6 +116,26 @@ def _as_key(indices: Indices) -> slice | np.ndarray:
     return slice(indices.start, indices.stop) if isinstance(indices, range) else indices
 
 
+class Columns(list[np.ndarray]):
+    """The arrays of a table, which the tables made from it share. A device knows them by this object.
+
+    Attributes:
+        origin: The columns of a whole data set and the rows of it that these are, if they were cut from one.
+    """
+
+    origin: tuple[Columns, Indices] | None = None
+    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+
+    def cut(self, rows: Indices) -> Columns:
+        """Some rows. A copy or a pickle of them does not bring the others along."""
+        part = Columns([column[_as_key(rows)] for column in self])
+        part.origin = self, rows
+        return part
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Columns, (list(self),)
+
+
 class Table(Finite):
     """Elements that are rows of columns, or batches of rows.
 
@@ -125,7 +145,8 @@ class Table(Finite):
     """
 
     def __init__(self, columns: Element, rows: Indices, batches: int | np.ndarray | None = None) -> None:
-        self.columns, self.rows, self.batches = columns, rows, batches
+        self.columns = columns if type(columns) is Columns else Columns(columns)
+        self.rows, self.batches = rows, batches
 
     def __len__(self) -> int:
         if isinstance(self.batches, np.ndarray):
@@ -168,6 +189,13 @@ class Table(Finite):
         if self.columns and len(self.rows) >= len(self.columns[0]) and not isinstance(self.rows, range):
             return Table(convert(self.columns), self.rows, self.batches)
         return Table(convert(self.used_rows()), range(len(self.rows)), self.batches)
+
+    def in_origin(self) -> Table:
+        """The same elements, as rows of the data set that its columns were cut from."""
+        if self.columns.origin is None:
+            return self
+        whole, rows = self.columns.origin
+        return Table(whole, _pick(rows, self.rows), self.batches)
 
     def used_rows(self) -> Element:
         return [column[_as_key(self.rows)] for column in self.columns]
@@ -241,7 +269,7 @@ def concatenate(parts: Sequence[Finite]) -> Finite:
     if all(table.columns is columns for table in tables):
         rows: Indices = np.concatenate([_as_array(table.rows) for table in tables])
     else:
-        columns = [np.concatenate(column) for column in zip(*(table.used_rows() for table in tables))]
+        columns = Columns(map(np.concatenate, zip(*(table.used_rows() for table in tables))))
         rows = range(sum(len(table.rows) for table in tables))
     if tables[0].batches is None:
         return Table(columns, rows)

@@ -9,9 +9,10 @@ import attrs
 import numpy as np
 
 from fedtypes.core.containers import describe
-from fedtypes.core.errors import Code, FedtypesValueError, from_client
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, from_client
 from fedtypes.core.graph.evaluator import PerClient
 from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.device_array import DeviceArray
 from fedtypes.core.language.sequence_value import to_stream
 from fedtypes.core.language.tensors import (
     parts_of,
@@ -20,7 +21,7 @@ from fedtypes.core.language.tensors import (
 )
 from fedtypes.core.shared import find_shared
 from fedtypes.core.tensor.masks import check_unmasked
-from fedtypes.core.types import FederatedType, SequenceType, StructType, TensorType, Type
+from fedtypes.core.types import CLIENTS, FederatedType, SequenceType, StructType, TensorType, Type
 from fedtypes.core.types.leaves import count_leaves, map_type
 
 
@@ -47,10 +48,13 @@ class CohortLeaf:
     index: int
 
 
-def bind_argument(value: Any, expected: Type | None) -> tuple[list[Any], int | None]:
-    """The leaves of a call's argument, and the number of clients if it tells."""
+def bind_argument(value: Any, expected: Type | None, on_device: bool = False) -> tuple[list[Any], int | None]:
+    """The leaves of a call's argument, and the number of clients if it tells.
+
+    With `on_device`, a `DeviceArray` of the declared type gives its buffer, and is not copied to the host.
+    """
     cohorts: list[Cohort] = []
-    leaves = [] if expected is None else to_leaves(value, expected, "", cohorts)
+    leaves = [] if expected is None else to_leaves(value, expected, "", cohorts, on_device)
     if len({len(cohort.items) for cohort in cohorts}) > 1:
         sizes = ", ".join(f"{cohort.path} has {len(cohort.items)}" for cohort in cohorts)
         raise FedtypesValueError(f"the arguments disagree on the number of clients: {sizes}", Code.COHORT)
@@ -69,17 +73,34 @@ def fetch_all(leaves: Sequence[Any]) -> list[Any]:
     ]
 
 
-def to_leaves(value: Any, expected: Type, path: str = "", cohorts: list[Cohort] | None = None) -> list[Any]:
+def to_leaves(
+    value: Any, expected: Type, path: str = "", cohorts: list[Cohort] | None = None, on_device: bool = False
+) -> list[Any]:
     """Arrays and streams of the declared types."""
     if isinstance(expected, TensorType):
+        if (
+            on_device
+            and type(value) is DeviceArray
+            and (value.dtype, value.shape) == (expected.dtype, expected.shape)
+        ):
+            return [value._values]
         return [to_tensor(value, expected, path)]
     if isinstance(expected, SequenceType):
         return [to_stream(value, expected, path)]
     if isinstance(expected, StructType):
-        return [leaf for part in parts_of(value, expected, path) for leaf in to_leaves(*part, cohorts)]
+        return [
+            leaf for part in parts_of(value, expected, path) for leaf in to_leaves(*part, cohorts, on_device)
+        ]
     assert isinstance(expected, FederatedType) and cohorts is not None
     if expected.all_equal:
-        return to_leaves(value, expected.member, path)
+        try:
+            return to_leaves(value, expected.member, path, None, on_device)
+        except FedtypesTypeError as error:
+            if expected.placement is CLIENTS and isinstance(value, list | tuple) and error.hint is None:
+                each = attrs.evolve(expected, all_equal=False)
+                meaning = f"{expected} is one value that is the same at all clients"
+                error.hint = f"{meaning}: for one of each, declare {each}"
+            raise
     if getattr(value, "ndim", 0):
         check_unmasked(value, path)
         value = np.asarray(value)  # A pandas series would look its items up by label.

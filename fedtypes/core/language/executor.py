@@ -30,9 +30,12 @@ class GraphExecutor(Executor):
     """Converts arguments and results, and leaves running the graph to `_run`, by default the evaluator."""
 
     num_clients: int | None = None
+    _takes_device_arrays = False
 
     def invoke(self, computation: Computation, argument: Any = None) -> Any:
-        leaves, found = bind_argument(argument, computation.type_signature.parameter)
+        leaves, found = bind_argument(
+            argument, computation.type_signature.parameter, self._takes_device_arrays
+        )
         for position, like in computation._shared_arguments.items():
             leaves[position] = share(leaves[position], like)
         count = self.num_clients if found is None else found

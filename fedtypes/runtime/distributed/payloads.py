@@ -23,6 +23,7 @@ from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.evaluator import COHORT_SIZE
 from fedtypes.core.graph.nodes import Var
 from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.shared import share_memory
 from fedtypes.runtime.planner.stages import POSITION
 
 _LEAST_APART = 2**15  # In bytes. A larger array is not copied into the pickle, but travels beside it.
@@ -51,7 +52,7 @@ class Payload:
     """A pickle. Its `value` is unpacked once, and then lives as long as the payload."""
 
     def __init__(self, *frames: np.ndarray) -> None:
-        self._frames = frames
+        self.frames = frames
 
     @staticmethod
     def of(value: Any, what: str) -> Payload:
@@ -72,18 +73,27 @@ class Payload:
     def value(self) -> Any:
         hint = "install the same packages on the workers, and send your own modules by `client.upload_file`"
         with _failing_as("a worker cannot load what it was sent", hint):
-            return pickle.loads(self._frames[0].data, buffers=[frame.data for frame in self._frames[1:]])
+            return pickle.loads(self.frames[0].data, buffers=[frame.data for frame in self.frames[1:]])
 
     @functools.cached_property
     def digest(self) -> str:
-        return hashlib.sha256(b"".join(hash_buffer(frame.data) for frame in self._frames)).hexdigest()
+        return hashlib.sha256(b"".join(hash_buffer(frame.data) for frame in self.frames)).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Payload, self._frames
+        return type(self), self.frames
 
     def __sizeof__(self) -> int:
         """Dask plans its transfers and its memory by this."""
-        return sum(frame.nbytes for frame in self._frames)
+        return sum(frame.nbytes for frame in self.frames)
+
+
+class SharedPayload(Payload):
+    """A shared array, which its receiver shares too. So a device there uploads it once."""
+
+    @functools.cached_property
+    def value(self) -> Any:
+        array = super().value
+        return share_memory(array, array.ctypes.data, array.shape, array.dtype)
 
 
 @contextlib.contextmanager

@@ -55,17 +55,24 @@ def is_lazy(source: Cohort | PerClient) -> bool:
 
 @attrs.frozen
 class Task:
-    """`columns` has, for each per-client input of the stage, its source and its leaf's index in that."""
+    """
+    Attributes:
+        columns: For each per-client input of the stage, its source and its leaf's index in that.
+        frozen: The positions of the shared inputs that the last payloads hold, and the broadcast lacks.
+    """
 
     backend: Backend
     stage_digest: str
     shard: CohortShard
     columns: tuple[tuple[int, int], ...]
+    frozen: tuple[int, ...]
 
     @portable_errors()
     def __call__(self, stage: Payload, broadcast: Payload, *parts: Payload) -> Payload:
         """The shard's accumulator, and the values that its clients keep."""
-        shared, sizes = broadcast.value
+        changing, sizes = broadcast.value
+        frozen = dict(zip(self.frozen[::-1], parts[::-1]))
+        shared = [frozen[i].value if i in frozen else x for i, x in enumerate(changing)]
         sources = [(parts[source].value, leaf) for source, leaf in self.columns]
         own = [CohortLeaf(found, leaf) if isinstance(found, Cohort) else found for found, leaf in sources]
         results = self.backend.run_cohort(self._known(stage), shared, own, sizes, self.shard)

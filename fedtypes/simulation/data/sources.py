@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedtypes.core.data.streams import Table
+from fedtypes.core.data.streams import Columns, Table
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.tensor.masks import check_unmasked
@@ -55,6 +55,10 @@ def rows_of_partition(partition: Any, count: int) -> tuple[tuple[str, ...], np.n
     return distinct_ids(keys), rows, np.array([len(part) for part in parts])
 
 
+def _as_columns(arrays: Sequence[np.ndarray]) -> Columns:
+    return arrays if isinstance(arrays, Columns) else Columns(arrays)
+
+
 @attrs.frozen(eq=False)
 class Rows:
     """Examples that are the rows of shared arrays.
@@ -68,7 +72,7 @@ class Rows:
     """
 
     element_type: Type
-    columns: tuple[np.ndarray, ...]
+    columns: Columns = attrs.field(converter=_as_columns)
     offsets: np.ndarray
     order: np.ndarray | None = None
     schema: TableSchema | None = None
@@ -97,12 +101,10 @@ class Rows:
         return np.diff(self.offsets)
 
     def dataset(self, position: int) -> Dataset:
-        """One client's examples. They refer to no other rows, so they travel light."""
+        """One client's examples. They are pickled without the other rows, so they travel light."""
         start, stop = self.offsets[position : position + 2].tolist()
-        rows = slice(start, stop) if self.order is None else self.order[start:stop]
-        return Dataset(
-            self.element_type, Table([column[rows] for column in self.columns], range(stop - start))
-        )
+        rows = range(start, stop) if self.order is None else self.order[start:stop]
+        return Dataset(self.element_type, Table(self.columns.cut(rows), range(stop - start)))
 
     def view(self, start: int, stop: int) -> Dataset:
         """The examples of a range of clients. Views share their columns, so they join without a copy."""
