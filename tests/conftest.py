@@ -16,8 +16,8 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """Keeps the tests' kernels out of the user's cache. `pytest --cache-clear` deletes them."""
     os.environ["FEDTYPES_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "d" / "fedtypes")
-    config.addinivalue_line("filterwarnings", "ignore:JAX found no accelerator")
-    config.addinivalue_line("filterwarnings", "error:a check failed on the device")
+    config.addinivalue_line("filterwarnings", "ignore:.*JAX found no accelerator")
+    config.addinivalue_line("filterwarnings", "error:.*a check failed on the device")
     config.addinivalue_line("markers", "quotes_source: errors show their source line, as they do for users")
 
 

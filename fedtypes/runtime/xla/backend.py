@@ -2,14 +2,13 @@
 
 import contextlib
 import time
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import jax
 
-from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.core.federated.primitives import as_client
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.evaluator import Sizes, evaluate
@@ -89,10 +88,10 @@ class XlaBackend:
                 if not _is_out_of_memory(error) or program.lanes <= 1 or self.clients_per_step is not None:
                     raise
                 program.most_lanes = program.lanes // 2
-                warnings.warn(
+                warn(
                     f"{program.lanes} clients at once do not fit into the device's memory, "
                     f"so this goes on with clients_per_step={program.most_lanes}",
-                    stacklevel=1,
+                    Code.EXECUTOR,
                 )
 
     def to_host(self, value: Any) -> Any:
@@ -156,7 +155,7 @@ def _running(unit: Unit) -> Iterator[None]:
 
 
 def _warn_of_false_alarm() -> None:
-    warnings.warn(
+    warn(
         "a check failed on the device and holds on the CPU, which rounds otherwise. The CPU's result is used",
-        stacklevel=1,
+        Code.EXECUTOR,
     )

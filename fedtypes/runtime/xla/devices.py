@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.core.shared import find_shared
 
 AXIS = "devices"
@@ -78,10 +77,10 @@ def find_devices(wanted: int | Sequence[Any] | None) -> Devices:
             f"{wanted} devices are asked for, and JAX has {len(found)}: {found[0].device_kind}", Code.EXECUTOR
         )
     if found[0].platform == "cpu":
-        warnings.warn(
-            'JAX found no accelerator, so the "xla" back end runs on the CPU, where "numba" is faster. '
-            'For an NVIDIA GPU, `pip install "fedtypes[gpu]"`',
-            stacklevel=1,
+        warn(
+            'JAX found no accelerator, so the "xla" back end runs on the CPU, where "numba" is faster',
+            Code.EXECUTOR,
+            hint='for an NVIDIA GPU, `pip install "fedtypes[gpu]"`',
         )
     return _devices(tuple(found[:wanted]))
 

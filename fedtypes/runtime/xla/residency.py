@@ -5,7 +5,6 @@ All rows of one layout lie in one pool, so that a program can reach any client's
 
 import functools
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from fedtypes.core.data.streams import Columns, Table
+from fedtypes.core.errors import Code, warn
 from fedtypes.runtime.xla.buckets import bucket
 from fedtypes.runtime.xla.compilation import Function
 from fedtypes.runtime.xla.devices import Devices
@@ -66,10 +66,10 @@ class Pool:
         """Forgets everything if a sample of this table's values has changed. Reading all would be slow."""
         for columns in {table.columns, table.in_origin().columns}:
             if columns in self._places and self._places[columns][1] != _sample(columns):
-                warnings.warn(
-                    "a dataset's arrays were changed after they went to the device, and are sent again. "
-                    "Not every such change is noticed: make a new dataset of arrays that have changed",
-                    stacklevel=1,
+                warn(
+                    "a dataset's arrays were changed after they went to the device, and are sent again",
+                    Code.EXECUTOR,
+                    hint="not every such change is noticed: make a new dataset of arrays that have changed",
                 )
                 self._forget()
 
