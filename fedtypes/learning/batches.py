@@ -9,6 +9,7 @@ import fedtypes as ft
 from fedtypes.core.containers import build, fields_of
 from fedtypes.core.errors import Code, FedtypesTypeError, warn
 from fedtypes.core.graph.builder import is_tracing
+from fedtypes.core.graph.nodes import Graph
 from fedtypes.core.language.arguments import from_leaves, to_leaves
 from fedtypes.core.language.values import from_vars, to_vars
 from fedtypes.core.types.leaves import count_leaves, leaf_types, replace_leaves
@@ -77,14 +78,18 @@ class BatchLayout:
         """The labels of a batch, and then its sample weights if it has any."""
         return [self._field(batch, i) for i in (self.y, self.sample_weight) if i is not None]
 
-    def other_fields(self) -> dict[str, range]:
-        """The fields that only a forward pass can read, each with its positions among the batch's leaves."""
-        found, start = {}, 0
+    def unread_by(self, forward: Graph) -> list[str]:
+        """The fields that neither the loss reads, nor a forward pass whose last parameter is the batch."""
+        read = set(forward.outputs)
+        for node in reversed(forward.nodes):
+            if not read.isdisjoint(node.outputs):
+                read.update(node.inputs)
+        unread, start = [], len(forward.params) - count_leaves(self.type)
         for i, (name, type_) in enumerate(self.type.items()):
-            leaves = range(start, start := start + count_leaves(type_))
-            if i not in (self.x, self.y, self.sample_weight):
-                found[name or str(i)] = leaves
-        return found
+            leaves = forward.params[start : (start := start + count_leaves(type_))]
+            if i not in (self.x, self.y, self.sample_weight) and read.isdisjoint(leaves):
+                unread.append(name or str(i))
+        return unread
 
     def warn_of_doubts(self) -> None:
         """Warns if the order of a pair has made labels of a field that is called like inputs."""

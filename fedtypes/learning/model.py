@@ -11,7 +11,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.core.containers import describe, tree_like
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
-from fedtypes.core.graph.nodes import Graph, Var
+from fedtypes.core.graph.nodes import Graph
 from fedtypes.core.language.values import is_same
 from fedtypes.core.shared import is_shared, share
 from fedtypes.core.tensor.array import Array
@@ -113,15 +113,10 @@ class Model:
         return kind_of_graph(forward, forward.outputs[0], trainable)
 
     def _warn_of_unread_fields(self, inference: Graph) -> None:
-        first = len(ft.tree_leaves(self.initial_weights))
-
-        def unread(fields: Mapping[str, range], graph: Graph) -> dict[str, range]:
-            read = _sources(graph)
-            return {n: at for n, at in fields.items() if read.isdisjoint(graph.params[first + i] for i in at)}
-
-        if fields := unread(self._layout.other_fields(), inference):
+        if fields := self._layout.unread_by(inference):
             with contextlib.suppress(Exception):  # A model that only predicts can still be evaluated.
-                fields = unread(fields, self._traced_forward(training=True)._graph)
+                in_training = self._layout.unread_by(self._traced_forward(training=True)._graph)
+                fields = [name for name in fields if name in in_training]
         if fields:
             hint = "put inputs into `x`, call weights `sample_weight`, and leave out the rest"
             warn(f"the model never reads the batch's `{'`, `'.join(fields)}`", Code.UNUSED, hint=hint)
@@ -253,15 +248,6 @@ def _if_typed(value: Any) -> Any:
     except FedtypesTypeError:
         return ()
     return value
-
-
-def _sources(graph: Graph) -> set[Var]:
-    """The variables from which the outputs are computed."""
-    found = set(graph.outputs)
-    for node in reversed(graph.nodes):
-        if not found.isdisjoint(node.outputs):
-            found.update(node.inputs)
-    return found
 
 
 def _zeros(type_: Any) -> Array:

@@ -26,6 +26,7 @@ def save_tiny_model(folder):
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
 
 
+@pytest.mark.filterwarnings("error::fedtypes.FedtypesWarning")
 def test_the_example_learns_and_saves_adapters_that_peft_loads(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     save_tiny_model("tiny")
