@@ -37,8 +37,9 @@ from fedtypes.runtime.cpu.vm.program import Options
 from fedtypes.runtime.passes.estimates import estimate_size
 
 _LEAST_ROWS, _LEAST_DEPTH = 32, 64
+_PANEL_ROW = 192  # In bytes. A factor with rows this close together is as good as a panel.
 _CACHED_BYTES = 1 << 18  # In a scan, a smaller factor stays in the cache from step to step as it lies.
-_STREAMED_BYTES, _DEEPEST_STREAMED = 1 << 19, 1 << 16  # The sums of more blocks than that would drift.
+_STREAMED_BYTES, _DEEPEST_STREAMED = 1 << 20, 1 << 16  # The sums of more blocks than that would drift.
 # Rows this many bytes apart crowd into few sets of the cache. So many columns repay a copy that avoids that.
 _WIDE_STRIDE, _LEAST_COLUMNS = 512, 128
 
@@ -89,6 +90,9 @@ class _Packer:
             return [loop]
         matrix = estimate_size(columns * product.depth) * product.right.dtype.itemsize
         is_transposed = (0, 1) not in list(zip(*spec.strides[:2]))[: -spec.summed]
+        step = spec.strides[tiling.B][-1]
+        if not is_transposed and isinstance(step, int) and step * product.right.dtype.itemsize <= _PANEL_ROW:
+            return [loop]
         is_forced = is_transposed and not product.dot  # No other kernel reads such a factor well.
         # An unknown size is a batch, which may be far larger than its estimate.
         is_large = matrix * (1 if isinstance(product.depth * columns, int) else 4) >= LEAST_PACKED_BYTES
