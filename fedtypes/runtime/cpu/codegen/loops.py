@@ -22,6 +22,7 @@ from fedtypes.runtime.cpu.codegen.writer import Value, Variable, element_of, vec
 from fedtypes.runtime.cpu.native.target import Target
 
 _BLOCK = 32  # The terms that one lane adds up before it compensates. That is about as accurate as NumPy.
+_WIDE = 768
 _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -36,6 +37,8 @@ def axis_cost(nest: LoopNest, axis: int, lanes: int) -> float:
     used = lanes_for(nest.sizes[axis], lanes)
     moves = sum(1 if a.strides[axis] in (0, 1) or a.is_counter else 2 * used for a in nest.arrays)
     work = sum(16 if step.function in COSTLY else 0.5 for step in nest.steps)
+    if size >= _WIDE and (reduced := _reduced_axes(nest)) and axis not in reduced:
+        moves *= 8  # It runs down the columns, which no prefetcher follows when the rows are this long.
     folding = 3 * used.bit_length() * (axis in _reduced_axes(nest))
     return (-(-size // used) * (moves + work) + folding) / size
 
@@ -71,8 +74,9 @@ class _LoopWriter(LoopNestWriter):
         self.reductions = [output for output in self.nest.outputs if output.combine]
         self.lanes = 1 if self.axis is None else lanes_for(self.nest.sizes[self.axis], self.target.lanes)
         # Several vectors at once hide the latency of a sum, and the cost of looping over a short body.
+        # Down the columns, they also take whole cache lines.
         is_short = len(self.nest.steps) <= 12 and not any(step.function in COSTLY for step in self.nest.steps)
-        self.group = (4 if reduced else 2) if is_short else 1
+        self.group = (2 if is_short else 1) * (2 if self.reduced or (reduced and is_short) else 1)
         if shared is not None and shared == self.axis:
             self.group = max(1, min(self.group, estimate(self.nest.sizes[shared]) // self.lanes // 2))
         outer = [axis for axis in range(len(self.sizes)) if axis != self.axis and axis not in reduced]

@@ -209,10 +209,12 @@ class _ProductWriter(LoopNestWriter):
     def zeros(self, lanes: int) -> Variable:
         return Variable(self, vector(element_of(self.dtype), [0] * lanes))
 
-    def blocks(self, totals: Sequence[Sequence[Variable]], lanes: int) -> BlockedSums:
-        """`lanes` is the number of terms that one step of the sum takes."""
+    def blocks(self, totals: Sequence[Sequence[Variable]], lanes: int, run: int = 1) -> BlockedSums:
+        """One step of the sum adds `run` terms to each of `lanes` partial sums."""
         is_short = is_at_most([self.nest.sizes[axis] for axis in self.summed], 2 * _BLOCK * lanes)
-        return BlockedSums(self, [] if is_short else [total for own in totals for total in own], _BLOCK)
+        return BlockedSums(
+            self, [] if is_short else [total for own in totals for total in own], _BLOCK // run
+        )
 
     def finish(self, results: Sequence[tuple[Position, VectorSlice, Value]]) -> None:
         """Part of a vector is stored last, since a load of the next row would overlap it and wait for it."""
@@ -263,16 +265,21 @@ class _ProductWriter(LoopNestWriter):
         if (axis := self.tiling.stacked) is not None:
             rows = [{**row, axis: i} for i in range(estimate(self.nest.sizes[axis])) for row in rows]
         totals = [[self.zeros(slice_.lanes) for slice_ in slices] for _ in rows]
-        blocks, starts = self.blocks(totals, 1), self.panels.starts(slices) if self.panels else []
+        starts = self.panels.starts(slices) if self.panels else []
         if self.panels or self.has_distant_result:
             self.prefetch_outputs(rows, slices)
-        with self.loops(self.summed, {}) as depth:
-            if self.panels:
-                columns = [self.panels.load(start, depth) for start in starts]
-            else:
-                self.prefetch_next_rows(rows, depth, 1)
-                columns = [self.load(B, {**rows[0], **depth}, slice_) for slice_ in slices]
-            self.rank_one_update(totals, rows, depth, columns)
+        # A short innermost loop counts as one step of the blocked sum, and so needs no counter of its own.
+        last = self.nest.sizes[self.summed[-1]] if len(self.summed) > 1 else _BLOCK
+        run = estimate(last) if is_at_most([last], _BLOCK // 2) else 1
+        blocks, split = self.blocks(totals, 1, run), len(self.summed) - (run > 1)
+        with self.loops(self.summed[:split], {}) as outer:
+            with self.loops(self.summed[split:], outer) as depth:
+                if self.panels:
+                    columns = [self.panels.load(start, depth) for start in starts]
+                else:
+                    self.prefetch_next_rows(rows, depth, 1)
+                    columns = [self.load(B, {**rows[0], **depth}, slice_) for slice_ in slices]
+                self.rank_one_update(totals, rows, depth, columns)
             blocks.step()
         blocks.finish()
         self.finish(

@@ -49,6 +49,7 @@ WORD = np.dtype(np.int64)
 _LONGEST_EXPRESSION = 48
 _LONGEST_REPEATED = 8
 _LEAST_RECOMPUTED, _LONGEST_RECOMPUTED = 1 << 15, 20  # In elements, and in terms.
+_RECENT = 12  # Statements.
 _LEAST_TRANSPOSED = 1 << 10
 _SLOW = {*COSTLY, "divide", "reciprocal", "sqrt"}
 
@@ -229,10 +230,15 @@ class Emitter:
         """`x` as a view of a buffer, in any layout."""
         if isinstance(x.expression, View) and x.expression.buffer is not None:
             return x
-        if x.expression not in self._stored or self._is_worth_recomputing(x):
+        found = self._stored.get(x.expression)
+        if found is None or (self._is_worth_recomputing(x) and not self._is_recent(found)):
             self._stored[x.expression] = view_of(self.allocate_like(x, x.shape))
             self.store(self._stored[x.expression], x)
         return Tensor(x.shape, self._stored[x.expression])
+
+    def _is_recent(self, view: View) -> bool:
+        """Whether one of the last statements wrote it, so that it need not be kept for long."""
+        return any(view.buffer in statement.writes for statement in self.statements[-_RECENT:])
 
     def repeatable(self, x: Tensor) -> Tensor:
         """`x` in a form of which each element may be read many times."""

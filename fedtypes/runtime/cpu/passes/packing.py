@@ -91,7 +91,11 @@ class _Packer:
         matrix = estimate_size(columns * product.depth) * product.right.dtype.itemsize
         is_transposed = (0, 1) not in list(zip(*spec.strides[:2]))[: -spec.summed]
         step = spec.strides[tiling.B][-1]
-        if not is_transposed and isinstance(step, int) and step * product.right.dtype.itemsize <= _PANEL_ROW:
+        if (
+            not is_transposed
+            and isinstance(step, int)
+            and 0 < step * product.right.dtype.itemsize <= _PANEL_ROW
+        ):
             return [loop]
         is_forced = is_transposed and not product.dot  # No other kernel reads such a factor well.
         # An unknown size is a batch, which may be far larger than its estimate.

@@ -92,7 +92,7 @@ def _demand(loop: Loop, batch: Batch, is_in_scan: bool) -> Demand:
         sums = (estimate_size(x.size or 0) * x.dtype.itemsize for x in sums_of(loop, split))
         return Demand(row, row, max(1, sum(sums) // row))
     least = max(1 if is_reused else _ROWS_FOR_DENSE, (4 if split.in_depth else 2) * weight // row)
-    return Demand(row, row, least, 4 * max(least, _CACHE // row), weight)
+    return Demand(row, row, least, 2 * max(least, _CACHE // row), weight)
 
 
 def pays(loop: Loop, split: LoopSplit, size: Dim) -> bool:
