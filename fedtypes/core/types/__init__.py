@@ -13,6 +13,7 @@ from fedtypes.core.types.classes import (
     Type,
 )
 from fedtypes.core.types.conversion import to_type, type_at_clients, type_at_server
+from fedtypes.core.types.folding import folded
 from fedtypes.core.types.notation import parse_type
 from fedtypes.core.types.relations import check_assignable, check_equivalent, differences
 
@@ -32,5 +33,5 @@ __all__ = [
     "type_at_server",
 ]
 
-Operations.to_type, Operations.differences = to_type, differences
+Operations.to_type, Operations.differences, Operations.folded = to_type, differences, folded
 Operations.check_assignable, Operations.check_equivalent = check_assignable, check_equivalent

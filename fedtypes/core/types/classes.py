@@ -99,6 +99,7 @@ class Operations:
     differences: ClassVar[Callable[[Type, Type], Iterator[Any]]]
     check_assignable: ClassVar[Callable[[Type, Type, str], None]]
     check_equivalent: ClassVar[Callable[[Type, Type, str], None]]
+    folded: ClassVar[Callable[[Type], str]]
 
 
 def _to_type(spec: Any) -> Type:
@@ -147,6 +148,10 @@ class Type:
         if not self.is_identical_to(other):
             raise FedtypesTypeError(f"the types are both {self}, but their structs are of different classes")
 
+    def formatted_representation(self) -> str:
+        """Its text, folded to lines of 120 columns. `parse_type` reads that too."""
+        return Operations.folded(self)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
 
@@ -183,7 +188,7 @@ def _field_specs(elements: Any) -> Iterable[Any]:
     return elements
 
 
-def _quoted(name: str) -> str:
+def quoted_name(name: str) -> str:
     """A field's name as it prints: in quotes if it would not read back without them."""
     return name if re.fullmatch(PLAIN_NAME, name) else json.dumps(name)
 
@@ -250,7 +255,7 @@ class StructType(Type):
         return name in self._names
 
     def __str__(self) -> str:
-        return "<" + ",".join(f"{_quoted(n)}={t}" if n else str(t) for n, t in self.items()) + ">"
+        return "<" + ",".join(f"{quoted_name(n)}={t}" if n else str(t) for n, t in self.items()) + ">"
 
 
 @attrs.frozen(repr=False, init=False)

@@ -19,8 +19,10 @@ from fedtypes.core.types.classes import (
     Type,
     contains,
 )
+from fedtypes.core.types.folding import WIDTH, folded
 
 _DIFFERENCES_SHOWN = 10
+_LINES_SHOWN = 16
 _UNZIPPED = "a struct of placed values"
 
 
@@ -38,9 +40,14 @@ class Difference:
 
 
 def abridged(type_: object) -> str:
-    """A type's text, without its middle if it is too long to read."""
+    """A type's text, folded if it is long, and without its middle if it is too long to read."""
     text = str(type_)
-    return text if len(text) <= 400 else f"{text[:260]} ... {text[-120:]}"
+    if len(text) <= WIDTH or not isinstance(type_, Type):
+        return text if len(text) <= 400 else f"{text[:260]} ... {text[-120:]}"
+    lines = folded(type_).splitlines()
+    if len(lines) > _LINES_SHOWN:
+        lines[_LINES_SHOWN - 4 : -3] = ["  ..."]
+    return "\n".join(lines)
 
 
 def shape_fits(expected: Sequence[int | None] | None, found: Sequence[int | None] | None) -> bool:
