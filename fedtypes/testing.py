@@ -1,14 +1,43 @@
-"""Assertions on types, whose messages show where two types differ. A type's text will do for a type."""
+"""Assertions on rules and types, whose messages show what is wrong. A type's text will do for a type."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from fedtypes.core.analysis import Rules
+from fedtypes.core.analysis.messages import graph_of
+from fedtypes.core.checks import choices
 from fedtypes.core.containers import child_path
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.types import FunctionType, StructType, Type, to_type
 from fedtypes.core.types.classes import children
 from fedtypes.core.types.relations import Difference, differences
 
-__all__ = ["assert_type_assignable_from", "assert_types_equivalent", "assert_types_identical"]
+__all__ = [
+    "assert_policy",
+    "assert_type_assignable_from",
+    "assert_types_equivalent",
+    "assert_types_identical",
+]
+
+
+def assert_policy(computation: Any, **rules: Any) -> None:
+    """Asserts that a computation keeps the rules of `fedtypes check --strict`, spelt with underscores.
+
+    For example `assert_policy(process.next, secure_aggregation_only=True, max_upload="2 MB")`.
+    """
+    __tracebackhide__ = True
+    graph_of(computation)
+    keys = {key.replace("-", "_"): key for key in Rules.KEYS}
+    table = {}
+    for name, value in rules.items():
+        if (key := keys.get(name.replace("-", "_"))) is None:
+            raise FedtypesTypeError(f"there is no rule `{name}`", Code.CONFIG, hint=choices(name, keys))
+        table[key] = value
+    if not (policy := Rules.from_table(table)):
+        raise FedtypesValueError("no rule is given, so nothing would be checked", Code.CONFIG)
+    doubts = (f"{flow.span}: {flow}" for flow in policy.unverified(computation))
+    if problems := [*map(str, policy.violations(computation)), *doubts]:
+        raise AssertionError("\n\n".join(problems))
 
 
 def assert_type_assignable_from(target_type: Any, source_type: Any) -> None:
@@ -37,7 +66,8 @@ def assert_types_identical(first_type: Any, second_type: Any) -> None:
 def _assert_none(found: Iterable[object], message: str, first: Type, second: Type) -> None:
     __tracebackhide__ = True
     if lines := [str(difference) for difference in found]:
-        raise AssertionError("\n".join([message, *lines, f"first:  {first}", f"second: {second}"]))
+        both = f"first:  {first.formatted_representation()}", f"second: {second.formatted_representation()}"
+        raise AssertionError("\n".join([message, *lines, *both]))
 
 
 def _head(type_: Type) -> object:

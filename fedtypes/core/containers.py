@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any, TypeVar
@@ -62,8 +63,13 @@ class Struct:
 
 def suggestion(word: str, known: Iterable[str]) -> str | None:
     """The hint for a word that may be a misspelling of a known one."""
-    close = difflib.get_close_matches(word, list(known), 1)
-    return f"did you mean {close[0]!r}?" if close else None
+    spellings, names = {word, re.sub(r"(?<![^_])lr(?![^_])", "learning_rate", word)}, list(known)
+    close = [
+        (difflib.SequenceMatcher(None, match, spelling).ratio(), match)
+        for spelling in spellings
+        for match in difflib.get_close_matches(spelling, names, 1)
+    ]
+    return f"did you mean {max(close)[1]!r}?" if close else None
 
 
 @memoize_by_identity

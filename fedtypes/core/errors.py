@@ -45,6 +45,7 @@ class Code(enum.Enum):
     LOCK = "FT302"
     TRAFFIC = "FT303"
     FLOW = "FT304"
+    UNCHECKED = "FT305"
     # Warnings.
     DOUBTFUL_DATA = "FT401"
     UNPROTECTED = "FT402"
@@ -52,6 +53,9 @@ class Code(enum.Enum):
     MISFIT = "FT404"
     DIVERGED = "FT405"
     UNUSED = "FT406"
+    IMPURE = "FT420"
+    FORMATTED = "FT421"
+    BROADCAST = "FT422"
 
 
 class FedtypesError(Exception):

@@ -5,13 +5,15 @@ from typing import Any
 
 import attrs
 
-from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.analysis.folds import Fold, classify
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.federated.gossip import GOSSIP
-from fedtypes.core.federated.primitives import AGGREGATE, BROADCAST, SECURE_SUMS
+from fedtypes.core.federated.primitives import AGGREGATE, BROADCAST, MAP, POSITIONS, SECURE_SUMS, VALUE
 from fedtypes.core.federated.selection import SELECT
 from fedtypes.core.federated.sequences import COLLECT
 from fedtypes.core.graph.nodes import Graph, Node, Var
 from fedtypes.core.language.computation import Computation
+from fedtypes.core.tensor.primitives.effects import OPAQUE
 from fedtypes.core.types import CLIENTS, FederatedType, StructType, Type
 from fedtypes.core.types.leaves import leaf_paths
 
@@ -24,35 +26,66 @@ class Direction(enum.StrEnum):
     PEERS = "peers"
 
 
+class Route(enum.StrEnum):
+    """How values travel, by what the receiver gets to see of one client."""
+
+    BROADCAST = "broadcast"
+    SECURE = "secure"
+    PLAIN = "plain"
+    UNVERIFIED = "unverified"
+    COLLECTED = "collected"
+    SELECTED = "selected"
+    GOSSIPED = "gossiped"
+    RETURNED = "returned"
+
+
 @attrs.frozen
 class Message:
-    """Values that one client sends or gets. A secure message goes through a protocol that hides it."""
+    """Values that one client sends or gets."""
 
     intrinsic: str
     direction: Direction
     values: tuple[Var, ...]
-    is_secure: bool = False
+    route: Route
     once: bool = False
+
+
+# The opaque code here stands in for a function parameter, whose argument is analysed where it is passed.
+_SILENT = (MAP, OPAQUE, POSITIONS, VALUE)
+_TOTALS = ("federated_max", "federated_mean", "federated_min", "federated_sum")
+_FOLDS = {Fold.TOTAL: Route.PLAIN, Fold.UNVERIFIED: Route.UNVERIFIED, Fold.COLLECTION: Route.COLLECTED}
 
 
 def messages(node: Node) -> list[Message]:
     """What `node` sends, in order. Intrinsics stand in the outermost graph only, and never in a loop."""
+    name = node.op.name
     if node.op is BROADCAST:
-        return [Message(node.op.name, Direction.DOWN, node.inputs, once=node.params.get("once", False))]
+        return [Message(name, Direction.DOWN, node.inputs, Route.BROADCAST, node.params.get("once", False))]
     if node.op is AGGREGATE:
-        kind, start = node.params["kind"], len(node.outputs)
+        start = len(node.outputs)
         values = node.inputs[start : start + node.params["values"]]
-        return [Message(kind, Direction.UP, values, kind in SECURE_SUMS)]
+        return [Message(node.params["kind"], Direction.UP, values, _route_of_aggregation(node))]
     if node.op is COLLECT:
-        return [Message(node.op.name, Direction.UP, node.inputs)]
+        return [Message(name, Direction.UP, node.inputs, Route.COLLECTED)]
     if node.op is SELECT:
         is_secure = node.params["secure"]
-        name = "federated_secure_select" if is_secure else "federated_select"
+        name, route = ("federated_secure_select", Route.SECURE) if is_secure else (name, Route.SELECTED)
         return [
-            Message(name, Direction.UP, node.inputs[:1], is_secure),
-            Message(name, Direction.DOWN, node.outputs, is_secure),
+            Message(name, Direction.UP, node.inputs[:1], route),
+            Message(name, Direction.DOWN, node.outputs, route),
         ]
-    return [Message(node.op.name, Direction.PEERS, node.inputs[2:])] if node.op is GOSSIP else []
+    if node.op is GOSSIP:
+        return [Message(name, Direction.PEERS, node.inputs[2:], Route.GOSSIPED)]
+    is_placed = any(isinstance(var.type, FederatedType) for var in (*node.inputs, *node.outputs))
+    if is_placed and node.op not in _SILENT:
+        message = f"nothing says what `{name}` sends, so its traffic and flow cannot be analysed"
+        raise FedtypesValueError(message, Code.UNCHECKED, span=node.span)
+    return []
+
+
+def _route_of_aggregation(node: Node) -> Route:
+    kind = node.params["kind"]
+    return Route.SECURE if kind in SECURE_SUMS else Route.PLAIN if kind in _TOTALS else _FOLDS[classify(node)]
 
 
 def is_at_clients(var: Var) -> bool:

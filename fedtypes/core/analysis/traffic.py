@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from fedtypes.core.analysis.messages import Direction, graph_of, is_at_clients, messages
+from fedtypes.core.analysis.messages import Direction, Message, graph_of, is_at_clients, messages
 from fedtypes.core.federated.selection import SELECT
 from fedtypes.core.graph.nodes import Graph, Node, Var
 from fedtypes.core.spans import Span
@@ -102,6 +102,11 @@ def _bytes(leaf: Type, copies: int = 1) -> int | None:
     return copies * leaf.dtype.itemsize * math.prod(size or 0 for size in leaf.shape)
 
 
+def message_bytes(node: Node, message: Message) -> int | None:
+    """The size of a message that `node` sends, or None if types do not tell it."""
+    return _sum(_size(node, value) for value in message.values)
+
+
 def _size(node: Node, value: Var) -> int | None:
     if node.op is SELECT and value in node.outputs:  # The one sequence whose length a type tells.
         (keys,) = node.inputs[0].type.member.shape
@@ -122,7 +127,7 @@ def timeline(graph: Graph) -> Iterator[tuple[Node, int, list[Transfer]]]:
                 at_clients = trip + 1
             elif message.direction is Direction.UP:
                 trip = max(trip, at_clients)
-            size = _sum(_size(node, value) for value in message.values)
+            size = message_bytes(node, message)
             transfers.append(
                 Transfer(message.intrinsic, message.direction, size, at_clients, node.span, message.once)
             )

@@ -6,7 +6,7 @@ from typing import Any
 from fedtypes.core.containers import container_of, fields_of, tree_leaves
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.federated import primitives
-from fedtypes.core.graph.builder import Scope, emit, is_tracing, new_scope
+from fedtypes.core.graph.builder import Scope, emit, innermost_scope, is_tracing, new_scope
 from fedtypes.core.graph.nodes import Var
 from fedtypes.core.language.binding import call_with, name_of, signature_error, takes
 from fedtypes.core.language.placed import Placed
@@ -62,7 +62,16 @@ def _misplaced(value: Any, name: str, wanted: Placement, is_required: bool) -> F
     ]
     if not found:
         return FedtypesTypeError(f"{message}, found {type_}", Code.PLACEMENT)
-    return mismatch(message, found)
+    error = mismatch(message, found)
+    first = found[0].found
+    if not innermost_scope().is_federated and not isinstance(first, FederatedType):
+        error.hint = (
+            "this function runs at one place: call intrinsics in the body of a `federated_computation`, "
+            "and pass their results to `federated_map`"
+        )
+    elif name == "federated_broadcast" and isinstance(first, FederatedType) and first.all_equal:
+        error.hint = "this value is at CLIENTS already: use it as it is"
+    return error
 
 
 def require_member(value: Placed, fits: Callable[[TensorType], bool], wanted: str) -> None:

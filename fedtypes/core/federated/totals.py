@@ -23,6 +23,8 @@ def require_numbers(name: str, member: Type, kinds: str, hint: str | None = None
         if not isinstance(leaf, TensorType) or leaf.dtype.kind not in kinds:
             if isinstance(leaf, SequenceType):
                 hint = "reduce each sequence first, with `sequence_sum` or `sequence_reduce`"
+            elif isinstance(leaf, TensorType) and leaf.dtype.kind == "b" and "i" in kinds:
+                hint = "to count, cast it with `x.astype(np.int32)` in a `federated_map`"
             raise FedtypesTypeError(f"`{name}` needs {wanted}, found {leaf}{where}", Code.DTYPE, hint=hint)
         if leaf.shape is None or None in leaf.shape:
             message = f"`{name}` needs shapes that are known, found {leaf}{where}"

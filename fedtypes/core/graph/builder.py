@@ -24,6 +24,7 @@ class Scope:
         self.nodes: list[Node] = []
         self.binds: set[Symbol] = set()
         self.token = object()  # What its variables hold, so that they keep no nodes alive.
+        self.is_federated = False  # If not, it is a function that runs at one place.
 
     def param(self, type_: VarType) -> Var:
         """A parameter whose sizes are those of the scopes around."""
@@ -90,6 +91,11 @@ def is_tracing() -> bool:
 
 def innermost_scope() -> Scope:
     return next(reversed(_state.scopes.values()))
+
+
+def open_nodes() -> list[Node]:
+    """The nodes so far of the scopes that are being traced, in the order in which they were added."""
+    return [node for scope in _state.scopes.values() for node in scope.nodes]
 
 
 @contextlib.contextmanager

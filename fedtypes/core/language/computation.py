@@ -16,7 +16,8 @@ from fedtypes.core.language.binding import Parameters, Tracer, name_of, pack, pa
 from fedtypes.core.language.context import current_executor
 from fedtypes.core.language.higher_order import HigherOrder
 from fedtypes.core.language.placed import unzip
-from fedtypes.core.language.recovery import POISON, attempt
+from fedtypes.core.language.purity import watching
+from fedtypes.core.language.recovery import POISON, Origin, attempt, current_record, importing_namespace
 from fedtypes.core.language.values import check_returned, declare, flatten, from_vars, to_vars, type_of
 from fedtypes.core.spans import Span, definition_span, return_span, user_code
 from fedtypes.core.tensor.refusals import unmasked_refusals
@@ -46,12 +47,16 @@ class Computation:
         self._span = span
         # The leaves of the argument that a call turns into shared arrays, each with the value it likely has.
         self._shared_arguments: dict[int, Any] = {}
+        if record := current_record():
+            record.origins[self] = Origin(importing_namespace())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_frames:
             parameter = self.type_signature.parameter
             argument = pack_argument(self.__name__, parameter, self._keywords, args, kwargs)
             check_visible(self._captured)
+            if record := current_record():
+                (record.steps if is_tracing() else record.run).add(self)
             if not is_tracing():
                 _check_closed(self._graph)
                 try:
@@ -125,7 +130,8 @@ def trace(
     """Runs `function` on a traced argument. With `unpack` it gets the argument's fields."""
     name, parameters = name_of(function), Parameters.of(function)
     _check_declared(name, parameter, returns, local)
-    with new_scope() as scope, unmasked_refusals():
+    with new_scope() as scope, unmasked_refusals(), watching(function, scope):
+        scope.is_federated = not local
         args = [] if parameter is None else [declare(scope, parameter)]
         result = function(*(parameters.spread(args[0]) if unpack else args))
         returns, outputs = _bind_result(function, result, returns)
@@ -138,6 +144,9 @@ def trace(
         name, FunctionType(parameter, returns), closure, keywords, definition_span(function)
     )
     computation.__doc__ = getattr(function, "__doc__", None)
+    if (record := current_record()) and (origin := record.origins.get(computation)):
+        origin.trace_again = functools.partial(trace, function, parameter, unpack, returns, local=local)
+        origin.is_users = user_code(function) is not None
     return computation
 
 
@@ -187,6 +196,8 @@ class Polymorphic:
         key = tuple(map(identity, types))
         if (known := self._traced.get(key)) is not None:
             return known
+        if record := current_record():
+            record.polymorphic.pop(self, None)
         traced = _trace_with(self._tracer, self._function, types, self._returns)
         # What captures outer values is valid only while their function is being traced.
         if isinstance(traced, Computation) and not traced._captured and _is_closed(traced._graph):
@@ -203,7 +214,7 @@ def _trace_with(tracer: Tracer, function: Any, types: Sequence[Type], returns: T
     return tracer(function, *Parameters.of(function).parameter_type(name_of(function), types), returns)
 
 
-def define(tracer: Tracer, args: Sequence[Any], returns: Any) -> Any:
+def define(tracer: Tracer, args: Sequence[Any], returns: Any, *, is_federated: bool = False) -> Any:
     """What each of the decorators does, whether it is given types, a function, or both."""
     has_function = bool(args) and _is_function(args[0])
     declared = attempt(functools.partial(_declared_types, args[1:] if has_function else args, returns))
@@ -217,7 +228,10 @@ def define(tracer: Tracer, args: Sequence[Any], returns: Any) -> Any:
             types, result = declared
             parameters = Parameters.of(function)
             if not types and (parameters.names or parameters.variadic):
-                return Polymorphic(function, tracer, result)
+                polymorphic = Polymorphic(function, tracer, result)
+                if is_federated and (record := current_record()):
+                    record.polymorphic[polymorphic] = definition_span(function)
+                return polymorphic
             run = functools.partial(_trace_with, tracer, function, types, result)
             # The library's own definitions fail as ever, since it may be ready to handle that.
             return attempt(run, name_of(function)) if user_code(function) else run()
@@ -243,7 +257,7 @@ def federated_computation(*args: Any, returns: Any = None) -> Any:
     unless the function takes nothing. `returns` declares the result's type, which is then checked.
     """
     with user_frames:
-        return define(functools.partial(_trace_any, local=False), args, returns)
+        return define(functools.partial(_trace_any, local=False), args, returns, is_federated=True)
 
 
 def numpy_computation(*args: Any, returns: Any = None) -> Any:

@@ -17,6 +17,7 @@ from fedtypes.core.graph.evaluator import resolve
 from fedtypes.core.graph.nodes import Op, Var
 from fedtypes.core.language import values
 from fedtypes.core.language.binding import call_with, signature_error, takes
+from fedtypes.core.language.purity import watching
 from fedtypes.core.language.sequence_value import SequenceValue
 from fedtypes.core.language.tensors import cast_array
 from fedtypes.core.memo import memoize_by_identity
@@ -124,7 +125,7 @@ class Dataset(SequenceValue):
         return state.final(body, emit(primitives.REDUCE, inputs, body=step.graph))
 
     def _with_function(self, op: Op, function: Callable[..., Any]) -> Dataset:
-        with new_scope() as scope:
+        with new_scope() as scope, watching(function, scope):
             result = call_with(function, values.declare(scope, self._element_type))
             if not hasattr(function, "type_signature"):
                 result = _lists_as_tensors(result)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from fedtypes.core.containers import Struct, describe
 from fedtypes.core.errors import user_frames
 from fedtypes.core.language.binding import Parameters, Tracer, call_with, name_of, pack_argument
+from fedtypes.core.language.recovery import current_record
 from fedtypes.core.language.tensors import parts_of, wrong_value
 from fedtypes.core.language.values import call_opaque
 from fedtypes.core.tensor.primitives.effects import Opaque
@@ -34,7 +35,8 @@ class HigherOrder:
         stand_ins = [
             self._typed(_stand_in(t), t, path) for _, t, path in parts if isinstance(t, FunctionType)
         ]
-        self.type_signature = FunctionType(parameter, self._applied(stand_ins, returns).type_signature.result)
+        self._generic = self._applied(stand_ins, returns)  # What it does with any such functions.
+        self.type_signature = FunctionType(parameter, self._generic.type_signature.result)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_frames:
@@ -43,6 +45,8 @@ class HigherOrder:
             parts = parts_of(argument, self._parameter)
             functions = [self._typed(x, t, path) for x, t, path in parts if isinstance(t, FunctionType)]
             data = Struct((path, x) for x, t, path in parts if not isinstance(t, FunctionType))
+            if record := current_record():  # This call is checked as it is, with the functions that it has.
+                record.steps.add(self._generic)
             return self._applied(functions, self.type_signature.result)(data)
 
     def _typed(self, given: Any, expected: FunctionType, path: str) -> Any:

@@ -10,12 +10,18 @@ import attrs
 
 from fedtypes.core.containers import build, field_position
 from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
+from fedtypes.core.graph.builder import innermost_scope, is_tracing
 from fedtypes.core.graph.nodes import Var
 from fedtypes.core.memo import memoize_by_identity
-from fedtypes.core.types import FederatedType, StructType, Type
+from fedtypes.core.types import CLIENTS, FederatedType, StructType, Type
 from fedtypes.core.types.leaves import count_leaves
 
 _HINT = "put the operation in a `numpy_computation`, and apply that with `federated_map`"
+_AGGREGATIONS = {"mean": "mean", "average": "mean", "sum": "sum", "max": "max", "min": "min"}
+_OVER_CLIENTS_HINT = (
+    "a computation cannot loop over the clients: aggregate with `federated_sum` or `federated_mean`, "
+    "and count them with `federated_sum(federated_value(1, ft.CLIENTS))`"
+)
 
 
 class Placed:
@@ -36,12 +42,17 @@ class Placed:
     def __getattr__(self, name: str) -> Placed:
         if name.startswith("_") or name == "type_signature":
             raise AttributeError(name)
+        if name in _AGGREGATIONS and not isinstance(self.type_signature.member, StructType):
+            raise FieldError(f"a placed value has no `.{name}`", hint=_hint(self, name))
         return self[name]
 
     def __iter__(self) -> Iterator[Placed]:
         return (self[position] for position in range(len(self)))
 
     def __len__(self) -> int:
+        type_ = self.type_signature
+        if type_.placement is CLIENTS and not isinstance(type_.member, StructType):
+            raise FieldError(f"a value of type {type_} has no length and no items", hint=_OVER_CLIENTS_HINT)
         return len(_struct(self))
 
     def __contains__(self, name: str) -> bool:
@@ -51,15 +62,35 @@ class Placed:
         return f"Placed({self.type_signature})"
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        message = f"a value of type {self.type_signature} is placed, so it cannot be computed with directly"
-        raise FedtypesTypeError(message, Code.PLACEMENT, hint=_HINT)
+        raise _refusal(self, "")
 
-    __array__ = __array_ufunc__ = __array_function__ = __bool__ = __float__ = __int__ = __index__ = _refuse
+    def __array_function__(self, function: Any, *args: Any) -> NoReturn:
+        raise _refusal(self, function.__name__)
+
+    __array__ = __array_ufunc__ = __bool__ = __float__ = __int__ = __index__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
     __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
     __neg__ = __abs__ = __invert__ = __setitem__ = _refuse
+
+
+def _refusal(value: Placed, operation: str) -> FedtypesTypeError:
+    message = f"a value of type {value.type_signature} is placed, so it cannot be computed with directly"
+    return FedtypesTypeError(message, Code.PLACEMENT, hint=_hint(value, operation))
+
+
+def _hint(value: Placed, operation: str) -> str:
+    is_at_clients = value.type_signature.placement is CLIENTS
+    if is_tracing() and not innermost_scope().is_federated:
+        sent = "" if is_at_clients else ", through `federated_broadcast` if the map is at CLIENTS"
+        return f"a mapped function cannot read it from outside: pass it in as an argument of the map{sent}"
+    if is_at_clients and operation in _AGGREGATIONS:
+        return (
+            f"over the clients that is `federated_{_AGGREGATIONS[operation]}`; within each client's value, "
+            f"apply `np.{operation}` with `federated_map`"
+        )
+    return _HINT
 
 
 def _struct(value: Placed) -> StructType:

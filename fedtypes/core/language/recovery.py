@@ -1,13 +1,14 @@
-"""Lets `fedtypes check` go on after a broken definition, and keeps it from reporting the consequences."""
+"""Tells `fedtypes check` of each computation, and lets it go on after a broken one."""
 
 import contextlib
-import contextvars
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import attrs
 
-from fedtypes.core.spans import Span, user_span
+from fedtypes.core.spans import Span, is_library, user_span
 
 
 class Poisoned(BaseException):
@@ -42,26 +43,68 @@ class Failure:
     span: Span | None
 
 
+@attrs.define(eq=False)
+class Origin:
+    """How a computation came to be.
+
+    Attributes:
+        namespace: That of the module whose import made it. It is None in another thread.
+        owner: The name that the top-level statement binds, if it binds one.
+        trace_again: Traces its function once more. It is None if the computation was read from a file.
+        is_users: Whether the user wrote that function.
+    """
+
+    namespace: dict[str, Any] | None
+    owner: str | None = None
+    trace_again: Callable[[], Any] | None = None
+    is_users: bool = False
+
+
 @attrs.frozen
 class Record:
-    """What has become of the definitions so far."""
+    """What has become of the definitions so far.
+
+    Attributes:
+        computations: Those that the user has defined with types.
+        origins: Every computation that was made, also the library's own.
+        polymorphic: The federated computations without types that have not been traced.
+        steps: The computations that another one has called.
+        run: Those that were called on data.
+    """
 
     failures: list[Failure] = attrs.Factory(list)
     computations: list[Any] = attrs.Factory(list)
+    origins: dict[Any, Origin] = attrs.Factory(dict)
+    polymorphic: dict[Any, Span | None] = attrs.Factory(dict)
+    steps: set[Any] = attrs.Factory(set)
+    run: set[Any] = attrs.Factory(set)
 
 
-_record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
+_records: list[Record] = []  # Not a context variable, since a file may trace in threads of its own.
+
+
+def current_record() -> Record | None:
+    return _records[-1] if _records else None
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[Record]:
-    """In this block, a definition that fails is recorded and gives `POISON`."""
-    record = Record()
-    token = _record.set(record)
+    """In this block, computations are recorded. A definition that fails is too, and gives `POISON`."""
+    _records.append(record := Record())
     try:
         yield record
     finally:
-        _record.reset(token)
+        _records.pop()
+
+
+def importing_namespace() -> dict[str, Any] | None:
+    """The globals of the innermost module of the user's that is being imported."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        file, namespace = frame.f_code.co_filename, frame.f_globals
+        is_import = frame.f_code.co_name == "<module>" and namespace.get("__name__") != "__main__"
+        if is_import and namespace.get("__file__") == file and not is_library(file):
+            return namespace
+    return None
 
 
 def attempt(define: Callable[[], Any], name: str | None = None) -> Any:
@@ -69,7 +112,7 @@ def attempt(define: Callable[[], Any], name: str | None = None) -> Any:
 
     With a `name` the result is a computation, and without one it is something that a definition needs.
     """
-    if (record := _record.get()) is None:
+    if (record := current_record()) is None:
         return define()
     try:
         defined = define()

@@ -22,7 +22,7 @@ from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.tensor.primitives.layout import ensure_shape, zeros_as
 from fedtypes.core.tensor.promotion import common_size, default_dtype, is_weak, strong
 from fedtypes.core.tensor.refusals import unmasked_refusals
-from fedtypes.core.types import TensorType
+from fedtypes.core.types import FederatedType, TensorType
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -108,6 +108,10 @@ def _scalar(value: Any) -> TracedArray:
     found = type_of(value)
     if not (isinstance(found, TensorType) and found.shape == () and found.dtype.kind == "f"):
         hint = "reduce it with `np.mean` or `np.sum`, and return other values with `has_aux=True`"
+        if isinstance(found, FederatedType):
+            hint = "take each client's gradient inside `federated_map`, and aggregate those"
+        elif isinstance(found, TensorType) and found.shape == ():
+            hint = "compute it from floats: integers and booleans have no gradient"
         raise FedtypesTypeError(f"a gradient needs a float scalar, found {found}", Code.GRADIENT, hint=hint)
     return lift(strong(value))
 

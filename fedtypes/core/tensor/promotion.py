@@ -11,6 +11,7 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.builder import is_tracing
 from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.tensor.array import Array, Size, TracedArray
+from fedtypes.core.tensor.columns import check_no_spread
 from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, lift, operand, shape_error, to_numpy
 from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.tensor.primitives.elementwise import cast
@@ -110,4 +111,5 @@ def broadcast_operands(operands: Sequence[Array]) -> list[Array]:
     if any(isinstance(x, TracedArray) and not x.spec.ranked for x in operands):
         return list(operands)
     shape = common_shape(*map(dims_of, operands))
+    check_no_spread(operands, shape)
     return [stretch(x, shape) if dims_of(x) else x for x in operands]

@@ -1,6 +1,8 @@
 """The errors for code that needs the values of traced arrays."""
 
+import ast
 import contextlib
+import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,6 +12,14 @@ from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError
 from fedtypes.core.spans import Span
 
 _latest = threading.local()
+# What to write instead, by the name of the function that wanted the value.
+_HINTS_BY_CALL = {
+    "range": "loop with `ft.ops.while_loop`, or over the rows of an array with `ft.ops.scan`",
+    r"(np|numpy)\.(full|zeros|ones|arange)": "write `ft.ops.\\2`, which takes traced values and sizes",
+    r"(?!.*\bops\.)(.*\.)?(random|\w*rng|gen|generator)(\(.*\))?\.\w+": (
+        "draw from a key with `ft.ops.random`, as in `scale * ft.ops.random.normal(key, x.shape)`"
+    ),
+}
 
 
 def untraceable(message: str, hint: str) -> FedtypesTypeError:
@@ -21,10 +31,22 @@ def refusal(message: str, hint: str) -> Callable[..., NoReturn]:
     """A function that raises `untraceable`, whatever it is given."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        _latest.error = untraceable(message, hint)
-        raise _latest.error
+        _latest.error = error = untraceable(message, hint)
+        called = _called_at(error.span)
+        matches = ((re.fullmatch(pattern, called), own) for pattern, own in _HINTS_BY_CALL.items())
+        error.hint = next((match.expand(own) for match, own in matches if match), hint)
+        raise error
 
     return refuse
+
+
+def _called_at(span: Span | None) -> str:
+    """The text of the function that the expression at `span` calls, or nothing if it is no call."""
+    if span is not None and (columns := span.columns):
+        with contextlib.suppress(SyntaxError):
+            if isinstance(node := ast.parse(span.source[slice(*columns)], mode="eval").body, ast.Call):
+                return ast.unparse(node.func)
+    return ""
 
 
 @contextlib.contextmanager
