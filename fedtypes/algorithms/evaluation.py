@@ -1,12 +1,15 @@
 """The metrics of a model in inference mode, on the clients' data or on the server's."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms import trees
+from fedtypes.algorithms.aggregators.factory import check_unweighted
+from fedtypes.algorithms.aggregators.secure import SecureSumFactory, sum_once
 from fedtypes.algorithms.placement import at_server, initializer, named_fields
 from fedtypes.algorithms.rounds.client_work import ClientWeighting
 from fedtypes.algorithms.rounds.frozen import FrozenWeights
@@ -34,6 +37,7 @@ def build_fed_eval(
     client_weighting: ClientWeighting | str = ClientWeighting.NUM_EXAMPLES,
     per_client: bool = False,
     local_weights: Iterable[str] = (),
+    metrics_aggregator: Any = None,
 ) -> EvaluationProcess:
     """Evaluation on the clients' data: `build_fed_eval(model)(weights, datasets)` gives the metrics.
 
@@ -42,7 +46,12 @@ def build_fed_eval(
             of the metrics of each client that has any data. `num_examples` is the total in both.
         per_client: Adds `per_client`, a dataset of each client's metrics in the cohort's order.
         local_weights: The same names as in training. Each client then uses its own, from its state.
+        metrics_aggregator: A factory without a state for the sums; by default `SumFactory()`. If a
+            `SecureSumFactory` has to cut a client's sum to its thresholds, the call raises.
     """
+    if metrics_aggregator is not None:
+        check_unweighted("metrics_aggregator", metrics_aggregator)
+    add = ft.federated_sum if metrics_aggregator is None else functools.partial(_add, metrics_aggregator)
     weights_type = weights_type_from_model(model)
     is_uniform = ClientWeighting(client_weighting) is ClientWeighting.UNIFORM
     local, frozen = LocalWeights.select(model, local_weights), FrozenWeights.of(model)
@@ -55,9 +64,9 @@ def build_fed_eval(
         kept = [] if client_states is None else [client_states]
         sums = ft.federated_map(score, (frozen.broadcast(state), client_data, *kept))
         if is_uniform:
-            metrics = _mean_over_clients(ft.federated_map(model.finalize_metrics, sums))
+            metrics = _mean_over_clients(ft.federated_map(model.finalize_metrics, sums), add)
         else:
-            metrics = ft.federated_map(model.finalize_metrics, ft.federated_sum(sums))
+            metrics = ft.federated_map(model.finalize_metrics, add(sums))
         if per_client:
             each = ft.federated_collect(ft.federated_map(model.finalize_metrics, sums))
             metrics = {**named_fields(metrics), "per_client": each}
@@ -79,7 +88,20 @@ def build_fed_eval(
     return process
 
 
-def _mean_over_clients(metrics: Any) -> Any:
+def _add(factory: Any, sums: Any) -> Any:
+    def checked(total: Any, measurements: Any) -> Any:
+        if isinstance(factory, SecureSumFactory):
+            cut = measurements["secure_upper_clipped_count"] + measurements["secure_lower_clipped_count"]
+            ft.ops.check(
+                cut == 0, f"a client's sum of a metric is beyond the thresholds of {factory}: widen them"
+            )
+        return total
+
+    output = sum_once(factory, "metrics_aggregator", sums)
+    return ft.federated_map(checked, (output.result, output.measurements))
+
+
+def _mean_over_clients(metrics: Any, add: Callable[[Any], Any]) -> Any:
     def to_terms(metrics: Any) -> Any:
         has_data = metrics["num_examples"] > 0
         floats = ft.tree_map(lambda x: x.astype(np.promote_types(x.dtype, np.float32)), metrics)
@@ -88,7 +110,7 @@ def _mean_over_clients(metrics: Any) -> Any:
     def to_means(total: Any, clients: Any, examples: Any) -> Any:
         return {**trees.divide_no_nan(total, clients), "num_examples": examples}
 
-    return ft.federated_map(to_means, ft.federated_sum(ft.federated_map(to_terms, metrics)))
+    return ft.federated_map(to_means, add(ft.federated_map(to_terms, metrics)))
 
 
 def build_centralized_evaluation(model: Model) -> ft.Computation:

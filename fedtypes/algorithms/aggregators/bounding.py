@@ -17,6 +17,7 @@ from fedtypes.algorithms.aggregators.factory import (
     to_value_type,
 )
 from fedtypes.algorithms.aggregators.quantile import to_bound_process
+from fedtypes.algorithms.aggregators.secure import count_true, is_secure
 from fedtypes.algorithms.placement import measured
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.core.checks import check_number
@@ -68,7 +69,7 @@ class _BoundingFactory:
                 {
                     self.name: output.measurements,
                     norm_name: bound,
-                    self.count_name: ft.federated_sum(was_beyond),
+                    self.count_name: count_true(was_beyond, secure=is_secure(inner)),
                 },
             )
 
@@ -105,7 +106,8 @@ def clipping_factory(clipping_norm: float | ft.EstimationProcess, inner: Any) ->
     """Scales each client's value down to an L2 norm of at most `clipping_norm`, then aggregates by `inner`.
 
     The norm is a number, or a process such as `PrivateQuantileEstimationProcess` that adapts it.
-    The measurements are `clipping` (the inner ones), `clipping_norm` and `clipped_count`.
+    The measurements are `clipping` (the inner ones), `clipping_norm` and `clipped_count`, which is
+    summed securely if `inner` is secure.
     """
     return _bounding("clipping", "clipped_count", _clip, clipping_norm, 2, inner)
 
@@ -116,7 +118,8 @@ def zeroing_factory(
     """Replaces each value whose norm is above `zeroing_norm`, or NaN, by zeros, then aggregates by `inner`.
 
     The norm's order is 1, 2 or infinity. A zeroed client keeps its weight.
-    The measurements are `zeroing` (the inner ones), `zeroing_norm` and `zeroed_count`.
+    The measurements are `zeroing` (the inner ones), `zeroing_norm` and `zeroed_count`, which is
+    summed securely if `inner` is secure.
     """
     if norm_order not in (1, 2, math.inf, "inf"):
         raise FedtypesValueError(f"`norm_order` must be 1, 2 or infinity, found {norm_order!r}")

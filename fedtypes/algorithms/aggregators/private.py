@@ -9,6 +9,7 @@ import fedtypes as ft
 from fedtypes.algorithms import trees
 from fedtypes.algorithms.aggregators.factory import Aggregator, UnweightedAggregationFactory, to_value_type
 from fedtypes.algorithms.aggregators.quantile import PrivateQuantileEstimationProcess, to_bound_process
+from fedtypes.algorithms.aggregators.secure import SecureSumFactory, sum_once, to_exact_sum
 from fedtypes.algorithms.placement import first_key, measured
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism
 from fedtypes.core.checks import check_integer, check_number, integer_in, number_in
@@ -21,6 +22,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 
     Make one with `gaussian_fixed`, `gaussian_adaptive` or `tree_aggregation`. The noise comes from `seed`,
     so it serves simulation and protects nobody. The measurements are `clipping_norm` and `noise_stddev`.
+
+    With a `SecureSumFactory` as `sum_factory`, all that clients send goes through secure sums, and the
+    epsilon is the same. Its thresholds should reach the clip: an entry beyond them is cut.
     """
 
     mechanism: PrivacyMechanism
@@ -28,10 +32,17 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
     _clients_per_round: float = attrs.field(validator=number_in("(0, inf)"))
     _clip: ft.EstimationProcess = attrs.field(repr=False)
     _seed: int = attrs.field(validator=integer_in())
+    _sum_factory: Any = attrs.field(default=None, converter=to_exact_sum)
 
     @classmethod
     def gaussian_fixed(
-        cls, noise_multiplier: float, clients_per_round: float, clip: float, *, seed: int = 0
+        cls,
+        noise_multiplier: float,
+        clients_per_round: float,
+        clip: float,
+        *,
+        sum_factory: Any = None,
+        seed: int = 0,
     ) -> "DifferentiallyPrivateFactory":
         """Noise of standard deviation `noise_multiplier·clip` on the sum (McMahan et al. 2018).
 
@@ -40,7 +51,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         check_number("noise_multiplier", noise_multiplier, "[0, inf)")
         check_number("clip", clip, "(0, inf)")
         bound = to_bound_process("clip", clip)
-        return cls(PrivacyMechanism(noise_multiplier), noise_multiplier, clients_per_round, bound, seed)
+        return cls(
+            PrivacyMechanism(noise_multiplier), noise_multiplier, clients_per_round, bound, seed, sum_factory
+        )
 
     @classmethod
     def gaussian_adaptive(
@@ -52,6 +65,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         learning_rate: float = 0.2,
         clipped_count_stddev: float | None = None,
         *,
+        sum_factory: Any = None,
         seed: int = 0,
     ) -> "DifferentiallyPrivateFactory":
         """The same with a clip that privately follows a quantile of the norms (Andrew et al. 2021).
@@ -69,10 +83,11 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             learning_rate,
             count_stddev=clipped_count_stddev,
             clients_per_round=clients_per_round,
+            sum_factory=sum_factory,
             seed=seed,
         )
         on_values = _remaining_multiplier(noise_multiplier, clipped_count_stddev)
-        return cls(PrivacyMechanism(noise_multiplier), on_values, clients_per_round, bound, seed)
+        return cls(PrivacyMechanism(noise_multiplier), on_values, clients_per_round, bound, seed, sum_factory)
 
     @classmethod
     def tree_aggregation(
@@ -82,6 +97,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         l2_norm_clip: float,
         *,
         restart_every: int | None = None,
+        sum_factory: Any = None,
         seed: int = 0,
     ) -> "DifferentiallyPrivateFactory":
         """Noise that largely cancels between rounds, as in DP-FTRL (Kairouz et al. 2021).
@@ -91,7 +107,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         """
         if restart_every is not None:
             check_integer("restart_every", restart_every, 1)
-        fixed = cls.gaussian_fixed(noise_multiplier, clients_per_round, l2_norm_clip, seed=seed)
+        fixed = cls.gaussian_fixed(
+            noise_multiplier, clients_per_round, l2_norm_clip, sum_factory=sum_factory, seed=seed
+        )
         return attrs.evolve(fixed, mechanism=PrivacyMechanism(noise_multiplier, True, restart_every))
 
     is_weighted = False
@@ -101,8 +119,12 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             raise weighted_privacy_error()
         value_type = to_value_type(value_type)
 
+        is_secure = isinstance(self._sum_factory, SecureSumFactory)
+
         def clip(value: Any, bound: Any) -> Any:
             norm = trees.norm(value)
+            if is_secure:  # The value must be within the bound after it has been rounded, too.
+                bound = np.maximum(bound - self._sum_factory._rounding_norm(value_type), 0)
             # NaN is beyond any bound, and would give its client away.
             return trees.zero_unless(np.isfinite(norm), trees.clip_by_norm(value, norm, bound)), norm
 
@@ -118,9 +140,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         def next_fn(state: Any, value: Any) -> Any:
             bound = self._clip.report(state.clip)
             clipped, norm = ft.federated_map(clip, (value, ft.federated_broadcast(bound)))
-            mean, stddev, round_num = ft.federated_map(
-                release, (ft.federated_sum(clipped), bound, state.key, state.round_num)
-            )
+            # The sum's own measurements are dropped, since they have no noise.
+            total = sum_once(self._sum_factory, "sum_factory", clipped).result
+            mean, stddev, round_num = ft.federated_map(release, (total, bound, state.key, state.round_num))
             state = {"clip": self._clip.next(state.clip, norm), "key": state.key, "round_num": round_num}
             return measured(state, mean, {"clipping_norm": bound, "noise_stddev": stddev})
 

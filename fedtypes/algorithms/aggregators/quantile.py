@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.algorithms.aggregators.secure import SecureSumFactory, to_exact_sum
 from fedtypes.algorithms.placement import at_server, first_key, initializer, next_key
 from fedtypes.core.checks import check_integer, check_number
 
@@ -14,7 +15,8 @@ class PrivateQuantileEstimationProcess(ft.EstimationProcess):
 
     A round multiplies the estimate by `exp(-learning_rate·(f - target_quantile))`, where `f` is the
     fraction of clients at or below it. For differential privacy, give the `count_stddev` of the noise on
-    their count, and the `clients_per_round` to divide by in place of the cohort's true size.
+    their count, and the `clients_per_round` to divide by in place of the cohort's true size. With a
+    `SecureSumFactory` as `sum_factory` the clients are counted by secure sums, exactly at any thresholds.
     """
 
     def __init__(
@@ -27,6 +29,7 @@ class PrivateQuantileEstimationProcess(ft.EstimationProcess):
         *,
         count_stddev: float = 0.0,
         clients_per_round: float | None = None,
+        sum_factory: Any = None,
         seed: int = 0,
     ) -> None:
         check_number("initial_estimate", initial_estimate, "(0, inf)")
@@ -38,6 +41,8 @@ class PrivateQuantileEstimationProcess(ft.EstimationProcess):
         check_integer("seed", seed)
         if count_stddev or clients_per_round is not None:
             check_number("clients_per_round", clients_per_round, "(0, inf)")
+
+        secure = isinstance(to_exact_sum(sum_factory), SecureSumFactory)
 
         def vote(value: Any, estimate: Any) -> Any:
             # Centred on 0, so that adding or removing a client moves the sum by at most a half.
@@ -52,11 +57,15 @@ class PrivateQuantileEstimationProcess(ft.EstimationProcess):
             return np.where(clients > 0, np.clip(moved, limits.tiny, limits.max), estimate)
 
         def next_fn(state: Any, value: Any) -> Any:
-            votes = ft.federated_sum(ft.federated_map(vote, (value, ft.federated_broadcast(state.estimate))))
-            if clients_per_round is None:
-                clients = ft.federated_sum(ft.federated_value(1.0, ft.CLIENTS))
-            else:
+            cast = ft.federated_map(vote, (value, ft.federated_broadcast(state.estimate)))
+            votes = _sum_securely(cast) if secure else ft.federated_sum(cast)
+            if clients_per_round is not None:
                 clients = at_server(np.float32(clients_per_round))
+            elif secure:
+                count = ft.federated_secure_sum(ft.federated_value(1, ft.CLIENTS), 1)
+                clients = ft.federated_map(lambda count: count.astype(np.float32), count)
+            else:
+                clients = ft.federated_sum(ft.federated_value(1.0, ft.CLIENTS))
             key, now = next_key(state.key)
             estimate = ft.federated_map(update, (state.estimate, votes, clients, now))
             return at_server({"estimate": estimate, "key": key})
@@ -82,9 +91,20 @@ class PrivateQuantileEstimationProcess(ft.EstimationProcess):
         learning_rate: float,
         multiplier: float = 1.0,
         increment: float = 0.0,
+        *,
+        sum_factory: Any = None,
     ) -> "PrivateQuantileEstimationProcess":
         """The estimator without noise, and so without privacy."""
-        return cls(initial_estimate, target_quantile, learning_rate, multiplier, increment)
+        return cls(
+            initial_estimate, target_quantile, learning_rate, multiplier, increment, sum_factory=sum_factory
+        )
+
+
+def _sum_securely(votes: Any) -> Any:
+    """The sum of votes of plus or minus a half, from the number of each."""
+    flags = ft.federated_map(lambda vote: ((vote > 0).astype(np.int32), (vote < 0).astype(np.int32)), votes)
+    counts = ft.federated_secure_sum(flags, 1)
+    return ft.federated_map(lambda below, above: (below - above).astype(np.float32) / 2, counts)
 
 
 def to_bound_process(name: str, bound: Any) -> ft.EstimationProcess:

@@ -1,6 +1,7 @@
 """Sums over the integers of a bounded range, as secure aggregation needs them."""
 
 import functools
+import math
 from typing import Any
 
 import attrs
@@ -15,7 +16,7 @@ from fedtypes.algorithms.aggregators.factory import (
     to_value_type,
 )
 from fedtypes.algorithms.aggregators.means import SumFactory
-from fedtypes.algorithms.placement import measured
+from fedtypes.algorithms.placement import measured, member_type
 from fedtypes.core.checks import check_number, integer_in
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 
@@ -59,6 +60,11 @@ class SecureSumFactory(UnweightedAggregationFactory):
             )
         return 1.0, int(np.ceil(low)), int(np.floor(high))
 
+    def _rounding_norm(self, value_type: ft.Type) -> float:
+        """The most by which rounding moves a value of floats, in the L2 norm."""
+        entries = sum(math.prod(leaf.shape) for leaf in ft.tree_leaves(value_type))
+        return math.sqrt(entries) / (2 * self._grid(np.dtype(np.float32))[0])
+
     def create(self, value_type: Any) -> ft.AggregationProcess:
         value_type = to_value_type(value_type, "iuf")
 
@@ -101,6 +107,36 @@ class SecureSumFactory(UnweightedAggregationFactory):
             return measured(state, ft.federated_map(decode, (total, clients)), measurements)
 
         return Aggregator(tuple, next_fn, value_type)
+
+
+def is_secure(process: ft.AggregationProcess) -> bool:
+    """Whether all that it sends to the server goes through secure sums."""
+    return {flow.is_secure for flow in ft.analyze_flow(process.next)} == {True}
+
+
+def count_true(flags: Any, *, secure: bool) -> Any:
+    """The sum of an int32 that is 0 or 1 at each client. It is exact either way."""
+    return ft.federated_secure_sum(flags, 1) if secure else ft.federated_sum(flags)
+
+
+def sum_once(factory: Any, name: str, value: Any) -> Any:
+    """The output of `factory`'s aggregator on `value`, for a caller that has no state to keep for it."""
+    process = factory.create(value.type_signature.member)
+    if not trees.is_empty(member_type(process.initialize.type_signature.result)):
+        raise FedtypesTypeError(f"`{name}` must keep no state, as `SecureSumFactory` does, found {factory!r}")
+    return process.next(process.initialize(), value)
+
+
+def to_exact_sum(factory: Any) -> Any:
+    """`factory`, or the plain sum for None. It must be one that never makes a client's value larger."""
+    factory = SumFactory() if factory is None else factory
+    check_unweighted("sum_factory", factory)
+    is_centred = type(factory) is SecureSumFactory and factory._lower <= 0 <= factory.upper_bound_threshold
+    if not (is_centred or type(factory) is SumFactory):
+        message = f"`sum_factory` must keep the bound on each client's value, and {factory!r} may not"
+        hint = "use `SumFactory()`, or a `SecureSumFactory` whose thresholds lie around 0"
+        raise FedtypesValueError(message, Code.PRIVACY, hint=hint)
+    return factory
 
 
 @attrs.frozen
