@@ -2,7 +2,7 @@
 - id: fedtypes-check
   name: fedtypes check
   description: Checks the types, traffic and privacy rules of federated computations.
-  entry: fedtypes check
+  entry: fedtypes check --strict
   args: [.]
   language: system
   files: (\.py|\.lock|pyproject\.toml)$

@@ -1,4 +1,4 @@
-"""Every built-in algorithm and aggregator, on a small model. Their signatures stand in `fedtypes.lock`.
+"""Every built-in algorithm and aggregator, on a small model. What they send stands in `fedtypes.lock`.
 
 fedtypes check examples/algorithms.py
 fedtypes show examples/algorithms.py:scaffold

@@ -18,6 +18,18 @@ DELAY = GroupDelay([LogNormalDelay(10, 0.5), LogNormalDelay(50, 0.5)], shares=[9
 TARGETS = (0.75, 0.80)
 SMOOTHING = 5
 
+model = ft.learning.from_layers(
+    [layers.Dense(64, activation="relu"), layers.Dense(10)],
+    {"x": "float32[?,784]", "y": "int32[?]"},
+    loss=losses.SparseCategoricalCrossentropy(from_logits=True),
+    metrics=[metrics.SparseCategoricalAccuracy()],
+)
+sgd = optimizers.build_sgdm(0.05)
+fed_avg = algorithms.build_unweighted_fed_avg(model, sgd)
+fed_async = algorithms.build_fed_async(model, sgd, 0.5)
+fed_buff = algorithms.build_fed_buff(model, sgd, buffer_size=5)
+evaluation = algorithms.build_centralized_evaluation(model)
+
 
 def learning_curves():
     """For each algorithm, the virtual minutes, the uploads and the test accuracy at each evaluation."""
@@ -26,13 +38,6 @@ def learning_curves():
     clients = simulation.ClientData.from_partition(train, parts)
     sampler = simulation.UniformSampler(CLIENTS, IN_FLIGHT)
     selection = simulation.ClientSelection(clients, sampler, batch_size=10, shuffle=True)
-    model = ft.learning.from_layers(
-        [layers.Dense(64, activation="relu"), layers.Dense(10)],
-        selection.element_type,
-        loss=losses.SparseCategoricalCrossentropy(from_logits=True),
-        metrics=[metrics.SparseCategoricalAccuracy()],
-    )
-    evaluation = algorithms.build_centralized_evaluation(model)
     test_batches = ft.Dataset.from_tensor_slices(test).batch(500)
 
     def curve(process, rounds, rounds_per_evaluation=1, over_selection=0.0):
@@ -50,13 +55,11 @@ def learning_curves():
         points = [(r["virtual_time_in_seconds"] / 60, r["uploads"], r["evaluation/accuracy"]) for r in rows]
         return np.array(points).T
 
-    sgd = optimizers.build_sgdm(0.05)
-    fed_avg = algorithms.build_unweighted_fed_avg(model, sgd)
     return {  # Each is evaluated after about as many uploads.
         "FedAvg": curve(fed_avg, 100),
         "FedAvg, 30% over-selection": curve(fed_avg, 200, over_selection=0.3),
-        "FedAsync": curve(algorithms.build_fed_async(model, sgd, 0.5), 5000, 25),
-        "FedBuff": curve(algorithms.build_fed_buff(model, sgd, buffer_size=5), 1000, 5),
+        "FedAsync": curve(fed_async, 5000, 25),
+        "FedBuff": curve(fed_buff, 1000, 5),
     }
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ _MISUSE, _INTERRUPTED = 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line and gives its exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows cannot take every character.
     parser = argparse.ArgumentParser(prog="fedtypes", description=fedtypes.__doc__)
     parser.add_argument("--version", action="version", version=f"fedtypes {fedtypes.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

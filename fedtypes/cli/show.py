@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 def _describe(computation: Computation, full: bool) -> str:
     traffic = analyze_traffic(computation)
     sections = {
-        computation.__name__: [str(computation.type_signature)],
+        computation.__name__: computation.type_signature.formatted_representation().splitlines(),
         f"Traffic for each client: {traffic}": [
             f"trip {each.trip}, {each}  {short_span(each.span)}" for each in traffic.transfers
         ],
@@ -102,7 +102,8 @@ def _computations_in(place: str) -> dict[str, Computation]:
     try:
         # What the file prints must not spoil a picture.
         with importable(source.root), contextlib.redirect_stdout(sys.stderr):
-            found = {each.name: each.computation for each in definitions_in(source, import_source(source))}
+            namespace = vars(import_source(source))
+            found = {each.name: each.computation for each in definitions_in(source, namespace)}
     except FedtypesError:
         raise
     except (Exception, SystemExit) as error:

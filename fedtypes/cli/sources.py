@@ -5,6 +5,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,8 +16,10 @@ import attrs
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.spans import is_installed, is_library
 
-_SKIPPED_FOLDERS = {"__pycache__", "build", "dist", "node_modules", "site-packages"}
-_SKIPPED_FILES = {"__main__.py", "conftest.py", "noxfile.py", "setup.py"}
+# What tools write or run. These names mean nothing inside a package.
+TOOL_FOLDERS = {"build", "dist", "node_modules", "site-packages"}
+TOOL_FILES = {"__main__.py", "conftest.py", "noxfile.py", "setup.py"}
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "package.json")
 
 
 @attrs.frozen
@@ -29,7 +32,7 @@ class Source:
     @staticmethod
     def of(path: Path) -> "Source":
         """The root is the first folder above the file that is no package."""
-        return Source(path, next((p for p in path.parents if not (p / "__init__.py").is_file()), path.parent))
+        return Source(path, next((p for p in path.parents if not _is_package(p)), path.parent))
 
     @property
     def module(self) -> str:
@@ -43,14 +46,18 @@ class Source:
             return self.path.as_posix()
 
 
-def find_sources(target: str) -> list[Source]:
-    """The files that the name of a file, a folder or a module stands for."""
+def find_sources(target: str, left_out: list[Path] | None = None) -> list[Source]:
+    """The files that the name of a file, a folder or a module stands for.
+
+    `left_out` gets the scripts and the folders of build output among them, which are not to be imported.
+    """
+    left_out = [] if left_out is None else left_out
     if os.path.isdir(target) or (os.path.isfile(target) and target.endswith(".py")):
-        return [Source.of(path) for path in _python_files(Path(target).resolve())]
+        return [Source.of(path) for path in _python_files(Path(target).resolve(), left_out)]
     parts = target.split(".")
     for root in _roots_of(parts[0]) if all(part.isidentifier() for part in parts) else ():
         for path in (root.joinpath(*parts), root.joinpath(*parts).with_suffix(".py")):
-            if files := _python_files(path):
+            if files := _python_files(path, left_out):
                 return [Source(file, root) for file in files]
     raise FedtypesValueError(f"there is no Python file, folder or module named {target!r}", Code.STORAGE)
 
@@ -64,20 +71,45 @@ def _roots_of(package: str) -> Iterator[Path]:
             yield from (Path(place).resolve().parent for place in places)
 
 
-def _python_files(path: Path) -> list[Path]:
+def _is_package(folder: Path) -> bool:
+    return os.path.isfile(folder / "__init__.py")
+
+
+def _python_files(path: Path, left_out: list[Path]) -> list[Path]:
     if not path.is_dir():
         return [path] if path.suffix == ".py" and path.is_file() else []
-    found = []
-    for folder, folders, files in os.walk(path):
-        folders[:] = sorted(name for name in folders if not _is_skipped(Path(folder, name)))
-        names = (name for name in files if name not in _SKIPPED_FILES and not name.startswith("."))
-        found += [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
+    found: list[Path] = []
+    visited = set()
+    for place, folders, files in os.walk(path, followlinks=True):
+        folder = Path(place)
+        visited.add(folder.resolve())
+        in_package = any(map(_is_package, (folder, *folder.parents)))
+        inner = [
+            folder / name for name in sorted(folders) if not _is_foreign(folder / name, in_package, visited)
+        ]
+        is_top = not in_package and (folder == path or not set(_PROJECT_FILES).isdisjoint(files))
+        output = [each for each in inner if is_top and each.name in TOOL_FOLDERS and not _is_package(each)]
+        folders[:] = [each.name for each in inner if each not in output]
+        left_out += output
+        for file in (folder / name for name in sorted(files) if name.endswith(".py") and name[0] != "."):
+            (left_out if _is_script(file, in_package) else found).append(file)
     return found
 
 
-def _is_skipped(folder: Path) -> bool:
+def _is_foreign(folder: Path, in_package: bool, visited: set[Path]) -> bool:
+    """Whether it is hidden, an environment, a cache, or a link that leads back or to no part of a package."""
+    if folder.is_symlink() and (folder.resolve() in visited or not (in_package or _is_package(folder))):
+        return True
     is_environment = os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta")
-    return folder.name.startswith(".") or folder.name in _SKIPPED_FOLDERS or is_environment
+    is_installed_there = folder.name in ("node_modules", "site-packages") and not in_package
+    return folder.name.startswith(".") or folder.name == "__pycache__" or is_environment or is_installed_there
+
+
+def _is_script(file: Path, in_package: bool) -> bool:
+    """Whether importing it would start a program."""
+    if file.name == "__main__.py":
+        return not (file.is_file() and re.search(rb"^if __name__ *==", file.read_bytes(), re.MULTILINE))
+    return file.name in TOOL_FILES and not in_package
 
 
 @contextlib.contextmanager

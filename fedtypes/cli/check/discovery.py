@@ -1,8 +1,8 @@
-"""Finds the computations in a module. A process is any object that holds some."""
+"""Finds the names of the computations in a module. A process is any object that holds some."""
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -23,31 +23,53 @@ _OPAQUE = (int, float, str, np.ndarray, Dataset, Type, FunctionType, ModuleType)
 
 @attrs.frozen(eq=False)
 class Definition:
-    """A computation, and how it is reached in a file: `train`, `process.next`, `by_name[adam].next`."""
+    """A computation, and how it is reached in a file: `train`, `process.next`, `by_name[adam].next`.
+
+    Attributes:
+        mechanism: That of its process, if it is the round of a private one.
+        is_named: Whether the name leads to it from a checked file. If not, it only labels it.
+        is_step: Whether other computations call it, and nothing runs it alone.
+    """
 
     source: Source
     name: str
     computation: Computation | HigherOrder
+    mechanism: Any = None
+    is_named: bool = True
+    is_step: bool = False
+
+    @property
+    def traced(self) -> Computation:
+        """What has the graph."""
+        return self.computation._generic if isinstance(self.computation, HigherOrder) else self.computation
+
+    @property
+    def is_private(self) -> bool:
+        return self.name.startswith("_")
 
     @property
     def span(self) -> Span:
         return getattr(self.computation, "_span", None) or Span(str(self.source.path), 1)
 
 
-def definitions_in(source: Source, module: ModuleType) -> Iterator[Definition]:
-    def search(name: str, value: Any, above: tuple[int, ...]) -> Iterator[Definition]:
+def definitions_in(source: Source, namespace: Mapping[str, Any]) -> Iterator[Definition]:
+    """The computations that the top-level names of a module lead to."""
+
+    def search(name: str, value: Any, above: tuple[int, ...], mechanism: Any) -> Iterator[Definition]:
         if issubclass(type(value), Computation | HigherOrder):
-            yield Definition(source, name, value)
+            yield Definition(source, name, value, mechanism)
         elif value is not POISON and id(value) not in above and len(above) < _MAX_DEPTH:
-            for step, part in _parts(value, module):
-                yield from search(name + step, part, (*above, id(value)))
+            parts = dict(_parts(value, namespace.get("__name__")))
+            for step, part in parts.items():
+                own = parts.get(".mechanism") if step == ".next" else None
+                yield from search(name + step, part, (*above, id(value)), own)
 
-    for name, value in list(vars(module).items()):
+    for name, value in list(namespace.items()):
         if name.isidentifier() and not name.startswith("__"):
-            yield from search(name, value, ())
+            yield from search(name, value, (), None)
 
 
-def _parts(value: Any, module: ModuleType) -> Iterable[tuple[str, Any]]:
+def _parts(value: Any, module: str | None) -> Iterable[tuple[str, Any]]:
     """What `value` holds, and the step to each. It runs no code of objects that are not processes."""
     kind: Any = type(value)
     if issubclass(kind, _OPAQUE):
@@ -56,7 +78,7 @@ def _parts(value: Any, module: ModuleType) -> Iterable[tuple[str, Any]]:
         return ((f"[{key}]", item) for key, item in dict.items(value) if type(key) in (str, int, float, bool))
     if kind in (list, tuple):
         return ((f"[{index}]", item) for index, item in enumerate(value))
-    if issubclass(kind, type) and value.__module__ != module.__name__:
+    if issubclass(kind, type) and value.__module__ != module:
         return ()
     held = dict(zip(getattr(kind, "_fields", ()), value)) if issubclass(kind, tuple) else {}
     held |= vars(value) if kind.__dictoffset__ else {}

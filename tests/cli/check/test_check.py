@@ -9,10 +9,10 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.cli import main
+from tests.cli.check.projects import marked, write
 
 pytestmark = pytest.mark.quotes_source
 
-HEADER = "import numpy as np\nimport fedtypes as ft\n"
 MEAN = """
 @ft.federated_computation("{float32[4]}@CLIENTS")
 def mean(values):
@@ -25,49 +25,10 @@ def broken(values):
 """
 
 
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-
-
-def write(name, text=""):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text((HEADER if name.endswith(".py") else "") + textwrap.dedent(text), encoding="utf-8")
-
-
-def marked(*names):
-    """The lines that end in `# wrong`."""
-    lines = {name: Path(name).read_text(encoding="utf-8").splitlines() for name in names}
-    return [(name, i) for name in names for i, line in enumerate(lines[name], 1) if line.endswith("# wrong")]
-
-
-@pytest.fixture
-def check(capsys):
-    def run(*args):
-        status = main(["check", *args])
-        captured = capsys.readouterr()
-        return status, captured.out + captured.err
-
-    return run
-
-
-@pytest.fixture
-def report(capsys):
-    def run(*args):
-        status = main(["check", "--format", "json", *args])
-        found = json.loads(capsys.readouterr().out)
-        assert status == bool(found["findings"])
-        found["places"] = [(Path(each["file"]).as_posix(), each["line"]) for each in found["findings"]]
-        found["names"] = [each["name"] for each in found["computations"]]
-        return found
-
-    return run
-
-
 def test_a_clean_file(check, report):
     write("algo.py", MEAN + "print('chatter')")
-    assert check("algo.py") == (0, "1 computation well typed, no findings\nchatter\n")
+    no_rules = "no rules in force: no pyproject.toml has a [tool.fedtypes]"
+    assert check("algo.py") == (0, f"{no_rules}\n1 computation well typed, no findings\nchatter\n")
     assert report("algo.py")["computations"] == [
         {
             "file": "algo.py",
@@ -88,7 +49,7 @@ def test_the_text_of_a_finding(check):
 
 def test_github_annotations_are_one_escaped_line_each(check):
     write("a,b.py", BROKEN)
-    annotation, _summary = check("a,b.py", "--format", "github")[1].splitlines()
+    annotation, _rules, _summary = check("a,b.py", "--format", "github")[1].splitlines()
     assert annotation.startswith("::error file=a%2Cb.py,line=6,col=12,title=FT005::`federated_mean` needs")
     assert "%0Ahint: " in annotation
 
@@ -250,7 +211,7 @@ def test_an_installed_module(report, monkeypatch):
         (["algo.py", "--update"], "needs a file"),
         (["algo.py", "--lock", "missing.lock"], "write it with `--update`"),
         (["algo.py", "--lock", "notes.txt"], "not valid TOML"),
-        (["algo.py", "--lock", "future.lock", "--update"], "its version is 2"),
+        (["algo.py", "--lock", "future.lock", "--update"], "its version is 3"),
         (["algo.py", "--lock", "damaged.lock"], "is damaged"),
         (["algo.py", "--lock", "notes.txt/api.lock", "--update"], "cannot write"),
     ],
@@ -259,7 +220,7 @@ def test_misuse(check, args, message):
     write("algo.py", MEAN)
     write("empty.py")
     write("notes.txt", "<<<<<<< HEAD")
-    write("future.lock", "version = 2")
+    write("future.lock", "version = 3")
     write("damaged.lock", 'version = 1\n["algo.py"]\nmean = "(int32 ->"')
     status, text = check(*args)
     assert status == 2 and message in text and __file__ not in text
@@ -286,7 +247,12 @@ def step(parameter="float32[3]", returns="<a=float32[?]>", name="step"):
 def test_update_writes_the_stored_format(check, monkeypatch):
     write("src/algo.py", step() + step(name="_private"))
     assert check("src", "--lock", "api.lock", "--update")[0] == 0
-    assert Path("api.lock").read_text() == LOCK
+    assert Path("api.lock").read_text().splitlines()[1:] == [
+        "version = 2",
+        "",
+        '["src/algo.py"."step"]',
+        'signature = "(float32[3] -> <a=float32[?]>)"',
+    ]
     monkeypatch.chdir("src")
     assert check("algo", "--lock", "../api.lock")[0] == 0
 
