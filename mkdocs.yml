@@ -17,6 +17,7 @@ nav:
   - Learning:
       - models.md
       - Other frameworks: frameworks.md
+      - lora.md
       - algorithms.md
       - privacy.md
       - asynchronous.md
@@ -27,6 +28,7 @@ nav:
       - experiments.md
       - programs.md
       - scaling.md
+      - gpu.md
       - profiling.md
   - Results:
       - performance.md

@@ -6,6 +6,11 @@ from pathlib import Path
 
 NAMES = (
     "peers",
+    "papers",
+    "spellings",
+    "lora",
+    "xla",
+    "compile_time",
     "devices",
     "algorithms",
     "cohorts",

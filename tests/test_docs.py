@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r'^( *)```(?P<language>\w*)(?: title="(?P<file>.*)")?.*\n(?P<body>(?s:.*?))^\1```$', re.M)
 CHECK = re.compile(r"^\$ fedtypes (check .*)\n((?:(?!\$ ).*\n)*)", re.M)
-EXTRAS = {"distributed", "dp_accounting", "jax", "keras", "matplotlib", "pyarrow", "torch"}
+EXTRAS = {"distributed", "dp_accounting", "jax", "keras", "h5py", "matplotlib", "peft", "pyarrow", "torch", "transformers"}
 
 
 def run_python(code, first_line, page, namespace):
@@ -75,6 +75,17 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
             if missing.partition(".")[0] not in EXTRAS:
                 raise
             pytest.skip(f"{page.name} needs {missing}, which comes with an extra")
+
+
+def test_the_architecture_shows_the_ir_that_is_printed(capsys):
+    page, namespace = ROOT / "docs" / "architecture.md", {}
+    blocks = list(FENCE.finditer(page.read_text(encoding="utf-8")))
+    pairs = [(code, shown) for code, shown in zip(blocks, blocks[1:]) if code["language"] == "python"]
+    assert len(pairs) == 3
+    for code, shown in pairs:
+        exec(code["body"], namespace)
+        printed = map(str.strip, capsys.readouterr().out.splitlines())
+        assert all(line.strip() in printed for line in shown["body"].splitlines() if line.strip() != "...")
 
 
 @pytest.mark.parametrize("code", Code, ids=lambda code: code.value)

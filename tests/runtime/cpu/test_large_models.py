@@ -156,3 +156,14 @@ def test_idle_devices_help_and_change_no_bit(clients):
             assert bits(round_(weights, cohort)) == bits(alone)
     with EVALUATOR:
         assert_same(alone, round_(weights, cohort), slack=100)
+
+
+def test_a_mesh_changes_no_bit_of_a_tall_weight_that_it_shards():
+    def step(w, x):
+        return w - x.T @ np.tanh(x @ w), None
+
+    computation = ft.numpy_computation(
+        lambda w, xs: ops.scan(step, w, xs)[0], "float32[4099,96]", "float32[2,?,4099]"
+    )
+    for rows in (5, 40):
+        mesh_agrees(computation, [integers(4099, 96) / 700, integers(2, rows, 4099) / 30], 8)

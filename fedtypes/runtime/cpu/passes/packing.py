@@ -77,11 +77,15 @@ class _Packer:
     def nested(self, statement: Statement) -> Statement:
         if not isinstance(statement, Microbatches):
             return with_blocks(statement, self.block)
-        self.largest, self.scratch = {statement.rows: statement.most_rows}, set()
+        self.largest, self.scratch = (
+            {statement.rows: dims.minimum(statement.most_rows, statement.size)},
+            set(),
+        )
         body = tuple(self.block(statement.blocks[0]))
         return attrs.evolve(statement, blocks=(body,), scratch=statement.scratch | self.scratch)
 
     def loop(self, loop: Loop) -> list[Statement]:
+        """Streaming changes the order of sums, so it must not depend on strides, which a mesh changes."""
         product, spec = loop.contraction, kernel_spec(loop)
         if product is None or product.transform or spec is None or not spec.summed:
             return [loop]
@@ -89,34 +93,26 @@ class _Packer:
         if columns == 1:
             return [loop]
         matrix = estimate_size(columns * product.depth) * product.right.dtype.itemsize
-        is_transposed = (0, 1) not in list(zip(*spec.strides[:2]))[: -spec.summed]
-        step = spec.strides[tiling.B][-1]
-        if (
-            not is_transposed
-            and isinstance(step, int)
-            and 0 < step * product.right.dtype.itemsize <= _PANEL_ROW
-        ):
-            return [loop]
-        is_forced = is_transposed and not product.dot  # No other kernel reads such a factor well.
         # An unknown size is a batch, which may be far larger than its estimate.
         is_large = matrix * (1 if isinstance(product.depth * columns, int) else 4) >= LEAST_PACKED_BYTES
+        is_transposed = _is_transposed(spec)
+        is_forced = is_transposed and not product.dot  # No other kernel reads such a factor well.
+        if not (is_forced or is_large):
+            return [loop]
         if self.is_invariant(product.right) and (
-            is_forced or matrix >= _CACHED_BYTES or (is_large and _least(rows) >= _LEAST_ROWS)
+            is_forced or matrix >= _CACHED_BYTES or _least(rows) >= _LEAST_ROWS
         ):
-            return [self.packed_ahead(loop, product, spec)]
-        if not is_forced and not is_large:
-            return [loop]
-        if is_forced:
-            return self.packed_in_blocks(loop, product, spec, columns)
+            return [loop if _is_like_a_panel(spec) else self.packed_ahead(loop, product, spec)]
         surplus = dims.minimum(_surplus(rows, _LEAST_ROWS), _surplus(product.depth, _LEAST_DEPTH))
-        if dims.never_negative(surplus - 1):
+        if is_forced or dims.never_negative(surplus - 1):
             return self.packed_in_blocks(loop, product, spec, columns)
-        if not is_transposed and spec.summed == 1 and isinstance(product.depth, int):
-            is_deep = 2 * STREAMED_ROWS <= product.depth <= _DEEPEST_STREAMED
-            loop = self.streamed(loop, product, columns) if is_deep and matrix >= _STREAMED_BYTES else loop
+        is_deep = isinstance(product.depth, int) and 2 * STREAMED_ROWS <= product.depth <= _DEEPEST_STREAMED
+        is_streamed = is_deep and spec.summed == 1 and not is_transposed and matrix >= _STREAMED_BYTES
+        small = self.streamed(loop, product, columns) if is_streamed else loop
         if dims.never_negative(-surplus):
-            return [loop]
-        return [Branch(surplus, (tuple(self.packed_in_blocks(loop, product, spec, columns)), (loop,)))]
+            return [small]
+        large = self.packed_in_blocks(loop, product, spec, columns)
+        return large if large == [small] else [Branch(surplus, (tuple(large), (small,)))]
 
     def streamed(self, loop: Loop, product: Contraction, columns: Dim) -> Loop:
         """Each row's sums are padded to whole vectors, of which a mesh's shards need one more each."""
@@ -146,6 +142,8 @@ class _Packer:
     def packed_in_blocks(
         self, loop: Loop, product: Contraction, spec: KernelSpec, columns: Dim
     ) -> list[Statement]:
+        if _is_like_a_panel(spec):
+            return [loop]
         widest = tiling.widest_panel(self.options.target)
         each = dims.maximum(product.depth * widest, PANEL_BLOCK_BYTES // product.right.dtype.itemsize)
         panels = self.temporary(product.right, self.options.threads * each)
@@ -195,6 +193,16 @@ class _Packer:
         return attrs.evolve(
             loop, contraction=attrs.evolve(product, dot=False, packing=Packing.AHEAD, workspace=panels)
         )
+
+
+def _is_transposed(spec: KernelSpec) -> bool:
+    """Whether the right factor has no contiguous columns."""
+    return (0, 1) not in list(zip(*spec.strides[:2]))[: -spec.summed]
+
+
+def _is_like_a_panel(spec: KernelSpec) -> bool:
+    step, itemsize = spec.strides[tiling.B][-1], spec.nest.arrays[tiling.B].dtype.itemsize
+    return not _is_transposed(spec) and isinstance(step, int) and 0 < step * itemsize <= _PANEL_ROW
 
 
 def _bound_by(loop: Statement) -> set[Symbol]:
