@@ -23,12 +23,10 @@ def pytest_configure(config):
 
 @pytest.fixture(params=["numpy", "numba", "xla"])
 def backend(request):
-    """Runs a test on each backend. `FEDTYPES_TEST_DEVICES=8` gives XLA as many."""
-    devices = None
+    """Runs a test on each backend."""
     if request.param == "xla":
-        pytest.importorskip("jax")
-        devices = int(os.environ.get("FEDTYPES_TEST_DEVICES", "1"))
-    with ft.LocalExecutor(devices, backend=request.param):
+        pytest.importorskip("jax", reason="needs the extra `jax`")
+    with ft.LocalExecutor(1 if request.param == "xla" else None, backend=request.param):
         yield request.param
 
 

@@ -23,7 +23,7 @@ from fedtypes.runtime.xla.cohorts import CheckFailedError, CohortProgram
 from fedtypes.runtime.xla.devices import Devices
 from fedtypes.runtime.xla.feeds import UnboundedError
 from fedtypes.runtime.xla.pipeline import PASSES, is_sequence
-from fedtypes.runtime.xla.program import GraphProgram, to_host, unpadded
+from fedtypes.runtime.xla.program import GraphProgram, to_host
 from fedtypes.runtime.xla.windows import fetch
 
 
@@ -46,7 +46,7 @@ class XlaBackend:
             with contextlib.suppress(UnboundedError), _running(graph):
                 results, failed = program.start(args, sizes)
                 if not failed:
-                    return unpadded(results)
+                    return program.finish(results)
                 results = evaluate(graph, list(map(to_host, args)), sizes)  # It raises the error.
                 _warn_of_false_alarm()
                 return results

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 # People choose powers of two or round numbers for batches and cohorts, so those need no padding.
 _BUCKETS: list[int] = sorted(
-    {2**n for n in range(63)} | {digit * 10**n for digit in (1, 2, 5) for n in range(1, 18)}
+    {2**n for n in range(63)} | {first * 10**n for first in (10, 20, 25, 50) for n in range(17)}
 )
 
 

@@ -20,6 +20,8 @@ from fedtypes.runtime.cpu.native.target import host
 from fedtypes.runtime.memo import COMPILE_LOCK
 from fedtypes.runtime.xla.devices import Devices
 
+# Otherwise XLA may skip a rounding that the program asks for, as in `x.astype("f2").astype("f4")`.
+_OPTIONS = {"xla_allow_excess_precision": False}
 _CPU_OPTIONS = {
     # The default list also has reductions, and that library's maximum drops NaN.
     "xla_cpu_experimental_ynn_fusion_type": (
@@ -62,11 +64,9 @@ class Function:
 @functools.cache
 def _options(devices: Devices) -> dict[str, Any]:
     """Those that this version of XLA knows."""
-    if not devices.is_cpu:
-        return {}
     trivial = jax.jit(lambda: 0, out_shardings=SingleDeviceSharding(devices.members[0])).lower()
     known = {}
-    for name, value in _CPU_OPTIONS.items():
+    for name, value in (_OPTIONS | (_CPU_OPTIONS if devices.is_cpu else {})).items():
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             trivial.compile({name: value})
             known[name] = value

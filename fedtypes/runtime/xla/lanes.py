@@ -13,7 +13,7 @@ _CACHE_BYTES = 2**20  # A CPU gains from more lanes only while they fit into its
 _MOST_LANES = 4096
 # XLA stores the results of these ops. Those of others are mostly fused away, and a factor stands for them.
 _STORED = ("contract", "gather", "scatter", "scan", "sequence_reduce", "while_loop", *CONVOLUTIONS)
-_COPIES = 3
+_COPIES = 2
 
 
 def estimate_bytes(var: Var, unknown: int) -> int:

@@ -11,8 +11,9 @@ import numpy as np
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Symbol
-from fedtypes.core.graph.evaluator import bind_shapes, size_of
+from fedtypes.core.graph.evaluator import bind_shapes, run_node, size_of
 from fedtypes.core.graph.nodes import Graph, Var
+from fedtypes.core.tensor.primitives.effects import WARN
 from fedtypes.runtime.passes.manager import run_passes
 from fedtypes.runtime.planner.stages import POSITION
 from fedtypes.runtime.xla.buckets import Capacities, bucket
@@ -93,7 +94,14 @@ class GraphProgram:
 
     def __init__(self, source: Graph, devices: Devices, precision: str) -> None:
         graph: Graph = run_passes(PASSES, source, None)
-        self._params, self._passed = graph.params, Passed.of(graph)
+        # The host gives the warnings. Their conditions are outputs, in front of the graph's own.
+        self._warnings = [node for node in graph.nodes if node.op is WARN]
+        nodes = tuple(node for node in graph.nodes if node.op is not WARN)
+        outputs = (*(node.inputs[0] for node in self._warnings), *graph.outputs)
+        self._params, self._passed = (
+            graph.params,
+            Passed.of(attrs.evolve(graph, nodes=nodes, outputs=outputs)),
+        )
         self.parts = split(self._passed.rest)
         self.obstacle = obstacle(self.parts)
         self._devices, self._capacities = devices, Capacities()
@@ -128,7 +136,9 @@ class GraphProgram:
             stores = stores_of(sequences, self._devices, self._capacities)
             return self._function((bounds,), environment, given, stores)
 
-
-def unpadded(results: Iterable[Any]) -> list[Any]:
-    """The outputs that `start` gave, with those of unknown size on the host."""
-    return [trimmed(*map(np.asarray, x)) if isinstance(x, tuple) else x for x in results]
+    def finish(self, results: Sequence[Any]) -> list[Any]:
+        """The graph's outputs from what `start` gave. Those of unknown size go to the host."""
+        for node, holds in zip(self._warnings, results):
+            run_node(node, [np.asarray(holds)], {})
+        outputs = results[len(self._warnings) :]
+        return [trimmed(*map(np.asarray, x)) if isinstance(x, tuple) else x for x in outputs]

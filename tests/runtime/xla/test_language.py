@@ -4,12 +4,15 @@ Compiling costs far more than running, so several cases share a program.
 """
 
 import random
+import warnings
 
 import numpy as np
 import pytest
 
 import fedtypes as ft
+from fedtypes.core.errors import Code
 from fedtypes.core.graph.nodes import OPS
+from fedtypes.core.tensor.primitives.effects import warn_unless
 from fedtypes.core.tensor.primitives.elementwise import UFUNC_OPS
 from fedtypes.runtime.xla.rules import RULES
 from tests.core.tensor import catalogue
@@ -26,7 +29,13 @@ from tests.core.tensor.loops import LOOPS
 from tests.runtime.cpu.codegen.test_elementwise import hard_values, keeps_dtype
 from tests.runtime.programs import EXACT, PROBE_ROWS, SMOOTH, random_program
 from tests.runtime.test_against_evaluator import CASES, gradient_of
-from tests.runtime.xla.comparing import EVALUATOR, assert_agrees, assert_agrees_in_lockstep, xla
+from tests.runtime.xla.comparing import (
+    EVALUATOR,
+    assert_agrees,
+    assert_agrees_in_lockstep,
+    assert_on_device,
+    xla,
+)
 
 SIZES = (3, 0, 8, 1, 5, 2, 7, 4, 6, 3, 5)  # With eight devices of two lanes, some lanes stay empty.
 TOGETHER = 6
@@ -39,7 +48,9 @@ def draw(case, function, variant, smooth=False):
     known = {letter: choose.choice([1, 2, 3, 5, 7]) for letter in letters_of(case)}
     unknown = [letter for letter in known if letter.islower() and choose.random() < 0.7]
     dtypes = [choose.choice(case.dtypes[:2] if choose.random() < 0.7 else case.dtypes) for _ in range(3)]
-    dtypes = ["float32"] * 3 if smooth else dtypes
+    # All floats have one width, since a float64 result is held to a tolerance that float32 steps miss.
+    width = next((dtype for dtype in dtypes if "float" in dtype), None)
+    dtypes = ["float32"] * 3 if smooth else [width if "float" in dtype else dtype for dtype in dtypes]
     try:
         types = declared_types(case, make_arguments(case, known, rng, dtypes), unknown)
         computation = ft.numpy_computation(lambda xs: function(*xs), types)
@@ -186,6 +197,25 @@ def test_a_loop_that_a_lane_does_not_take_need_not_end():
     assert_agrees_in_lockstep(ft.numpy_computation(halvings, "int32"), [[8], [0], [100]], devices=1)
 
 
+def test_a_rounding_that_the_program_asks_for_is_kept():
+    rounded = ft.numpy_computation(lambda x: (x * 3).astype("f2").astype("f4") - x, "float32[?]")
+    assert assert_agrees(rounded, np.linspace(0, 1, 7, dtype="f4"), slack=0)
+
+
+def test_a_warning_keeps_its_stage_on_the_device():
+    @ft.numpy_computation("float32")
+    def doubled(x):
+        warn_unless(x > 0, "it is not positive", Code.MISFIT)
+        return 2 * x
+
+    with xla():
+        assert_on_device(doubled)
+        with warnings.catch_warnings(action="error"):
+            assert doubled(1) == 2
+        with pytest.warns(ft.FedtypesWarning, match="it is not positive"):
+            assert doubled(-1) == -2
+
+
 def test_every_tensor_op_has_a_rule_or_an_expansion():
-    tensor_ops = {name for name, op in OPS.items() if not name.startswith(("sequence_", "federated_"))}
-    assert {name for name in tensor_ops - set(RULES) if OPS[name].expand is None} == {"debug_print", "opaque"}
+    ops = [op for op in OPS.values() if op.infer.__module__.startswith("fedtypes.core.tensor")]
+    assert {op.name for op in ops if op.expand is None} - set(RULES) == {"debug_print", "opaque", "warn"}

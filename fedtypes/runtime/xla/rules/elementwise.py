@@ -54,6 +54,12 @@ def _comparison(function: Function) -> Function:
     return compare
 
 
+def _cbrt(x: Any) -> Any:
+    """XLA's is a power, which loses digits on large numbers. One step of Newton's method restores them."""
+    root = lax.cbrt(x)
+    return jnp.where(jnp.isfinite(root) & (root != 0), root - (root - x / (root * root)) / 3, root)
+
+
 def _sigmoid(x: Any) -> Any:
     small = jnp.exp(-jnp.abs(x))
     return jnp.where(x < 0, small, 1) / (1 + small)
@@ -100,6 +106,7 @@ _FUNCTIONS: dict[str, Function] = {
     **{op.name: getattr(jnp, op.name) for op in UFUNC_OPS.values()},
     **{name: _comparison(getattr(jnp, name)) for name in _COMPARISONS},
     "cast": _cast,
+    "cbrt": _cbrt,
     "erf": lax.erf,
     "floor_divide": _division(_floor_divide),
     "fmod": _division(jnp.fmod),
