@@ -14,6 +14,7 @@ from fedtypes.algorithms.aggregators import SecureSumFactory, SumFactory
 from fedtypes.learning import layers, losses
 
 VALUES = [[3.0, 4.0], [0.2, 0.0], [-0.1, 0.3]]
+BATCH = dict.fromkeys("xy", "float32[?,1]")
 SECURE = SecureSumFactory(100.0)
 
 
@@ -65,7 +66,7 @@ def test_a_sum_that_could_enlarge_a_private_value_is_refused(add):
 @pytest.mark.parametrize("weighting", ["num_examples", "uniform"])
 def test_secure_evaluation_is_right_or_raises(weighting):
     dense = layers.Dense(1, kernel_initializer="zeros")
-    model = ft.learning.from_layers([dense], dict.fromkeys("xy", "float32[?,1]"), losses.MeanSquaredError())
+    model = ft.learning.from_layers([dense], BATCH, losses.MeanSquaredError())
     evaluate = ft.algorithms.build_fed_eval(model, client_weighting=weighting, metrics_aggregator=SECURE)
     ft.testing.assert_policy(evaluate.next, secure_aggregation_only=True)
     data = [[{"x": np.ones((n, 1)), "y": np.full((n, 1), y)}] for n, y in ((1, 2.0), (3, 0.0), (1, 20.0))]
@@ -73,6 +74,24 @@ def test_secure_evaluation_is_right_or_raises(weighting):
     assert_close((found["loss"], found["num_examples"]), (2 if weighting == "uniform" else 1, 4))
     with pytest.raises(ValueError, match="beyond the thresholds"):
         evaluate(model.initial_weights, data)
+
+
+def test_evaluation_refuses_a_sum_whose_state_it_would_lose():
+    class Counting:
+        def create(self, value_type):
+            start = ft.federated_computation(lambda: ft.federated_value(0, ft.SERVER))
+
+            @ft.federated_computation("int32@SERVER", ft.type_at_clients(value_type))
+            def step(calls, x):
+                return ft.MeasuredProcessOutput(
+                    ft.federated_map(lambda n: n + 1, calls), ft.federated_sum(x), calls
+                )
+
+            return ft.AggregationProcess(start, step)
+
+    model = ft.learning.from_layers([layers.Dense(1)], BATCH, losses.MeanSquaredError())
+    with pytest.raises(TypeError, match="keep no state"):
+        ft.algorithms.build_fed_eval(model, metrics_aggregator=Counting())
 
 
 def test_secure_kmeans_finds_the_same_centroids():

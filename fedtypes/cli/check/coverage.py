@@ -21,7 +21,7 @@ def covering(
     steps = record.steps - record.run
     known = {each.traced for each in named}
     taken = collections.Counter((each.source, each.name) for each in named)
-    found = [attrs.evolve(each, is_step=each.traced in steps) for each in named]
+    found = list(named)
     names: dict[Source, list[Definition]] = {}
     for computation, origin in record.origins.items():
         if computation in known or computation in steps or not _stands_alone(computation):
@@ -34,7 +34,13 @@ def covering(
                 taken[source, name] += 1
                 serial = f"#{taken[source, name]}" * (taken[source, name] > 1)
                 found.append(Definition(source, name + serial, computation, is_named=False))
-    return found
+    mechanisms = {
+        vars(each).get("next"): own for each in record.processes if (own := vars(each).get("mechanism"))
+    }
+    return [
+        attrs.evolve(each, is_step=each.traced in steps, mechanism=mechanisms.get(each.traced))
+        for each in found
+    ]
 
 
 def _stands_alone(computation: Computation) -> bool:

@@ -55,18 +55,16 @@ class Definition:
 def definitions_in(source: Source, namespace: Mapping[str, Any]) -> Iterator[Definition]:
     """The computations that the top-level names of a module lead to."""
 
-    def search(name: str, value: Any, above: tuple[int, ...], mechanism: Any) -> Iterator[Definition]:
+    def search(name: str, value: Any, above: tuple[int, ...]) -> Iterator[Definition]:
         if issubclass(type(value), Computation | HigherOrder):
-            yield Definition(source, name, value, mechanism)
+            yield Definition(source, name, value)
         elif value is not POISON and id(value) not in above and len(above) < _MAX_DEPTH:
-            parts = dict(_parts(value, namespace.get("__name__")))
-            for step, part in parts.items():
-                own = parts.get(".mechanism") if step == ".next" else None
-                yield from search(name + step, part, (*above, id(value)), own)
+            for step, part in _parts(value, namespace.get("__name__")):
+                yield from search(name + step, part, (*above, id(value)))
 
     for name, value in list(namespace.items()):
         if name.isidentifier() and not name.startswith("__"):
-            yield from search(name, value, (), None)
+            yield from search(name, value, ())
 
 
 def _parts(value: Any, module: str | None) -> Iterable[tuple[str, Any]]:

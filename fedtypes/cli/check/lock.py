@@ -135,7 +135,9 @@ def _entry(stored: Any, version: int) -> Entry:
         raise FedtypesValueError(f"expected a table with a signature, found {stored!r}")
     behaviour = {key: value for key, value in stored.items() if key != "signature"}
     for key, value in behaviour.items():
-        if not all(isinstance(item, str | int) for item in (value if isinstance(value, list) else [value])):
+        items = value if isinstance(value, list) else [value]
+        is_list = key in ("flows", "mechanism")
+        if isinstance(value, list) != is_list or not all(isinstance(item, str | int) for item in items):
             raise FedtypesValueError(f"`{key}` cannot be {value!r}")
     return Entry(parse_type(stored["signature"]), behaviour)
 

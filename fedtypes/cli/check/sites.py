@@ -22,7 +22,10 @@ _MAKERS = ("fedtypes.chain_measured_processes", "fedtypes.concatenate_measured_p
 _ALGORITHMS = re.compile(r"\b(fedtypes|ft)\.algorithms\b")
 _CREATE = re.compile(r"(factory|aggregator)\w*\.create$")  # Of a factory that is passed in, by its name.
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_CALL_IT = "call it at the top level of a checked file, or hold what it builds to `ft.testing.assert_policy`"
+_CALL_IT = (
+    "call it at the top level of a checked file; or test what it builds with `ft.testing.assert_policy`, "
+    "and give it an override with `strict = false`"
+)
 
 
 @attrs.frozen

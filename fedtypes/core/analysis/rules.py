@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import decimal
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -101,9 +102,16 @@ class Rules:
                     f"in `{computation.__name__}`, {flow}, against the rule `{broken[0]}`",
                     Code.FLOW,
                     hint=_flow_hint(flow, results, "secure-aggregation-only" in self.flow_rules),
-                    details=[*map(str, flow.path), *feeds],
+                    details=[*_path_lines(flow), *feeds],
                     span=flow.span,
                 )
+
+
+def _path_lines(flow: Flow) -> Iterator[str]:
+    """Steps in a row that share a source line, as a builder's do, quote it once."""
+    for _, steps in itertools.groupby(flow.path, lambda step: step.span):
+        *others, last = map(str, steps)
+        yield from (*(text.partition("\n")[0] for text in others), last)
 
 
 def _flow_hint(flow: Flow, results: list[str], must_be_secure: bool) -> str:

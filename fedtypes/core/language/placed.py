@@ -13,6 +13,7 @@ from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
 from fedtypes.core.graph.builder import innermost_scope, is_tracing
 from fedtypes.core.graph.nodes import Var
 from fedtypes.core.memo import memoize_by_identity
+from fedtypes.core.tensor.refusals import format_traced
 from fedtypes.core.types import CLIENTS, FederatedType, StructType, Type
 from fedtypes.core.types.leaves import count_leaves
 
@@ -60,6 +61,8 @@ class Placed:
 
     def __repr__(self) -> str:
         return f"Placed({self.type_signature})"
+
+    __format__ = format_traced
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise _refusal(self, "")

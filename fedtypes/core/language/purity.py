@@ -78,11 +78,10 @@ def watching(function: Callable[..., Any], scope: Scope) -> Iterator[None]:
         outer += suspects
         yield
         return
-    if "numpy.random" in sys.modules:  # Any code may draw from it, also code that no name leads to.
-        shared = np.random.normal.__self__  # type: ignore[attr-defined]
-        suspects.append(
-            _Suspect("np.random", definition_span(function), (), False, shared, _state_of(shared))
-        )
+    # Code that no name leads to may draw from NumPy's own generator too. So may a worker's fellow threads.
+    if "numpy.random" in sys.modules and threading.current_thread() is threading.main_thread():
+        span = definition_span(function)
+        suspects.append(_Suspect("np.random", span, generator=np.random, state=_state_of(np.random)))
     _watch.suspects = suspects
     try:
         yield
@@ -106,8 +105,8 @@ def _warn_of(used: list[_Suspect], nodes: list[Node]) -> None:
 def _state_of(generator: Any) -> bytes:
     if isinstance(generator, random.Random):
         return pickle.dumps(generator.getstate())
-    is_legacy = isinstance(generator, np.random.RandomState)
-    return pickle.dumps(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)
+    is_new = isinstance(generator, np.random.Generator)
+    return pickle.dumps(generator.bit_generator.state if is_new else generator.get_state(legacy=False))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -70,6 +70,7 @@ class Record:
         polymorphic: The federated computations without types that have not been traced.
         steps: The computations that another one has called.
         run: Those that were called on data.
+        processes: The processes that were made.
     """
 
     failures: list[Failure] = attrs.Factory(list)
@@ -78,6 +79,7 @@ class Record:
     polymorphic: dict[Any, Span | None] = attrs.Factory(dict)
     steps: set[Any] = attrs.Factory(set)
     run: set[Any] = attrs.Factory(set)
+    processes: list[Any] = attrs.Factory(list)
 
 
 _records: list[Record] = []  # Not a context variable, since a file may trace in threads of its own.

@@ -10,6 +10,7 @@ from fedtypes.core.containers import field_position
 from fedtypes.core.errors import Code, FedtypesTypeError, user_frames
 from fedtypes.core.federated.intrinsics import federated_map
 from fedtypes.core.language.computation import Computation, federated_computation
+from fedtypes.core.language.recovery import current_record
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, StructType, Type
 from fedtypes.core.types.classes import contains
 from fedtypes.core.types.leaves import leaf_paths, leaf_types
@@ -79,6 +80,8 @@ class IterativeProcess:
             returned = _state_within(step.result, state, state.is_assignable_from)
             check_assignable(state, returned, "`next` does not return the state that it takes")
             self.initialize, self.next, self.state_type = initialize_fn, next_fn, state
+        if record := current_record():
+            record.processes.append(self)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.next.type_signature}>"

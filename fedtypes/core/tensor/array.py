@@ -5,18 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from fedtypes.core.errors import Code, FedtypesTypeError, FieldError, warn
+from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
 from fedtypes.core.graph.builder import check_visible, emit, is_tracing
 from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.graph.nodes import Op, Shaped, Var, public_type
-from fedtypes.core.spans import is_library
-from fedtypes.core.tensor.refusals import refusal, untraceable
+from fedtypes.core.tensor.refusals import format_traced, refusal, untraceable
 from fedtypes.core.types import TensorType
 
 Array = Any  # A traced array, an ordinary one, or a Python number.
@@ -164,13 +162,7 @@ class TracedArray:
     def __deepcopy__(self, memo: object) -> TracedArray:
         return self
 
-    def __format__(self, spec: str) -> str:
-        if spec:
-            raise untraceable("a traced value cannot be formatted", "show it with `ft.ops.debug_print`")
-        if not is_library(sys._getframe(1).f_code.co_filename):
-            message = f"a traced value has no text while tracing, so this string gets `{self!r}`"
-            warn(message, Code.FORMATTED, hint='show it with `ft.ops.debug_print("{}", x)`, or return it')
-        return repr(self)
+    __format__ = format_traced
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method != "__call__":

@@ -3,13 +3,14 @@
 import ast
 import contextlib
 import re
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError
-from fedtypes.core.spans import Span
+from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, warn
+from fedtypes.core.spans import Span, is_library
 
 _latest = threading.local()
 # What to write instead, by the name of the function that wanted the value.
@@ -38,6 +39,16 @@ def refusal(message: str, hint: str) -> Callable[..., NoReturn]:
         raise error
 
     return refuse
+
+
+def format_traced(value: object, spec: str) -> str:
+    """The `__format__` of traced values, which have only a type to show."""
+    if spec:
+        raise untraceable("a traced value cannot be formatted", "show it with `ft.ops.debug_print`")
+    if not is_library(sys._getframe(1).f_code.co_filename):
+        message = f"a traced value has no text while tracing, so this string gets `{value!r}`"
+        warn(message, Code.FORMATTED, hint='show it with `ft.ops.debug_print("{}", x)` in a local function')
+    return repr(value)
 
 
 def _called_at(span: Span | None) -> str:

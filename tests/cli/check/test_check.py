@@ -1,8 +1,6 @@
-import json
 import os
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -388,7 +386,7 @@ def test_the_command_never_imports_the_compiler():
         model = ft.learning.from_layers(stack, ft.to_type("<x=float32[?,28,28,1],y=int32[?]>"), loss=loss)
         process = ft.algorithms.build_weighted_fed_avg(model, optimizers.build_sgdm(0.1))
         state = process.initialize()
-        atexit.register(lambda: print("compiler:", {"numba", "llvmlite"} & set(sys.modules)))
+        atexit.register(lambda: print("compiler:", {"jax", "numba", "llvmlite"} & set(sys.modules)))
         """,
     )
     environment = os.environ | {"PYTHONPATH": str(Path(ft.__file__).parents[1])}

@@ -10,8 +10,7 @@ from tests.cli.check.projects import PLAIN, SECURE, write
 
 LOCK = ("--lock", "api.lock")
 TOTAL = 'total = ft.federated_computation(lambda x, y: {}, "{{int32}}@CLIENTS", "{{int32}}@CLIENTS")'
-PRIVATE = "mean = ft.algorithms.aggregators.DifferentiallyPrivateFactory.{}(%s, 10, 1.0).create('float32[3]')"
-FIXED = PRIVATE.format("gaussian_fixed")
+FIXED = "ft.algorithms.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(%s, 10, 1.0).create('float32')"
 OLD = TOTAL.format("ft.federated_secure_sum(x, 9)")
 
 
@@ -28,7 +27,8 @@ OLD = TOTAL.format("ft.federated_secure_sum(x, 9)")
             "trips: was 1, now 2",
         ),
         (f"kept = {{(): {SECURE}}}", f"kept = {{(): {PLAIN}}}", "flows: + x -> server: plain"),
-        (FIXED % 1.0, FIXED % 0.0, "mechanism: + Gaussian noise, multiplier 0.0"),
+        (f"kept = {{(): {FIXED % 1.0}}}", f"kept = {{(): {FIXED % 2.0}}}", "multiplier 2.0"),
+        (f"mean = {FIXED % 1.0}", f"mean = {FIXED % 0.0}", "mechanism: + Gaussian noise, multiplier 0.0"),
     ],
 )
 def test_a_change_of_behaviour_is_one_finding_that_shows_it(check, report, old, new, detail):

@@ -104,6 +104,8 @@ def test_what_is_fixed_on_purpose_or_not_traced_is_quiet(function, trace):
 def test_a_traced_value_in_an_f_string_is_warned_of():
     with pytest.warns(ft.FedtypesWarning, match="FT421"):
         ft.numpy_computation(lambda n: f"round {n}", "int32")
+    with pytest.warns(ft.FedtypesWarning, match="FT421"):
+        ft.federated_computation(lambda n: f"round {n}", "int32@SERVER")
     assert ft.numpy_computation(
         lambda x: f"{x.dtype} {x.shape}", "int32[?]"
     ).type_signature.result == ft.to_type("str")
