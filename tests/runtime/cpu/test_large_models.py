@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 import fedtypes as ft
 from fedtypes import ops
 from tests.core.tensor.cases import assert_same, examples
-from tests.runtime.comparing import COMPILED, EVALUATOR, WIDTHS, assert_backends_agree, guarded, integers
+from tests.runtime.comparing import (
+    COMPILED,
+    EVALUATOR,
+    WIDTHS,
+    assert_backends_agree,
+    check,
+    guarded,
+    integers,
+)
 from tests.runtime.rounds import bits
 
 CHOICES = st.randoms(use_true_random=True)
@@ -80,6 +88,45 @@ def test_arithmetic_on_arrays_in_unlike_orders(width, choose):
     assert_backends_agree(computation, *arrays, width=width, slack=0)
 
 
+def test_a_reduction_of_a_transpose_that_was_reshaped_across_its_axes():
+    check(lambda x: x.transpose(1, 0, 2).reshape(6, 4, 5).sum(2), integers(6, 4, 5))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_few_rows_meet_a_large_factor_whose_columns_come_in_short_runs(width):
+    arrays = integers(5, 512), integers(32, 512, 17)
+    computation = check(lambda x, w: np.einsum("bd,hdk->bhk", x, w), *arrays, width=width)
+    assert "streamed" in ft.explain(computation).ir().lower()
+
+
+def test_a_factor_that_is_broadcast_along_the_microbatches():
+    def function(x, kernel, row):
+        features = np.maximum(ops.conv2d(x, kernel, 1, 1), 0).reshape(-1, 8)
+        return features.T @ np.broadcast_to(row, (features.shape[0], 40))
+
+    check(function, integers(40, 32, 32, 8), integers(3, 3, 8, 8), integers(40), unknown=[0])
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_winograd_on_a_batch_of_known_size(batch):
+    def function(x, kernel):
+        kernel = kernel.transpose(1, 0, 2).reshape(3, 3, 128, 128)
+        return with_gradients(lambda x, k: ops.conv2d(x, k, 1, 1))(x, kernel, x[::-1])
+
+    arrays = integers(batch, 16, 16, 128), integers(9, 128, 128)
+    computation = ft.numpy_computation(function, *map(ft.type_from_tensors, arrays))
+    assert "transform(" in ft.explain(computation).ir()
+    with EVALUATOR:
+        expected = computation(*arrays)
+    assert_within(1e-5, mesh_agrees(computation, arrays, 8), expected)
+
+
+def assert_within(share, results, expected):
+    """No error is more than this share of the largest expected value."""
+    for found, wanted in zip(results, expected, strict=True):
+        assert np.abs(found - wanted).max(initial=0) <= share * np.abs(wanted).max(initial=0)
+
+
 def with_gradients(convolve):
     def results(x, kernel, g):
         y = convolve(x, kernel)
@@ -109,8 +156,7 @@ def test_winograds_error_stays_within_its_bound(image, window, filters, padding,
         x, g = random.random((rows, *image), np.float32), random.standard_normal((rows, *result), np.float32)
         with EVALUATOR:
             expected = exact(x, kernel, g)
-        for found, wanted in zip(mesh_agrees(computation, (x, kernel, g), width), expected, strict=True):
-            assert np.abs(found - wanted).max(initial=0) <= 1e-5 * np.abs(wanted).max(initial=0)
+        assert_within(1e-5, mesh_agrees(computation, (x, kernel, g), width), expected)
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2), (0, 3)])
@@ -128,8 +174,7 @@ def test_the_gradients_of_a_normalization(axes):
         arrays = x + 10, random.random(19, np.float32), g
         with EVALUATOR:
             expected = gradients("float64")(*arrays)
-        for found, wanted in zip(mesh_agrees(gradients("float32"), arrays, 8), expected, strict=True):
-            assert np.abs(found - wanted).max(initial=0) <= 1e-4 * np.abs(wanted).max(initial=0)
+        assert_within(1e-4, mesh_agrees(gradients("float32"), arrays, 8), expected)
 
 
 @pytest.mark.parametrize("clients", [1, 3])

@@ -161,6 +161,15 @@ def _by_axis(layout: tuple[Mode, ...], shape: Shape) -> list[list[Mode]]:
     return axes
 
 
+def has_axes(view: View, shape: Shape) -> bool:
+    """Whether `by_axis` succeeds. It may not for a transpose that was then reshaped."""
+    try:
+        by_axis(view, shape)
+    except NotStrided:
+        return False
+    return True
+
+
 def _from_axes(view: View, axes: Iterable[Sequence[Mode]], shift: Dim = 0) -> View:
     return View(view.buffer, view.dtype, view.offset + shift, tuple(mode for axis in axes for mode in axis))
 

@@ -170,6 +170,8 @@ def _reduce_to(e: Emitter, x: Tensor, kind: str, shape: Shape) -> Tensor:
     if shape == x.shape:
         return x
     result = e.allocate_like(x, shape)
+    if not views.has_axes(view_of(result), shape):
+        result = allocate(x.expression.dtype, shape)
     e.store(views.stretched(view_of(result), shape, x.shape), x, kind)
     return result
 

@@ -77,7 +77,8 @@ def lower_transform(
     """A product with the matrix's Kronecker square, for which there is a kernel that works axis by axis."""
     (rows, columns), dtype, rank = np.shape(matrix), x.expression.dtype, len(x.shape)
     x = e.in_memory(x)
-    x = x if view_of(x).modes[-1][1] == 1 else e.contiguous(x)
+    if view_of(x).modes[-1][1] != 1 or not views.has_axes(view_of(x), x.shape):
+        x = e.contiguous(x)
     lead, trail, depth = x.shape[:axis], x.shape[axis + 2 :], columns**2
     domain, ones = (
         (*lead, rows, rows, *trail, depth),

@@ -71,7 +71,7 @@ def _compiling_from_the_end(kernels: Sequence[Kernel]) -> Iterator[None]:
     """
     count = min(len(kernels) // _KERNELS_FOR_A_PROCESS, count_cores() - 1, _MOST_PROCESSES)
     command = [sys.executable, "-P", "-c", f"import {__name__} as loader; loader.fill_cache()"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with contextlib.ExitStack() as stack:
         for i in range(count):
             with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:

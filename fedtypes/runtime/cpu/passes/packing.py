@@ -99,7 +99,7 @@ class _Packer:
         is_forced = is_transposed and not product.dot  # No other kernel reads such a factor well.
         if not (is_forced or is_large):
             return [loop]
-        if self.is_invariant(product.right) and (
+        if self.is_invariant(product) and (
             is_forced or matrix >= _CACHED_BYTES or _least(rows) >= _LEAST_ROWS
         ):
             return [loop if _is_like_a_panel(spec) else self.packed_ahead(loop, product, spec)]
@@ -108,22 +108,23 @@ class _Packer:
             return self.packed_in_blocks(loop, product, spec, columns)
         is_deep = isinstance(product.depth, int) and 2 * STREAMED_ROWS <= product.depth <= _DEEPEST_STREAMED
         is_streamed = is_deep and spec.summed == 1 and not is_transposed and matrix >= _STREAMED_BYTES
-        small = self.streamed(loop, product, columns) if is_streamed else loop
+        small = self.streamed(loop, product, spec) if is_streamed else loop
         if dims.never_negative(-surplus):
             return [small]
         large = self.packed_in_blocks(loop, product, spec, columns)
         return large if large == [small] else [Branch(surplus, (tuple(large), (small,)))]
 
-    def streamed(self, loop: Loop, product: Contraction, columns: Dim) -> Loop:
-        """Each row's sums are padded to whole vectors, of which a mesh's shards need one more each."""
-        sums = self.temporary(
-            product.right,
-            loop.count // columns * (columns + self.options.threads * self.options.target.lanes),
-        )
+    def streamed(self, loop: Loop, product: Contraction, spec: KernelSpec) -> Loop:
+        """The workspace holds the running sums. Each run of adjacent columns is padded to whole vectors."""
+        layout = self.layout(spec, Packing.STREAMED)
+        run = spec.sizes[layout.column]
+        sums = self.temporary(product.right, loop.count // run * (run + layout.lanes))
         return attrs.evolve(loop, contraction=attrs.evolve(product, packing=Packing.STREAMED, workspace=sums))
 
-    def is_invariant(self, view: View) -> bool:
-        moving = (view.offset, *(size for mode in view.modes if mode[1] != 0 for size in mode))
+    def is_invariant(self, product: Contraction) -> bool:
+        """Whether the panels of the right factor are the same in every step of the loop around it."""
+        view = product.right
+        moving = (product.depth, view.offset, *(x for mode in view.modes if mode[1] != 0 for x in mode))
         return (
             self.outer is not None
             and view.buffer not in self.outer.writes

@@ -120,13 +120,13 @@ class Round:
     def _work_and_then_help(self) -> None:
         """A device that finds no more clients joins one that is still at work."""
         own = threads.Group(self.compiled.program.options.threads)
-        with self._groups_lock:
-            self._groups.append(own)
         try:
+            with self._groups_lock:
+                self._groups.append(own)
             self._work(own.address)
         finally:
             with self._groups_lock:
-                self._groups.remove(own)
+                self._groups = [group for group in self._groups if group is not own]
             own.dismiss()
         while True:
             with self._groups_lock:

@@ -1,8 +1,11 @@
-"""No machine code outlives an edit to what generated it."""
+"""No machine code outlives an edit to what generated it, and no compiling process outlives its caller."""
 
+import ctypes
 import importlib.resources
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import attrs
@@ -10,6 +13,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.runtime.cpu.native import cache, loader
+from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 
 PACKAGE = Path(ft.__file__).parent
 
@@ -18,6 +22,16 @@ PACKAGE = Path(ft.__file__).parent
 class Empty:
     def source(self):
         return f"define void @{loader.ENTRY}() {{ ret void }}"
+
+
+@attrs.frozen
+class Constant:
+    value: int
+
+    def source(self):
+        if self.value < 0:
+            raise KeyboardInterrupt
+        return f"define i64 @{loader.ENTRY}() {{ ret i64 {self.value} }}"
 
 
 def generators():
@@ -54,3 +68,49 @@ def test_an_edit_to_any_code_generator_makes_a_kernel_look_for_another_entry(pac
         with (package / path).open("a") as file:
             file.write("EDITED = True\n")
         assert before != (before := entry()), path
+
+
+@pytest.fixture
+def processes(tmp_path, monkeypatch):
+    """Those that the loader starts, with an empty cache, for two kernels or more."""
+    started, popen = [], subprocess.Popen
+    loader._toolchain()  # Describing the machine may start a process too.
+    monkeypatch.setenv("FEDTYPES_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(loader, "_KERNELS_FOR_A_PROCESS", 2)
+    monkeypatch.setattr(loader, "count_cores", lambda: 2)
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+    return started
+
+
+def assert_constants_load(values):
+    addresses = loader.load(map(Constant, values))
+    assert [ctypes.CFUNCTYPE(ctypes.c_int64)(address)() for address in addresses] == values
+
+
+def test_no_compiling_process_is_left_behind(processes):
+    assert_constants_load([1, 2])
+    with pytest.raises(KeyboardInterrupt):
+        loader.load([Constant(-1), Constant(3)])
+    assert [process.returncode is not None for process in processes] == [True, True]
+
+
+def test_a_compiling_process_fills_the_cache(processes):
+    kernels = [ScalarKernel("trampoline", "jump")] * 2
+    with loader._compiling_from_the_end(kernels):
+        assert processes[0].wait() == 0
+    assert cache.read(loader._name(kernels[0]))
+
+
+@pytest.mark.parametrize(("value", "fault"), [(10, "missing"), (20, "failing")])
+def test_a_compiling_process_that_fails_costs_nothing(processes, monkeypatch, tmp_path, value, fault):
+    if fault == "missing":
+        monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    else:
+        monkeypatch.setenv("PYTHONHOME", str(tmp_path))
+    assert_constants_load([value, value + 1])
+    assert len(processes) == (fault == "failing")
+
+
+def test_the_import_path_may_hold_path_objects(processes, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    assert_constants_load([30, 31])

@@ -128,6 +128,8 @@ def _split_loop(loop: Loop, outer: Dim, size: Dim) -> LoopSplit | None:
         if len(rows) != 1 or not dims.never_negative(rows[0][1]):
             return None
         axes[view] = AxisSplit(tuple(outside), rows[0][1], tuple(inside))
+    if loop.contraction and loop.contraction.transform and axes[loop.contraction.left].stride != 0:
+        return None  # The axis lies within a Winograd tile, which its kernel transforms as a whole.
     overwrites = not in_depth and any(axes[s.target].stride == 0 and not s.combine for s in loop.stores)
     return None if overwrites else LoopSplit(axes, in_depth)
 
