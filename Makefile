@@ -24,7 +24,7 @@ lint: $(VENV)/.has-lint
 
 # Examples import JAX and PyTorch. ARGS=--update accepts changed signatures.
 check: extras
-	$(BIN)/fedtypes check examples --lock examples/fedtypes.lock $(ARGS)
+	$(BIN)/fedtypes check examples --strict --lock examples/fedtypes.lock $(ARGS)
 
 docs: $(VENV)/.has-docs
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
