@@ -24,9 +24,10 @@ def pytest_configure(config):
 @pytest.fixture(params=["numpy", "numba", "xla"])
 def backend(request):
     """Runs a test on each backend."""
-    if request.param == "xla":
-        pytest.importorskip("jax", reason="needs the extra `jax`")
-    with ft.LocalExecutor(1 if request.param == "xla" else None, backend=request.param):
+    devices = None
+    if request.param == "xla":  # Given as a list, a CPU brings no warning.
+        devices = pytest.importorskip("jax", reason="needs the extra `jax`").local_devices()[:1]
+    with ft.LocalExecutor(devices, backend=request.param):
         yield request.param
 
 
