@@ -5,6 +5,7 @@ then it must give that code. A block with a `title="file"` is saved under that n
 files, each `$ fedtypes check` in a `console` block is run, and must print the lines shown, in that order.
 """
 
+import itertools
 import re
 import shlex
 import sys
@@ -25,7 +26,18 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r'^( *)```(?P<language>\w*)(?: title="(?P<file>.*)")?.*\n(?P<body>(?s:.*?))^\1```$', re.M)
 CHECK = re.compile(r"^\$ fedtypes (check .*)\n((?:(?!\$ ).*\n)*)", re.M)
-EXTRAS = {"distributed", "dp_accounting", "jax", "keras", "h5py", "matplotlib", "peft", "pyarrow", "torch", "transformers"}
+EXTRAS = {
+    "distributed",
+    "dp_accounting",
+    "jax",
+    "keras",
+    "h5py",
+    "matplotlib",
+    "peft",
+    "pyarrow",
+    "torch",
+    "transformers",
+}
 
 
 def run_python(code, first_line, page, namespace):
@@ -80,7 +92,7 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
 def test_the_architecture_shows_the_ir_that_is_printed(capsys):
     page, namespace = ROOT / "docs" / "architecture.md", {}
     blocks = list(FENCE.finditer(page.read_text(encoding="utf-8")))
-    pairs = [(code, shown) for code, shown in zip(blocks, blocks[1:]) if code["language"] == "python"]
+    pairs = [(code, shown) for code, shown in itertools.pairwise(blocks) if code["language"] == "python"]
     assert len(pairs) == 3
     for code, shown in pairs:
         exec(code["body"], namespace)
