@@ -1,5 +1,6 @@
 """What stays on the device, and what is compiled again."""
 
+import concurrent.futures
 import copy
 import pickle
 import re
@@ -162,3 +163,15 @@ def test_changed_arrays_need_a_new_dataset_or_else_may_be_noticed():
     assert assert_agrees(train, WEIGHTS, 0.1, [ft.Dataset.from_tensor_slices(rows).batch(4)])
     with pytest.warns(UserWarning, match="make a new dataset"):
         assert assert_agrees(train, WEIGHTS, 0.1, cohort)
+
+
+def test_threads_share_the_devices_and_their_pool():
+    def run(seed):
+        rows = ROWS[seed * 100 :] + seed
+        cohort = [ft.Dataset.from_tensor_slices(rows[i : i + 9 + i]).batch(4) for i in range(3)]
+        with xla():
+            return train(WEIGHTS, 0.001, cohort)
+
+    expected = [np.array(run(seed)) for seed in range(24)]
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        np.testing.assert_array_equal(list(threads.map(run, range(24))), expected)
