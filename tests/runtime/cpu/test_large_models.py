@@ -88,6 +88,49 @@ def test_arithmetic_on_arrays_in_unlike_orders(width, choose):
     assert_backends_agree(computation, *arrays, width=width, slack=0)
 
 
+def laid_out(choose, shape):
+    """The shape of an array, and a function that views it as `shape` with strides of some other kind."""
+    axis, order = choose.randrange(len(shape)), choose.sample(range(len(shape)), len(shape))
+
+    def resized(size):
+        return (*shape[:axis], size, *shape[axis + 1 :])
+
+    def sliced(*bounds):
+        return lambda x: x[(*[slice(None)] * axis, slice(*bounds))]
+
+    return choose.choice(
+        [
+            (tuple(shape[i] for i in order), lambda x: x.transpose(np.argsort(order))),
+            (shape, lambda x: x.transpose(order).reshape(shape)),
+            (shape, sliced(None, None, -1)),
+            (resized(shape[axis] + 3), sliced(1, -2)),
+            (resized(shape[axis] * 2), sliced(None, None, 2)),
+            (resized(1), lambda x: np.broadcast_to(x, shape)),
+        ]
+    )
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@examples(8)
+@given(CHOICES)
+def test_large_products_of_factors_with_any_strides(width, choose):
+    options = {"b": [1, 3], "m": [1, 5, 33, 130], "d": [67, 521], "e": [1, 3], "p": [17, 70], "q": [1, 9]}
+    sizes, dtype = {x: choose.choice(own) for x, own in options.items()}, choose.choice(["f4", "f8", "i4"])
+    left = choose.choice(["md", "dm", "bmd", "mde"])
+    right = "".join(choose.sample(axes := left.replace("m", "pq"), len(axes)))
+    subscripts = f"{left},{right}->{'b' * ('b' in left)}m{choose.choice(['pq', 'qp'])}"
+    (a, view_a), (b, view_b) = (laid_out(choose, tuple(map(sizes.get, axes))) for axes in (left, right))
+    note(f"{subscripts} {sizes} {dtype} {a} {b}")
+
+    def function(xs, w):
+        def product(x):
+            return np.einsum(subscripts, view_a(x), view_b(w))
+
+        return product(xs[0]).max(-1), ops.scan(lambda n, x: (n + 1, product(x)), np.int32(0), xs)
+
+    check(function, integers(2, *a, dtype=dtype), integers(*b, dtype=dtype), width=width)
+
+
 def test_a_reduction_of_a_transpose_that_was_reshaped_across_its_axes():
     check(lambda x: x.transpose(1, 0, 2).reshape(6, 4, 5).sum(2), integers(6, 4, 5))
 

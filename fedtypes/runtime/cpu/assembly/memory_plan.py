@@ -23,9 +23,8 @@ from fedtypes.runtime.cpu.vm.memory import round_up
 from fedtypes.runtime.cpu.vm.program import Options
 from fedtypes.runtime.passes.estimates import estimate_size
 
-_WIDE = (
-    8 * ALIGNMENT
-)  # From this many bytes for each unit of an unknown size, rounding them up wastes little.
+# From this many bytes for each unit of an unknown size, rounding them up wastes little.
+_WIDE = 8 * ALIGNMENT
 
 
 @attrs.define(eq=False)

@@ -154,6 +154,13 @@ class LoopNestWriter(Writer):
         """The bounds of this part's groups of `width`, for `sweep`."""
         return self.share(self.div(self.add(size, width - 1), width))
 
+    def flat_index(self, axes: Sequence[int], position: Position) -> Index:
+        """The number of a position, if those along `axes` are counted in row-major order."""
+        total: Index = 0
+        for axis in axes:
+            total = self.add(self.mul(total, self.sizes[axis]), position[axis])
+        return total
+
     def operand_after_sizes(self) -> Value:
         """A pointer that follows the arrays and the unknown sizes among the operands."""
         return self.operand(len(self.nest.arrays) + self._unknowns, "ptr")

@@ -41,14 +41,8 @@ class Panels:
 
     def select(self, matrix: Position) -> None:
         """Moves to the panels of one matrix, where those of all lie one after another."""
-        distance = self.w.mul(self._flat(self.layout.batch, matrix), self.w.mul(self.count, self.size))
+        distance = self.w.mul(self.w.flat_index(self.layout.batch, matrix), self.w.mul(self.count, self.size))
         self.address = self.w.offset(self._start, self._element, distance)
-
-    def _flat(self, axes: Sequence[int], position: Position) -> Index:
-        total: Index = 0
-        for axis in axes:
-            total = self.w.add(self.w.mul(total, self.w.sizes[axis]), position[axis])
-        return total
 
     def starts(self, slices: Sequence[VectorSlice]) -> list[Value]:
         """Where the first row has each of these vectors, which follow one another in one panel."""
@@ -60,7 +54,7 @@ class Panels:
 
     def at(self, start: Value, depth: Position) -> Value:
         return self.w.offset(
-            start, self._element, self.w.mul(self._flat(self.layout.summed, depth), self.columns)
+            start, self._element, self.w.mul(self.w.flat_index(self.layout.summed, depth), self.columns)
         )
 
     def load(self, start: Value, depth: Position) -> Value:

@@ -13,7 +13,7 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Shape, Symbol
 from fedtypes.core.graph.nodes import symbols_of_param
 from fedtypes.core.spans import Span
-from fedtypes.runtime.cpu.ir.views import Buffer, Expression, View, terms_of, views_of
+from fedtypes.runtime.cpu.ir.views import Buffer, Expression, View, terms_of, views_of, without_repeats
 from fedtypes.runtime.cpu.native.loader import Kernel
 
 
@@ -311,6 +311,12 @@ class While(Statement):
 
     condition: Dim
     blocks: tuple[Block, ...]
+
+
+def copy_loop(target: View, source: View, spans: tuple[Span | None, ...]) -> Loop:
+    """Copies between views that are broadcast alike, and visits each element once."""
+    target, source = without_repeats(target), without_repeats(source)
+    return Loop(dims.product(size for size, _ in source.modes), (Store(target, source),), spans)
 
 
 def with_blocks(original: Statement, change: Callable[[Block], Iterable[Statement]]) -> Statement:

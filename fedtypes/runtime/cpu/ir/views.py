@@ -81,6 +81,11 @@ def whole(buffer: Buffer, count: Dim, offset: Dim = 0) -> View:
     return View(buffer, buffer.dtype, offset, ((count, 1),))
 
 
+def without_repeats(view: View) -> View:
+    """The view without its modes of stride 0."""
+    return attrs.evolve(view, modes=tuple(mode for mode in view.modes if mode[1] != 0))
+
+
 def terms_of(roots: Iterable[Expression]) -> list[Expression]:
     """Each distinct part of the expressions, after its arguments."""
     seen: dict[Expression, None] = {}

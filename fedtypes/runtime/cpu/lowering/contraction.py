@@ -11,8 +11,9 @@ from fedtypes.core.tensor.primitives.products import contract_groups
 from fedtypes.runtime.cpu.ir import views
 from fedtypes.runtime.cpu.ir.statements import Contraction, Loop, Store, Tensor
 from fedtypes.runtime.cpu.ir.views import Apply, Buffer, NotStrided, View
-from fedtypes.runtime.cpu.lowering.emitter import Emitter, fits_one_loop, view_of
+from fedtypes.runtime.cpu.lowering.emitter import Emitter, fits_one_loop
 from fedtypes.runtime.cpu.lowering.layouts import Domain, order_of, row_stride
+from fedtypes.runtime.cpu.lowering.tensors import view_of
 from fedtypes.runtime.passes.estimates import estimate_size
 
 # The least depth at which the dot kernel repays its final horizontal add.
@@ -68,12 +69,12 @@ def contract(e: Emitter, node: Node, a: Tensor, b: Tensor, *, batch: int, summed
     left, right = _arranged(e, a, (count, rows, depth)), _arranged(e, b, (count, depth, columns), swap=True)
     if columns == 1:
         left, right, rows, columns = right, left, columns, rows
-    # A narrow result is computed as its transpose, which is also how a loop keeps a narrow weight.
-    is_turned = count == 1 and is_narrow(rows, columns) and view_of(left).modes[0] == (rows, 1)
+    # A narrow result is computed as its transpose, to fill the vectors. A loop keeps narrow weights so.
+    as_transpose = count == 1 and is_narrow(rows, columns) and view_of(left).modes[0] == (rows, 1)
     is_transposed = _is_contiguous_along(right, 2) and not _is_contiguous_along(right, 1)
     is_deep = estimate_size(depth) >= _DEEP and estimate_size(rows) < _TALL
-    is_worth_it = not is_turned and (rows == 1 or is_deep or is_narrow(depth, columns))
-    dot = columns == 1 or (is_worth_it and is_transposed)
+    suits_dot = not as_transpose and (rows == 1 or is_deep or is_narrow(depth, columns))
+    dot = columns == 1 or (suits_dot and is_transposed)
     # The packing pass transposes a large factor block by block, which takes no memory for a copy.
     is_packed = (
         is_transposed and estimate_size(right.count) * right.expression.dtype.itemsize >= LEAST_PACKED_BYTES
@@ -83,17 +84,17 @@ def contract(e: Emitter, node: Node, a: Tensor, b: Tensor, *, batch: int, summed
         left = _copied(e, left, 2)
     elif _is_scattered(left, 1):
         left = _copied(e, left, 1)
-    if not (is_turned or _is_contiguous_along(right, along) or (is_packed and not dot)):
+    if not (as_transpose or _is_contiguous_along(right, along) or (is_packed and not dot)):
         right = _copied(e, right, along)
     if not fits_one_loop(_over_terms(left, right)):
-        left, right, is_turned = _copied(e, left, 2), _copied(e, right, along), False
+        left, right, as_transpose = _copied(e, left, 2), _copied(e, right, along), False
     factors, type_ = _over_terms(left, right), node.outputs[0].type
     if depth == 1:
         return e.apply("multiply", type_.dtype, type_.shape, *(Tensor(type_.shape, view) for view in factors))
-    if not is_turned:
+    if not as_transpose:
         return Tensor(type_.shape, _emit_product(e, Contraction(*factors, depth, dot), count * rows, columns))
-    turned = _emit_product(e, Contraction(*_over_terms(right, left), depth, dot), columns, rows)
-    return Tensor(type_.shape, views.transposed(turned, (columns, rows), (1, 0)))
+    swapped = _emit_product(e, Contraction(*_over_terms(right, left), depth, dot), columns, rows)
+    return Tensor(type_.shape, views.transposed(swapped, (columns, rows), (1, 0)))
 
 
 def _is_scattered(left: Tensor, axis: int) -> bool:

@@ -1,23 +1,19 @@
 """Collects statements while a graph is lowered, and decides which tensors get memory."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
-from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Shape, Symbol
-from fedtypes.core.graph.evaluator import run_node
-from fedtypes.core.graph.nodes import Node, Shaped, Var, VarType, symbols_of_param
+from fedtypes.core.graph.nodes import Shaped
 from fedtypes.core.spans import Span
 from fedtypes.runtime.cpu.codegen.elementwise import COSTLY
 from fedtypes.runtime.cpu.ir.statements import (
     Bind,
     Branch,
-    Handle,
     Host,
     Loop,
     Lowered,
@@ -26,6 +22,7 @@ from fedtypes.runtime.cpu.ir.statements import (
     Statement,
     Store,
     Tensor,
+    copy_loop,
 )
 from fedtypes.runtime.cpu.ir.views import (
     Apply,
@@ -38,60 +35,20 @@ from fedtypes.runtime.cpu.ir.views import (
     stretched,
     terms_of,
     views_of,
-    whole,
+    without_repeats,
 )
 from fedtypes.runtime.cpu.lowering.layouts import Domain, footprint
+from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, buffer_of, in_buffer, view_of
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm.memory import TOO_MANY_ELEMENTS
 from fedtypes.runtime.passes.estimates import estimate_size
 
-WORD = np.dtype(np.int64)
-_LONGEST_EXPRESSION = 48
-_LONGEST_REPEATED = 8
+_LONGEST_EXPRESSION = 48  # In terms. The operands of a longer one are stored, to keep kernels small.
+_LONGEST_REPEATED = 8  # In terms. So much arithmetic on scalars is done again wherever it is needed.
 _LEAST_RECOMPUTED, _LONGEST_RECOMPUTED = 1 << 15, 20  # In elements, and in terms.
-_RECENT = 12  # Statements.
-_LEAST_TRANSPOSED = 1 << 10
+_RECENT = 12  # In statements.
+_LEAST_TRANSPOSED = 1 << 10  # In elements.
 _SLOW = {*COSTLY, "divide", "reciprocal", "sqrt"}
-
-
-def in_order(symbols: Iterable[Symbol]) -> tuple[Symbol, ...]:
-    """As they were made. The order of a set would differ from run to run."""
-    return tuple(sorted(symbols, key=lambda symbol: (len(symbol.name), symbol.name)))
-
-
-def is_native_dtype(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biuf" and dtype != np.float16
-
-
-def is_native(type_: VarType) -> bool:
-    """Whether kernels can hold a value of the type."""
-    return isinstance(type_, Shaped) and type_.ranked and is_native_dtype(type_.dtype)
-
-
-def in_buffer(buffer: Buffer, shape: Shape, offset: Dim = 0) -> Tensor:
-    return Tensor(shape, whole(buffer, dims.product(shape), offset))
-
-
-def allocate(dtype: np.dtype[Any], shape: Shape, *, in_parts: bool = False) -> Tensor:
-    return in_buffer(Buffer(dtype, dims.product(shape), in_parts=in_parts), shape)
-
-
-def external(var: Var) -> Lowered:
-    """A place for a value that comes from outside."""
-    if is_native(var.type):
-        return in_buffer(Buffer(var.type.dtype), var.type.shape)
-    return Handle(shape=var.type.shape if isinstance(var.type, Shaped) else ())
-
-
-def view_of(tensor: Tensor) -> View:
-    assert isinstance(tensor.expression, View)
-    return tensor.expression
-
-
-def buffer_of(tensor: Tensor) -> Buffer:
-    buffer = view_of(tensor).buffer
-    assert buffer is not None
-    return buffer
 
 
 def _is_quick(terms: Sequence[Expression], longest: int) -> bool:
@@ -114,7 +71,7 @@ class Emitter:
         self.statements: list[Statement] = []
         self.span: Span | None = None
         self._spans: dict[Expression, Span | None] = {}
-        self._stored: dict[Expression, View] = {}
+        self._stored: dict[Expression, View] = {}  # Where expressions have been stored, within this block.
         self._shared: set[Buffer | None] = set()  # The buffers that several nodes read.
 
     def add(self, statement: Statement) -> None:
@@ -191,12 +148,7 @@ class Emitter:
             copy = domain.allocate(
                 view.dtype, tuple(axis for axis, stride in enumerate(strides) if stride != 0)
             )
-            source, target = (
-                attrs.evolve(x, modes=tuple(m for m in x.modes if m[1] != 0)) for x in (view, copy)
-            )
-            self.add(
-                Loop(dims.product(size for size, _ in source.modes), (Store(target, source),), (self.span,))
-            )
+            self.add(copy_loop(copy, view, (self.span,)))
             self._stored[view] = copy
         return self._stored[view]
 
@@ -208,8 +160,7 @@ class Emitter:
             return plain
         domain = Domain.of([spread, *sources])
         kept = tuple(axis for axis in domain.best_order(sources) if domain.strides[spread][axis] != 0)
-        view = domain.allocate(plain.expression.dtype, kept)
-        return Tensor(shape, attrs.evolve(view, modes=tuple(mode for mode in view.modes if mode[1] != 0)))
+        return Tensor(shape, without_repeats(domain.allocate(plain.expression.dtype, kept)))
 
     def copy(self, x: Tensor) -> Tensor:
         """A contiguous copy."""
@@ -307,43 +258,3 @@ class Emitter:
     ) -> None:
         given = tuple(self.contiguous(x) if isinstance(x, Tensor) else x for x in inputs)
         self.add(Host(action, given, tuple(outputs), name, reason, self.span))
-
-    def run_in_python(self, node: Node, inputs: Sequence[Lowered], reason: str | None) -> list[Lowered]:
-        """Runs the op's reference. The graphs inside it are compiled."""
-        symbols = in_order(symbols_of_param(tuple(node.params.values())))
-
-        def action(job: Any, *given: Any) -> list[Any]:
-            sizes = dict(zip(symbols, given[len(inputs) :]))
-            return run_node(node, given[: len(inputs)], sizes, job.run_graph)
-
-        outputs = [external(var) for var in node.outputs]
-        name = node.params["code"].name if node.op.name == "opaque" else node.op.name
-        self.host(action, [*inputs, *map(dims.of, symbols)], outputs, name, reason)
-        return outputs
-
-    def fail_if(
-        self, condition: Dim, node: Node, tensors: Sequence[Tensor], culprit: Tensor | None = None
-    ) -> None:
-        """If `condition` is positive the node has met bad data, and its reference knows what to raise.
-
-        That gets the values of the input `culprit`, and only the shapes of the others.
-        """
-        if dims.never_negative(-condition):
-            return
-        symbols = in_order(symbols_of_param(tuple(node.params.values())))
-        values = [] if culprit is None else [culprit]
-        sizes = [size for x in tensors for size in x.shape]
-
-        def action(job: Any, *given: Any) -> list[Any]:
-            arrays, numbers = dict(zip(values, given)), iter(given[len(values) :])
-            blanks = [
-                np.broadcast_to(np.zeros((), x.expression.dtype), [next(numbers) for _ in x.shape])
-                for x in tensors
-            ]
-            run_node(node, list(map(arrays.get, tensors, blanks)), dict(zip(symbols, numbers)))
-            raise FedtypesValueError(
-                f"the sizes that `{node.op.name}` meets do not fit", Code.SHAPE, span=node.span
-            )
-
-        with self.when(condition):
-            self.host(action, [*values, *sizes, *map(dims.of, symbols)], name="raise")

@@ -21,9 +21,12 @@ from fedtypes.runtime.cpu.ir.statements import (
 )
 from fedtypes.runtime.cpu.ir.views import Buffer
 from fedtypes.runtime.cpu.lowering import user_code
-from fedtypes.runtime.cpu.lowering.emitter import (
+from fedtypes.runtime.cpu.lowering.emitter import Emitter
+from fedtypes.runtime.cpu.lowering.fallbacks import run_in_python
+from fedtypes.runtime.cpu.lowering.loop_carry import commit, start_state
+from fedtypes.runtime.cpu.lowering.tensor_rules import RULES, region
+from fedtypes.runtime.cpu.lowering.tensors import (
     WORD,
-    Emitter,
     allocate,
     buffer_of,
     in_buffer,
@@ -31,8 +34,6 @@ from fedtypes.runtime.cpu.lowering.emitter import (
     is_native_dtype,
     view_of,
 )
-from fedtypes.runtime.cpu.lowering.loop_carry import commit, start_state
-from fedtypes.runtime.cpu.lowering.tensor_rules import RULES, region
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm import sequences
@@ -56,7 +57,7 @@ def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Lowered]:
     if node.op.name == "note":
         return []
     if reason := _why_not_native(node):
-        return e.run_in_python(node, inputs, reason)
+        return run_in_python(e, node, inputs, reason)
     name = node.op.name
     if name in _CONTROL:
         outer = [e.repeatable(x) if isinstance(x, Tensor) else x for x in inputs]
@@ -68,7 +69,7 @@ def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Lowered]:
     ):
         return [allocate(var.type.dtype, var.type.shape) for var in node.outputs]
     if any(0 in var.type.shape for var in (*node.inputs, *node.outputs)):
-        return e.run_in_python(node, inputs, "it works on an empty array")
+        return run_in_python(e, node, inputs, "it works on an empty array")
     if name not in RULES:
         return [e.apply(name, node.outputs[0].type.dtype, node.outputs[0].type.shape, *inputs)]
     result = RULES[name](e, node, *inputs, **node.params)

@@ -14,9 +14,10 @@ from fedtypes.core.graph.nodes import Graph, Shaped, Var
 from fedtypes.runtime.cpu.ir.statements import Loop, Store, Tensor
 from fedtypes.runtime.cpu.ir.views import Buffer, View
 from fedtypes.runtime.cpu.lowering.contraction import is_narrow
-from fedtypes.runtime.cpu.lowering.emitter import Emitter, allocate, buffer_of, view_of
+from fedtypes.runtime.cpu.lowering.emitter import Emitter
 from fedtypes.runtime.cpu.lowering.layouts import Domain, Order, row_stride
 from fedtypes.runtime.cpu.lowering.tensor_rules import transpose
+from fedtypes.runtime.cpu.lowering.tensors import allocate, buffer_of, view_of
 from fedtypes.runtime.cpu.native.abi import ALIGNMENT
 
 

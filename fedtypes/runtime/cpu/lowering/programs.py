@@ -14,9 +14,11 @@ from fedtypes.core.graph.replay import rebuild
 from fedtypes.runtime.backend import Unit
 from fedtypes.runtime.cpu.ir.statements import Block, Fence, Handle, Host, Lowered, Repeat, Tensor, While
 from fedtypes.runtime.cpu.ir.views import Buffer, View
-from fedtypes.runtime.cpu.lowering.emitter import (
+from fedtypes.runtime.cpu.lowering.emitter import Emitter
+from fedtypes.runtime.cpu.lowering.graphs import is_native_sequence, lower
+from fedtypes.runtime.cpu.lowering.loop_carry import commit
+from fedtypes.runtime.cpu.lowering.tensors import (
     WORD,
-    Emitter,
     buffer_of,
     external,
     in_buffer,
@@ -24,8 +26,6 @@ from fedtypes.runtime.cpu.lowering.emitter import (
     is_native,
     view_of,
 )
-from fedtypes.runtime.cpu.lowering.graphs import is_native_sequence, lower
-from fedtypes.runtime.cpu.lowering.loop_carry import commit
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm.program import ClientProgram, LocalProgram, Program

@@ -15,7 +15,9 @@ from fedtypes.runtime.cpu.ir import views
 from fedtypes.runtime.cpu.ir.statements import Fence, Tensor
 from fedtypes.runtime.cpu.ir.views import Buffer, View, views_of
 from fedtypes.runtime.cpu.lowering.contraction import contract
-from fedtypes.runtime.cpu.lowering.emitter import Emitter, allocate, buffer_of, in_buffer, view_of
+from fedtypes.runtime.cpu.lowering.emitter import Emitter
+from fedtypes.runtime.cpu.lowering.fallbacks import fail_if
+from fedtypes.runtime.cpu.lowering.tensors import allocate, buffer_of, in_buffer, view_of
 from fedtypes.runtime.cpu.lowering.winograd import TRANSFORM, lower_transform
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm.memory import as_native
@@ -45,7 +47,7 @@ def _require(e: Emitter, node: Node, inputs: Sequence[Tensor], violations: Seque
     """Raises if any of `violations` is positive. Until then, nothing may read the inputs."""
     worst = _largest([size for size in violations if not dims.never_negative(-size)])
     if worst != 0:
-        e.fail_if(worst, node, inputs)
+        fail_if(e, worst, node, inputs)
         read = views_of(x.expression for x in inputs)
         e.add(Fence(frozenset(view.buffer for view in read if view.buffer is not None)))
 
@@ -200,8 +202,8 @@ def _kernel(name: str, dtype: np.dtype[Any]) -> ScalarKernel:
 def _check_index(e: Emitter, node: Node, index: Tensor, *, size: Dim, wrap: bool, **_: Any) -> Tensor:
     result, index = _result(node), e.contiguous(index)
     kernel = _kernel("check_index", index.expression.dtype)
-    e.fail_if(
-        e.call(kernel, view_of(result), view_of(index), index.count, size, int(wrap)), node, [index], index
+    fail_if(
+        e, e.call(kernel, view_of(result), view_of(index), index.count, size, int(wrap)), node, [index], index
     )
     return result
 
@@ -214,7 +216,7 @@ def _rows(table: Tensor, index: Tensor) -> tuple[View | Dim, ...]:
 def _gather(e: Emitter, node: Node, x: Tensor, index: Tensor) -> Tensor:
     result, x, index = _result(node), e.contiguous(x), e.contiguous(index)
     kernel = _kernel("gather", np.dtype(f"u{x.expression.dtype.itemsize}"))
-    e.fail_if(e.call(kernel, view_of(result), view_of(x), *_rows(x, index)), node, [x, index], index)
+    fail_if(e, e.call(kernel, view_of(result), view_of(x), *_rows(x, index)), node, [x, index], index)
     return result
 
 
@@ -224,7 +226,7 @@ def _scatter(e: Emitter, node: Node, x: Tensor, index: Tensor, updates: Tensor, 
     status = e.call(
         _kernel("scatter", x.expression.dtype), view_of(result), view_of(updates), *_rows(x, index), int(add)
     )
-    e.fail_if(status, node, [result, index, updates], index)
+    fail_if(e, status, node, [result, index, updates], index)
     return result
 
 
@@ -240,5 +242,5 @@ def _along_last_axis(e: Emitter, node: Node, x: Tensor) -> Tensor:
 @_rule("check")
 def _check(e: Emitter, node: Node, holds: Tensor, **params: Any) -> list[Tensor]:
     holds = e.shared(holds)
-    e.fail_if(1 - e.truth(holds), node, [holds], holds)
+    fail_if(e, 1 - e.truth(holds), node, [holds], holds)
     return []

@@ -9,7 +9,8 @@ from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Node, symbols_of_param
 from fedtypes.runtime.cpu.ir.statements import ScalarCall, Tensor
 from fedtypes.runtime.cpu.ir.views import View
-from fedtypes.runtime.cpu.lowering.emitter import WORD, Emitter, allocate, buffer_of, view_of
+from fedtypes.runtime.cpu.lowering.emitter import Emitter
+from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, buffer_of, view_of
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 
 

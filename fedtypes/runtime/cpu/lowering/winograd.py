@@ -28,8 +28,9 @@ from fedtypes.core.tensor.primitives.products import CONTRACT, WINDOWS
 from fedtypes.runtime.cpu.ir import views
 from fedtypes.runtime.cpu.ir.statements import Contraction, Loop, Store, Tensor
 from fedtypes.runtime.cpu.ir.views import Apply, Buffer, View, whole
-from fedtypes.runtime.cpu.lowering.emitter import Emitter, fits_one_loop, view_of
+from fedtypes.runtime.cpu.lowering.emitter import Emitter, fits_one_loop
 from fedtypes.runtime.cpu.lowering.layouts import row_stride
+from fedtypes.runtime.cpu.lowering.tensors import view_of
 from fedtypes.runtime.passes.estimates import estimate_size
 
 # With infinity, the points of interpolation. They round about a third as badly as 0, ±1 and ±2.

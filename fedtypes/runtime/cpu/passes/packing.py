@@ -13,8 +13,9 @@ from fedtypes.core.graph.dims import Dim, Symbol
 from fedtypes.runtime.cpu.codegen import tiling
 from fedtypes.runtime.cpu.codegen.kernel_spec import KernelSpec, kernel_spec
 from fedtypes.runtime.cpu.codegen.loop_nest import Access, Extent, LoopNest, Unknown
+from fedtypes.runtime.cpu.codegen.microkernels import STREAMED_ROWS
 from fedtypes.runtime.cpu.codegen.panels import PackKernel, PanelLayout
-from fedtypes.runtime.cpu.codegen.products import PANEL_BLOCK_BYTES, STREAMED_ROWS, panel_layout
+from fedtypes.runtime.cpu.codegen.products import PANEL_BLOCK_BYTES, panel_layout
 from fedtypes.runtime.cpu.ir.statements import (
     Block,
     Branch,
@@ -25,18 +26,18 @@ from fedtypes.runtime.cpu.ir.statements import (
     Repeat,
     ScalarCall,
     Statement,
-    Store,
+    copy_loop,
     only_computes,
     walk,
     with_blocks,
 )
 from fedtypes.runtime.cpu.ir.views import Buffer, Mode, View, whole
 from fedtypes.runtime.cpu.lowering.contraction import LEAST_PACKED_BYTES
-from fedtypes.runtime.cpu.lowering.layouts import row_stride
+from fedtypes.runtime.cpu.lowering.layouts import dense_strides, row_stride
 from fedtypes.runtime.cpu.vm.program import Options
 from fedtypes.runtime.passes.estimates import estimate_size
 
-_LEAST_ROWS, _LEAST_DEPTH = 32, 64
+_LEAST_ROWS, _LEAST_DEPTH = 32, 64  # A smaller product does not repay packing.
 _PANEL_ROW = 192  # In bytes. A factor with rows this close together is as good as a panel.
 _CACHED_BYTES = 1 << 18  # In a scan, a smaller factor stays in the cache from step to step as it lies.
 _STREAMED_BYTES, _DEEPEST_STREAMED = 1 << 20, 1 << 16  # The sums of more blocks than that would drift.
@@ -54,9 +55,9 @@ class _Packer:
         # The outermost scan or loop over microbatches around the statement, and what will go before that.
         self.outer: Repeat | Microbatches | None = None
         self.hoisted: list[Statement] = []
-        self.bound: set[Symbol] = set()
+        self.bound: set[Symbol] = set()  # The symbols that change within `outer`.
         self.largest: dict[Symbol, Dim] = {}  # Bounds on the sizes that change between microbatches.
-        self.scratch: set[Buffer] = set()
+        self.scratch: set[Buffer] = set()  # The temporaries of the current microbatch.
 
     def block(self, block: Block) -> Iterator[Statement]:
         for statement in block:
@@ -85,33 +86,29 @@ class _Packer:
         return attrs.evolve(statement, blocks=(body,), scratch=statement.scratch | self.scratch)
 
     def loop(self, loop: Loop) -> list[Statement]:
-        """Streaming changes the order of sums, so it must not depend on strides, which a mesh changes."""
+        """What replaces a loop: itself, or the form of its product that suits the sizes."""
         product, spec = loop.contraction, kernel_spec(loop)
         if product is None or product.transform or spec is None or not spec.summed:
             return [loop]
         rows, columns = spec.extent(left=True, right=False), spec.extent(left=False, right=True)
-        if columns == 1:
-            return [loop]
-        matrix = estimate_size(columns * product.depth) * product.right.dtype.itemsize
+        matrix_bytes = estimate_size(columns * product.depth) * product.right.dtype.itemsize
         # An unknown size is a batch, which may be far larger than its estimate.
-        is_large = matrix * (1 if isinstance(product.depth * columns, int) else 4) >= LEAST_PACKED_BYTES
-        is_transposed = _is_transposed(spec)
-        is_forced = is_transposed and not product.dot  # No other kernel reads such a factor well.
-        if not (is_forced or is_large):
+        is_large = matrix_bytes * (1 if isinstance(product.depth * columns, int) else 4) >= LEAST_PACKED_BYTES
+        must_pack = _is_transposed(spec) and not product.dot  # No other kernel reads such a factor well.
+        if columns == 1 or not (must_pack or is_large):
             return [loop]
         if self.is_invariant(product) and (
-            is_forced or matrix >= _CACHED_BYTES or _least(rows) >= _LEAST_ROWS
+            must_pack or matrix_bytes >= _CACHED_BYTES or _least(rows) >= _LEAST_ROWS
         ):
             return [loop if _is_like_a_panel(spec) else self.packed_ahead(loop, product, spec)]
+        # Positive if the product has enough rows and depth to repay packing.
         surplus = dims.minimum(_surplus(rows, _LEAST_ROWS), _surplus(product.depth, _LEAST_DEPTH))
-        if is_forced or dims.never_negative(surplus - 1):
-            return self.packed_in_blocks(loop, product, spec, columns)
-        is_deep = isinstance(product.depth, int) and 2 * STREAMED_ROWS <= product.depth <= _DEEPEST_STREAMED
-        is_streamed = is_deep and spec.summed == 1 and not is_transposed and matrix >= _STREAMED_BYTES
-        small = self.streamed(loop, product, spec) if is_streamed else loop
+        if must_pack or dims.never_negative(surplus - 1):
+            return self.packed_in_blocks(loop, product, spec)
+        small = self.streamed(loop, product, spec) if _may_stream(product, spec, matrix_bytes) else loop
         if dims.never_negative(-surplus):
             return [small]
-        large = self.packed_in_blocks(loop, product, spec, columns)
+        large = self.packed_in_blocks(loop, product, spec)
         return large if large == [small] else [Branch(surplus, (tuple(large), (small,)))]
 
     def streamed(self, loop: Loop, product: Contraction, spec: KernelSpec) -> Loop:
@@ -140,60 +137,76 @@ class _Packer:
         self.scratch.add(buffer := Buffer(like.dtype, dims.substitute(size, self.largest)))
         return buffer
 
-    def packed_in_blocks(
-        self, loop: Loop, product: Contraction, spec: KernelSpec, columns: Dim
-    ) -> list[Statement]:
+    def packed_in_blocks(self, loop: Loop, product: Contraction, spec: KernelSpec) -> list[Statement]:
+        """The product packs its own panels, for which each thread has a part of the workspace."""
         if _is_like_a_panel(spec):
             return [loop]
         widest = tiling.widest_panel(self.options.target)
         each = dims.maximum(product.depth * widest, PANEL_BLOCK_BYTES // product.right.dtype.itemsize)
         panels = self.temporary(product.right, self.options.threads * each)
         product = attrs.evolve(product, dot=False, packing=Packing.IN_BLOCKS, workspace=panels)
-        left, step = list(zip(spec.sizes, spec.strides[tiling.A])), spec.strides[tiling.A][-1]
-        is_crowded = isinstance(step, int) and step * product.left.dtype.itemsize >= _WIDE_STRIDE
-        if (
-            not is_crowded
-            or estimate_size(columns) < _LEAST_COLUMNS
-            or any(x == 0 for _, x in left[-spec.summed :])
-        ):
+        if not _has_crowded_left(spec):
             return [attrs.evolve(loop, contraction=product)]
-        # The left factor is a transpose, as in a weight's gradient. Its copy has each row's terms together.
-        span, modes = row_stride(product.depth, product.left.dtype), list[Mode]()
-        for i, (size, stride) in enumerate(reversed(left)):
-            inside = dims.product(size for size, _ in left[len(left) - i :])
-            modes.insert(0, (size, inside if i < spec.summed else span * (stride != 0)))
-            span *= size if i >= spec.summed and stride != 0 else 1
-        copy = View(self.temporary(product.left, span), product.left.dtype, 0, tuple(modes))
-        source, target = (
-            attrs.evolve(x, modes=tuple(m for m in x.modes if m[1] != 0)) for x in (product.left, copy)
-        )
-        transposing = Loop(
-            dims.product(size for size, _ in source.modes), (Store(target, source),), loop.spans
-        )
-        return [transposing, attrs.evolve(loop, contraction=attrs.evolve(product, left=copy))]
+        modes, size = _left_by_rows(spec, row_stride(product.depth, product.left.dtype))
+        copy = View(self.temporary(product.left, size), product.left.dtype, 0, modes)
+        return [
+            copy_loop(copy, product.left, loop.spans),
+            attrs.evolve(loop, contraction=attrs.evolve(product, left=copy)),
+        ]
 
     def packed_ahead(self, loop: Loop, product: Contraction, spec: KernelSpec) -> Loop:
-        layout, unknown = self.layout(spec, Packing.AHEAD), dict[Dim, Unknown]()
-        used, columns = (*layout.batch, layout.column, *layout.summed), layout.lanes * layout.width
-
-        def extents(sizes: tuple[Dim, ...]) -> tuple[Extent, ...]:
-            chosen = (size if axis in used else 1 for axis, size in enumerate(sizes))
-            return tuple(
-                x if isinstance(x, int) else unknown.setdefault(x, Unknown(len(unknown), 1)) for x in chosen
-            )
-
-        nest = LoopNest(
-            extents(spec.sizes), (Access(product.right.dtype, extents(spec.strides[tiling.B])),), (), ()
-        )
-        matrices = dims.product(spec.sizes[axis] for axis in layout.batch)
+        """A call before the outer loop packs all panels."""
+        layout = self.layout(spec, Packing.AHEAD)
+        columns, matrices = layout.lanes * layout.width, dims.product(spec.sizes[i] for i in layout.batch)
         padded = (spec.sizes[layout.column] + columns - 1) // columns * columns
         panels = Buffer(product.right.dtype, matrices * padded * product.depth)
+        nest, unknown = _right_factor_nest(spec, (*layout.batch, layout.column, *layout.summed))
         kernel = PackKernel(nest, attrs.evolve(layout, array=0), self.options.target)
         operands = (attrs.evolve(product.right, modes=()), *unknown, whole(panels, 1))
         self.hoisted.append(ScalarCall("pack", kernel, operands, 0, loop.spans[0]))
         return attrs.evolve(
             loop, contraction=attrs.evolve(product, dot=False, packing=Packing.AHEAD, workspace=panels)
         )
+
+
+def _right_factor_nest(spec: KernelSpec, axes: tuple[int, ...]) -> tuple[LoopNest, list[Dim]]:
+    """A nest over just the right factor, which has these `axes`, and the unknown sizes that it takes."""
+    unknown: dict[Dim, Unknown] = {}
+
+    def extents(sizes: tuple[Dim, ...]) -> tuple[Extent, ...]:
+        chosen = (size if axis in axes else 1 for axis, size in enumerate(sizes))
+        return tuple(
+            x if isinstance(x, int) else unknown.setdefault(x, Unknown(len(unknown), 1)) for x in chosen
+        )
+
+    sizes, strides = extents(spec.sizes), extents(spec.strides[tiling.B])
+    return LoopNest(sizes, (Access(spec.nest.arrays[tiling.B].dtype, strides),), (), ()), list(unknown)
+
+
+def _may_stream(product: Contraction, spec: KernelSpec, matrix_bytes: int) -> bool:
+    """Streaming changes the order of sums, so it must not depend on the row stride, which a mesh changes."""
+    is_deep = isinstance(product.depth, int) and 2 * STREAMED_ROWS <= product.depth <= _DEEPEST_STREAMED
+    return is_deep and spec.summed == 1 and not _is_transposed(spec) and matrix_bytes >= _STREAMED_BYTES
+
+
+def _has_crowded_left(spec: KernelSpec) -> bool:
+    """Whether to copy the left factor, whose terms lie far apart if it is a transpose, as in a gradient."""
+    strides = spec.strides[tiling.A][-spec.summed :]
+    return (
+        isinstance(step := strides[-1], int)
+        and step * spec.nest.arrays[tiling.A].dtype.itemsize >= _WIDE_STRIDE
+        and estimate_size(spec.extent(left=False, right=True)) >= _LEAST_COLUMNS
+        and 0 not in strides
+    )
+
+
+def _left_by_rows(spec: KernelSpec, row: Dim) -> tuple[tuple[Mode, ...], Dim]:
+    """The modes and size of a copy of the left factor, with each sum's terms together in `row` elements."""
+    kept = len(spec.sizes) - spec.summed
+    moving = tuple(axis for axis in range(kept) if spec.strides[tiling.A][axis] != 0)
+    outer, rows = dense_strides(spec.sizes[:kept], moving)
+    inner, _ = dense_strides(spec.sizes[kept:], tuple(range(spec.summed)))
+    return tuple(zip(spec.sizes, [*(row * stride for stride in outer), *inner])), rows * row
 
 
 def _is_transposed(spec: KernelSpec) -> bool:

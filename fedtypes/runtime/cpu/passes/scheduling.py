@@ -13,18 +13,19 @@ from fedtypes.runtime.cpu.ir.views import Buffer
 def schedule_updates(block: Block) -> list[Statement]:
     last_read: dict[Buffer, int] = collections.defaultdict(int)
     last_write: dict[Buffer, int] = collections.defaultdict(int)
-    turns: list[list[Statement]] = [[]]  # Each has one statement that stays, and the updates that follow it.
+    # Each group has one statement that stays, and the updates that follow it. Both maps give a group.
+    groups: list[list[Statement]] = [[]]
     for statement in (with_blocks(x, schedule_updates) for x in block):
         if _is_update(statement):
             used = statement.reads | statement.writes
-            turn = max(*(last_write[x] for x in used), *(last_read[x] for x in statement.writes))
+            group = max(*(last_write[x] for x in used), *(last_read[x] for x in statement.writes))
         else:
-            turn = len(turns)
-            turns.append([])
-        turns[turn].append(statement)
-        last_read.update({x: max(turn, last_read[x]) for x in statement.reads})
-        last_write.update(dict.fromkeys(statement.writes, turn))
-    return [statement for turn in turns for statement in turn]
+            group = len(groups)
+            groups.append([])
+        groups[group].append(statement)
+        last_read.update({x: max(group, last_read[x]) for x in statement.reads})
+        last_write.update(dict.fromkeys(statement.writes, group))
+    return [statement for group in groups for statement in group]
 
 
 def _is_update(statement: Statement) -> bool:

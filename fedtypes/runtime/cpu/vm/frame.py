@@ -29,7 +29,7 @@ def interpreter_function(name: str) -> Callable[[int, int, int, int], int]:
 
 class Job(Protocol):
     def check_cancelled(self) -> None:
-        """Raises if the work should call."""
+        """Raises if the work should stop."""
 
 
 class Frame:

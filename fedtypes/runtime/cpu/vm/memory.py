@@ -13,9 +13,8 @@ TOO_MANY_ELEMENTS = "an array has more elements than 64 bits can count"
 _Anywhere: Any = ctypes.c_char * (sys.maxsize // 2)
 _GUARD_SIZE, _GUARD_BYTE = 4 * ALIGNMENT, 0xFF  # As floats, guard bytes are NaN, so reading them shows too.
 _HUGE_PAGE = 2**21
-_LARGE = (
-    2**18
-)  # On a huge page, weights of about this size or more cannot collide with themselves in the cache.
+# On a huge page, weights of about this size or more cannot collide with themselves in the cache.
+_LARGE = 2**18
 
 
 def address_of(array: np.ndarray) -> int:
