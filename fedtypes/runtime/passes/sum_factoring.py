@@ -22,7 +22,8 @@ from fedtypes.runtime.passes.rewriting import Producers, rewrite
 _LEAST_ELEMENTS, _LEAST_TERMS = 1 << 16, 64  # Of the array and of each sum. Less than that gains nothing.
 _DEEPEST = 8
 
-Term = tuple[list[Var], list[Var]]  # A product: of factors that are the same along the sum, and of others.
+Scaling = tuple[np.ufunc, Var]  # A multiplication or a division by what is the same along the sum.
+Term = tuple[list[Scaling], list[Var]]  # A product of the factors that vary along the sum, and its scalings.
 
 
 def factor_sums(graph: Graph) -> Graph:
@@ -41,18 +42,21 @@ def _is_large_sum(node: Node) -> bool:
     )
 
 
-def _product(factors: Sequence[Var]) -> Array:
-    return functools.reduce(operator.mul, map(TracedArray, factors))
+def _sum_of(node: Node, term: Term) -> Array:
+    """The scalings apply one by one, since their product or a reciprocal may overflow where they do not."""
+    scalings, factors = term
+    total: Array = apply(REDUCE, functools.reduce(operator.mul, map(TracedArray, factors)), **node.params)
+    for function, var in scalings:
+        total = function(total, TracedArray(var))
+    return total
 
 
 def _factored(node: Node, producer: Producers) -> Sequence[Var] | None:
     (x,), axes = node.inputs, node.params["axes"]
     terms = _Terms(producer, axes, x.type.dtype).of(x, _DEEPEST)
-    if not all(any(var.type.shape for var in outside) and inside for outside, inside in terms):
+    if not all(any(var.type.shape for _, var in scalings) and factors for scalings, factors in terms):
         return None
-    total = functools.reduce(
-        np.add, (apply(REDUCE, _product(b), **node.params) * _product(a) for a, b in terms)
-    )
+    total = functools.reduce(np.add, (_sum_of(node, term) for term in terms))
     # A sum of nothing is 0, also where a factor, such as a variance of nothing, is NaN.
     count = TracedArray(emit(SIZE, [], size=dims.product(x.type.shape))[0])
     result: Array = np.where(count == 0, 0, total)
@@ -70,15 +74,16 @@ class _Terms:
         node = self._producer(var) if depth else None
         name = node and node.op.name
         if not var.type.shape:
-            return [([var], [])]
+            return [([(np.multiply, var)], [])]
         if node and name == "broadcast" and all(node.inputs[0].type.shape[axis] == 1 for axis in self._axes):
-            return [([node.inputs[0]], [])]
+            return [([(np.multiply, node.inputs[0])], [])]
         if node and name == "negative":
-            return [([self._minus_one, *a], b) for a, b in self.of(node.inputs[0], depth - 1)]
+            return [([*a, (np.multiply, self._minus_one)], b) for a, b in self.of(node.inputs[0], depth - 1)]
         if node and name == "divide" and (divisor := self.of(node.inputs[1], 1)[0])[0] and not divisor[1]:
             terms = self.of(node.inputs[0], depth - 1)
             a, b = terms[0] if len(terms) == 1 else ([], [node.inputs[0]])
-            return [([*a, (1 / _product(divisor[0])).variable], b)]
+            ((_, by),) = divisor[0]
+            return [([*a, (np.divide, by)], b)]
         if node and name in ("add", "multiply"):
             left, right = (self.of(x, depth - 1) for x in node.inputs)
             if name == "multiply":

@@ -220,6 +220,11 @@ def test_the_gradients_of_a_normalization(axes):
         assert_within(1e-4, mesh_agrees(gradients("float32"), arrays, 8), expected)
 
 
+def test_a_sum_of_quotients_whose_divisor_has_no_finite_reciprocal():
+    tiny = np.float32(2.0**-130)
+    check(lambda x, total: np.sum(x / total, 0), integers(1024, 64) * tiny, np.full(64, tiny))
+
+
 @pytest.mark.parametrize("clients", [1, 3])
 def test_idle_devices_help_and_change_no_bit(clients):
     def loss(weights, x):
