@@ -7,18 +7,20 @@ without a word.
 
 import ast
 import contextlib
+import functools
 import importlib.abc
 import importlib.machinery
+import inspect
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 import attrs
 
-from fedtypes.cli.check.sites import MARK, Site, find_sites, mark
+from fedtypes.cli.check.sites import MARK, WATCH, Site, find_sites, mark
 from fedtypes.cli.sources import Source
 from fedtypes.core.errors import Code
 from fedtypes.core.language.recovery import POISON, Failure, Origin, Poisoned, Record, current_record
@@ -33,6 +35,20 @@ class Skipped(BaseException):
     """A file of tests has asked to be left out, as with `pytest.importorskip`."""
 
 
+class _Watch:
+    """Stands in for a function wherever it is handed on, so that `is` still holds, and notes a call."""
+
+    def __init__(self, function: Callable[..., Any], record: Record) -> None:
+        self.was_called = False
+
+        @functools.wraps(function)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self.was_called |= current_record() is record
+            return function(*args, **kwargs)
+
+        self.function = watched
+
+
 @attrs.define
 class Progress:
     """How far the files have run: their sites, those that were reached, and the files that ended early."""
@@ -41,6 +57,27 @@ class Progress:
     sites: dict[Path, list[Site]] = attrs.Factory(dict)
     reached: dict[Path, set[int]] = attrs.Factory(dict)
     skipped: set[Path] = attrs.Factory(set)
+    _watches: dict[Any, _Watch] = attrs.Factory(dict)
+    _handed_on: set[tuple[Path, int, _Watch]] = attrs.Factory(set)
+
+    def reach(self, file: Path, position: int) -> None:
+        if current_record() is self.record:  # What is only traced again is not judged.
+            self.reached.setdefault(file, set()).add(position)
+
+    def watch(self, file: Path, position: int, value: Any) -> Any:
+        """What a site hands on in place of `value`."""
+        if not (inspect.isfunction(value) and is_library(value.__code__.co_filename)):
+            self.reach(file, position)
+            return value
+        if value not in self._watches:
+            watch = _Watch(value, self.record)
+            self._watches |= {value: watch, watch.function: watch}
+        self._handed_on.add((file, position, self._watches[value]))
+        return self._watches[value].function
+
+    def sites_that_ran(self, file: Path) -> set[Site]:
+        called = (position for home, position, watch in self._handed_on if home == file and watch.was_called)
+        return {self.sites[file][position] for position in (*self.reached.get(file, ()), *called)}
 
 
 def hear_tracing_warnings() -> None:
@@ -93,11 +130,10 @@ class GuardedLoader(importlib.machinery.SourceFileLoader):
             namespace = sys._getframe(1).f_locals  # The module's, or that of a class in it.
             return guard(self._progress.record, namespace, names, Span(self.path, line))
 
-        def reach(position: int) -> None:
-            if current_record() is self._progress.record:  # What is only traced again is not judged.
-                self._progress.reached.setdefault(self._file, set()).add(position)
-
-        vars(module).update({_GUARD: guard_here, MARK: reach})
+        reach, watch = (
+            functools.partial(f, self._file) for f in (self._progress.reach, self._progress.watch)
+        )
+        vars(module).update({_GUARD: guard_here, MARK: reach, WATCH: watch})
         super().exec_module(module)
 
 

@@ -134,7 +134,7 @@ def _unchecked(files: Sequence[Path], progress: Progress) -> Iterator[Unchecked]
             )
         if file in progress.skipped:
             problem = "its file skips itself", "install what the file needs"
-        reached = {sites[position] for position in progress.reached.get(file, ())}
+        reached = progress.sites_that_ran(file)
         rest = [site for site in sites if not _is_in(site, polymorphic)]
         yield from as_unchecked(str(file), rest, reached.__contains__, problem)
 

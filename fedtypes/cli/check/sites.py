@@ -1,6 +1,7 @@
 """The places in a file that make a federated computation or send something, and those that never ran.
 
-Each is an expression, which gets a mark that notes when it is evaluated.
+Each is an expression, which gets a mark that notes when it is evaluated. One that only hands a function on,
+as to a table of builders or to `functools.partial`, has run once that function is called.
 """
 
 import ast
@@ -13,7 +14,7 @@ import attrs
 from fedtypes.core.federated.primitives import AGGREGATIONS
 from fedtypes.core.spans import Span
 
-MARK = "_@reached"  # No code of the user's can spell this name.
+MARK, WATCH = "_@reached", "_@watched"  # No code of the user's can spell these names.
 _SENDING = ("broadcast", "collect", "gossip", "secure_select", "select")
 # These names are ours under any prefix, since a project may import them through a module of its own.
 _DISTINCT = {"federated_computation", *AGGREGATIONS, *(f"federated_{name}" for name in _SENDING)}
@@ -44,6 +45,7 @@ class Site:
 
     node: ast.expr
     around: tuple[ast.AST, ...]
+    is_called: bool
 
     @property
     def functions(self) -> list[Any]:
@@ -53,7 +55,13 @@ class Site:
 
 def find_sites(tree: ast.Module) -> list[Site]:
     names = _Names(tree)
-    return [Site(node, around) for node, around in _expressions(tree) if names.is_federated(node)]
+    called = {callee for node in ast.walk(tree) for callee in _callees(node)}
+    found = ((node, around) for node, around in _expressions(tree) if names.is_federated(node))
+    return [Site(node, around, node in called) for node, around in found]
+
+
+def _callees(node: ast.AST) -> Sequence[ast.expr]:
+    return [node.func] if isinstance(node, ast.Call) else getattr(node, "decorator_list", ())
 
 
 def _expressions(tree: ast.Module) -> Iterator[tuple[ast.expr, tuple[ast.AST, ...]]]:
@@ -122,17 +130,22 @@ def _is_federated(path: str) -> bool:
 
 
 def mark(tree: ast.Module, sites: Sequence[Site]) -> None:
-    """Makes each site call `MARK` with its position in `sites`, before it is evaluated."""
+    """Makes each site give its position in `sites` to `MARK`, or to `WATCH` with what it hands on."""
     positions: dict[ast.AST, int] = {site.node: position for position, site in enumerate(sites)}
 
     def marked(node: Any) -> Any:
         if not isinstance(node, ast.expr) or node not in positions:
             return node
-        call = ast.Call(ast.Name(MARK, ast.Load()), [ast.Constant(positions[node])], [])
-        either = ast.BoolOp(ast.Or(), [call, node])
-        for each in (either, *ast.walk(call)):
+        is_called = sites[positions[node]].is_called
+        call = ast.Call(
+            ast.Name(MARK if is_called else WATCH, ast.Load()), [ast.Constant(positions[node])], []
+        )
+        for each in ast.walk(call):
             ast.copy_location(each, node)
-        return either
+        if is_called:
+            return ast.copy_location(ast.BoolOp(ast.Or(), [call, node]), node)
+        call.args.append(node)
+        return call
 
     for parent in list(ast.walk(tree)) if sites else ():
         for field, value in ast.iter_fields(parent):
@@ -163,7 +176,7 @@ def as_unchecked(
             reason, hint = "importing never calls it", _CALL_IT
         else:
             reason, hint = (
-                "importing never reaches this line",
+                f"importing never {'reaches' if site.is_called else 'calls what is named on'} this line",
                 "build each variant at the top level of a checked file",
             )
         found.setdefault(holder, Unchecked(_name(site, holder), reason, hint, Span(file, site.node.lineno)))

@@ -172,6 +172,23 @@ ft.algorithms.build_fed_kmeans(2, [3], sum_aggregator=secure, metrics_aggregator
     assert report(".", "--strict")["findings"] == []
 
 
+@pytest.mark.parametrize(
+    "kept",
+    [
+        "build = {'eval': ft.algorithms.build_fed_eval}['eval']",
+        "build = functools.partial(ft.algorithms.build_fed_eval)",
+        "def build(*args, builder=ft.algorithms.build_fed_eval, **options): return builder(*args, **options)",
+    ],
+)
+def test_a_builder_that_is_only_handed_on_is_unchecked_until_it_is_called(report, kept):
+    text = f"import functools{MODEL}{kept}  # wrong\n"
+    write("rounds.py", text + "def main(): return build(model)")
+    assert report(".", "--strict")["places"] == marked("rounds.py")
+    same = "assert [ft.algorithms.build_fed_eval][0] is ft.algorithms.build_fed_eval\n"
+    write("rounds.py", text + same + "build(model, metrics_aggregator=secure)")
+    assert report(".", "--strict")["findings"] == []
+
+
 UNTRACED = f"""
 from fedtypes.algorithms import aggregators, build_fed_sgd
 sums = aggregators.SumFactory()
