@@ -35,6 +35,9 @@ _CLASSES_OF_FUNCTIONS = {
 }
 # A function whose first parameter has such a name takes the labels first, as one written in NumPy does.
 _NAMES_OF_LABELS = {"label", "labels", "target", "targets", "y", "y_true"}
+# These show PyTorch's order even in a function that would run in NumPy too, where `(x, y)` shows none.
+_NAMES_OF_PREDICTIONS = {"input", "inputs", "logits", "out", "output", "outputs", "scores"}
+_NAMES_OF_PREDICTIONS |= {"pred", "preds", "prediction", "predictions", "y_hat", "y_pred"}
 _WRITE_IT_IN_NUMPY = (
     "use a loss from `ft.learning`, or write it in NumPy as a function of labels and predictions"
 )
@@ -63,8 +66,10 @@ def of_loss(loss: Any, source: TorchSource, input_type: Any) -> Any:
         return counterpart
     layout = BatchLayout.of(input_type)
     output_type, x = trials.try_out(source, layout.x_type)
-    if not isinstance(loss, nn.Module) and _traces(loss, layout.y_type, output_type.predictions):
-        return loss
+    if not isinstance(loss, nn.Module):
+        in_numpy = _with_labels_first(loss)
+        if _traces(in_numpy, layout.y_type, output_type.predictions):
+            return in_numpy
     # With gradients, so that a tensor that a hook hands to the loss shows where it came from.
     predictions = source.run(source.weights, x, False, 0, lambda p, _: p)[0].predictions
     return _exported(loss, predictions, output_type.predictions, x, layout)
@@ -164,6 +169,22 @@ def _classes_last(scores: Array, y: Array) -> Array:
     return np.moveaxis(scores, 1, -1)
 
 
+def _parameter_names(loss: Any) -> list[str]:
+    try:
+        return list(inspect.signature(getattr(loss, "forward", loss)).parameters)
+    except ValueError:  # A builtin.
+        return []
+
+
+def _with_labels_first(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """`loss`, with its arguments exchanged if their names say that it takes the predictions first."""
+    first, second, *_ = *_parameter_names(loss), "", ""
+    takes_labels_second = second in _NAMES_OF_LABELS - {"y"} and first not in _NAMES_OF_LABELS
+    if first in _NAMES_OF_PREDICTIONS or takes_labels_second:
+        return lambda y_true, y_pred: loss(y_pred, y_true)
+    return loss
+
+
 def _traces(loss: Callable[..., Any], y_type: ft.Type, predictions_type: ft.Type) -> bool:
     try:
         ft.numpy_computation(lambda y, predictions: loss(y, predictions), y_type, predictions_type)
@@ -178,10 +199,7 @@ class _LossModule(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, loss: Any, dtype: Any) -> None:
         super().__init__()
         self.loss, self.scale = loss, nn.Parameter(torch.from_numpy(np.ones((), dtype)))
-        try:
-            names = list(inspect.signature(getattr(loss, "forward", loss)).parameters)
-        except ValueError:  # A builtin.
-            names = []
+        names = _parameter_names(loss)
         self._is_labels_first = (
             len(names) > 1 and names[0] in _NAMES_OF_LABELS and names[1] not in _NAMES_OF_LABELS
         )

@@ -70,6 +70,8 @@ def check(loss, y, convert=False, module=None, oracle=None):
         (Focal(), CLASSES),
         (next_token, CLASSES.astype(np.int32)),
         (dice, SHARES),
+        (lambda output, y: (abs(output - y) / (1 + y)).mean(), SHARES),
+        (lambda p, target: (abs(p - target) / (1 + target)).mean(), SHARES),
     ],
 )
 def test_values_and_gradients_are_pytorchs(loss, y):
