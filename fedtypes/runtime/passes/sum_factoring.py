@@ -51,10 +51,23 @@ def _sum_of(node: Node, term: Term) -> Array:
     return total
 
 
+def _follows_from_sum(var: Var, producer: Producers, depth: int) -> bool:
+    """Whether it is a statistic such as a variance, whose own sum would overflow first."""
+    if not depth or (node := producer(var)) is None:
+        return False
+    if node.op is REDUCE:
+        return bool(node.params["kind"] == "sum")
+    is_plain = node.op.elementwise or node.op.name in ("reshape", "broadcast")
+    return is_plain and any(_follows_from_sum(x, producer, depth - 1) for x in node.inputs)
+
+
 def _factored(node: Node, producer: Producers) -> Sequence[Var] | None:
     (x,), axes = node.inputs, node.params["axes"]
     terms = _Terms(producer, axes, x.type.dtype).of(x, _DEEPEST)
     if not all(any(var.type.shape for _, var in scalings) and factors for scalings, factors in terms):
+        return None
+    # Other scalings, as by the largest value, may be there to keep the sum from overflowing.
+    if not any(_follows_from_sum(var, producer, _DEEPEST) for scalings, _ in terms for _, var in scalings):
         return None
     total = functools.reduce(np.add, (_sum_of(node, term) for term in terms))
     # A sum of nothing is 0, also where a factor, such as a variance of nothing, is NaN.

@@ -260,3 +260,12 @@ def test_a_mesh_changes_no_bit_of_a_tall_weight_that_it_shards():
     )
     for rows in (5, 40):
         mesh_agrees(computation, [integers(4099, 96) / 700, integers(2, rows, 4099) / 30], 8)
+
+
+@pytest.mark.parametrize("scale", [lambda x: np.max(x, 0), lambda x: x[0]], ids=["largest", "first"])
+def test_a_scaling_that_keeps_a_sum_finite_stays_inside_it(scale):
+    def squares(x):
+        return np.sum((y := x / scale(x)) * y, 0)
+
+    x = np.full((1024, 67), 1e30, np.float32)
+    assert_backends_agree(ft.numpy_computation(squares, "float32[1024,67]"), x, slack=0)

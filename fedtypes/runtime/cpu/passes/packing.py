@@ -139,14 +139,13 @@ class _Packer:
 
     def packed_in_blocks(self, loop: Loop, product: Contraction, spec: KernelSpec) -> list[Statement]:
         """The product packs its own panels, for which each thread has a part of the workspace."""
-        if _is_like_a_panel(spec):
-            return [loop]
-        widest = tiling.widest_panel(self.options.target)
-        each = dims.maximum(product.depth * widest, PANEL_BLOCK_BYTES // product.right.dtype.itemsize)
-        panels = self.temporary(product.right, self.options.threads * each)
-        product = attrs.evolve(product, dot=False, packing=Packing.IN_BLOCKS, workspace=panels)
+        if not _is_like_a_panel(spec):
+            widest = tiling.widest_panel(self.options.target)
+            each = dims.maximum(product.depth * widest, PANEL_BLOCK_BYTES // product.right.dtype.itemsize)
+            panels = self.temporary(product.right, self.options.threads * each)
+            product = attrs.evolve(product, dot=False, packing=Packing.IN_BLOCKS, workspace=panels)
         if not _has_crowded_left(spec):
-            return [attrs.evolve(loop, contraction=product)]
+            return [attrs.evolve(loop, contraction=product) if product.packing else loop]
         modes, size = _left_by_rows(spec, row_stride(product.depth, product.left.dtype))
         copy = View(self.temporary(product.left, size), product.left.dtype, 0, modes)
         return [
