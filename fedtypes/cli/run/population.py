@@ -16,6 +16,7 @@ from fedtypes.simulation.data.census import count_classes, labels_of
 from fedtypes.simulation.data.readers.files import read_bytes
 
 _TEST_FRACTION = 0.2
+_LOSSES_OF_CLASSES = ("SparseCategoricalCrossentropy", "CrossEntropyLoss", "NLLLoss")
 
 
 @attrs.frozen
@@ -37,6 +38,8 @@ class Population:
 
 def load_population(config: Config) -> Population:
     """Reads the data, holds out the test part, and partitions the rest."""
+    if config.data["kind"] == "leaf" and _takes_classes(config.model):
+        config = attrs.evolve(config, data={"label_dtype": "int32", **config.data})
     train, test = _load(config.data, config.seed)
     held_out = HeldOut(**config.test)
     if test is None:
@@ -57,6 +60,13 @@ def load_population(config: Config) -> Population:
         )
     parts = build(config.partition, "partition", {"labels": labels, "seed": config.seed})
     return Population(ClientData.from_partition(arrays, parts), test, train.schema, train._has_fitted_schema)
+
+
+def _takes_classes(model: Table) -> bool:
+    """Whether its labels must be integers, as those of a ready-made model with its own loss must."""
+    if (loss := model.get("loss")) is None:
+        return ":" not in model["kind"]
+    return str(loss["kind"] if isinstance(loss, dict) else loss).endswith(_LOSSES_OF_CLASSES)
 
 
 def _load(source: Table, seed: int) -> tuple[ClientData, ClientData | None]:

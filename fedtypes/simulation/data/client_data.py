@@ -174,7 +174,7 @@ class ClientData:
     ) -> ClientData:
         """Reads a JSON file or folder of the LEAF benchmark. Text becomes tokens as in `from_play`.
 
-        Labels such as 0.0, 1.0 and 2.0 are classes, and become int32, unless `label_dtype` is "float32".
+        For classes that are written as 0.0, 1.0 and 2.0, give `label_dtype="int32"`.
         """
         return _from_clients(*read_leaf(path, vocabulary, encoding, label_dtype))
 

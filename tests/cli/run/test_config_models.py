@@ -1,5 +1,6 @@
 """The ways in which a config names its model."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -77,3 +78,20 @@ def test_mistakes_with_pytorch(shell, settings, message):
     pytest.importorskip("torch")
     Path("networks.py").write_text(NETWORKS)
     assert message in shell.fails("run", "small.toml", set=settings)
+
+
+@pytest.mark.parametrize(
+    ("loss", "units", "dtype"),
+    [
+        ('{kind="SparseCategoricalCrossentropy",from_logits=true}', 3, "int32"),
+        ('"MeanSquaredError"', 1, "float32"),
+    ],
+)
+def test_whole_leaf_labels_are_classes_only_for_a_loss_that_takes_classes(shell, loss, units, dtype):
+    user = {"x": [[1.0]] * 6, "y": [0.0, 1.0, 2.0] * 2}
+    Path("leaf.json").write_text(json.dumps({"users": ["a", "b"], "user_data": {"a": user, "b": user}}))
+    Path("leaf.toml").write_text(
+        f'rounds = 1\ndata = {{kind="leaf",path="leaf.json"}}\nclient_optimizer.learning_rate = 0.1\n'
+        f'model = {{layers=[{{kind="Dense",units={units}}}],loss={loss}}}'
+    )
+    assert f"y={dtype}[?]" in shell.ok("run", "leaf.toml", "--out", "run")

@@ -158,12 +158,10 @@ def test_an_npz_file_is_never_unpickled_and_may_be_damaged(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "asked", "dtype"),
     [
-        ([2.0, 0.0], None, np.int32),
-        ([2.0, 0.5], None, np.float32),
-        ([1.0, -1.0], None, np.float32),
-        ([950.0, 1200.0], None, np.float32),
+        ([2.0, 0.0], None, np.float32),
+        ([2, 0], None, np.int32),
         ([950.0, 1200.0], "int32", np.int32),
-        ([2.0, 0.0], "float32", np.float32),
+        ([2, 0], "float32", np.float32),
     ],
 )
 def test_leaf_classes_may_be_written_as_floats(file, labels, asked, dtype):

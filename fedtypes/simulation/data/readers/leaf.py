@@ -16,8 +16,6 @@ from fedtypes.simulation.data.readers.examples import Examples, check_alike, joi
 from fedtypes.simulation.data.readers.files import PathLike, files_in, reading
 from fedtypes.simulation.data.readers.tokens import tokenize
 
-_FEW_CLASSES = 100
-
 
 def read_leaf(
     path: PathLike, vocabulary: str | None, encoding: str | None, label_dtype: str | None
@@ -46,11 +44,9 @@ def read_leaf(
 
 
 def _labels(y: np.ndarray, dtype: str | None, path: PathLike) -> np.ndarray:
-    """LEAF's own generators write classes as 0.0, 1.0 and so on."""
+    """LEAF's own generators write classes as 0.0, 1.0 and so on, which could be ratings just as well."""
     if dtype is None:
-        is_whole = y.dtype.kind == "f" and y.ndim == 1 and not np.any(y % 1)
-        is_class = is_whole and y.min() >= 0 and y.max() < max(_FEW_CLASSES, 2 * len(np.unique(y)))
-        return y.astype(np.int32) if is_class else y
+        return y
     if dtype not in ("int32", "float32"):
         raise FedtypesValueError(f'`label_dtype` must be "int32" or "float32", found {dtype!r}')
     if y.dtype.kind == "U" or (dtype == "int32" and np.any((y % 1 != 0) | (np.abs(y) >= 2**31))):
