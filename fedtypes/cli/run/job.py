@@ -95,7 +95,7 @@ def _introduce(experiment: Experiment) -> None:
     examples = count_examples(train)
     size = f"{len(train.client_ids):,} clients" + (f" with {examples:,} examples" if examples else "")
     print(f"{config.algorithm['kind']} on {config.data['kind']}: {size}. The type of a round:")
-    print(f"\n{experiment.signature}\n", flush=True)
+    print(f"\n{experiment.signature.formatted_representation()}\n", flush=True)
 
 
 def _conclude(experiment: Experiment, outcome: Outcome) -> Result:

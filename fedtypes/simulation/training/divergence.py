@@ -95,7 +95,7 @@ class Watch:
 
     def summary(self) -> str:
         """The totals so far, for the progress bar. It is empty if all is well."""
-        names = f" ({_listed(self._named, len(self._named))})" if self._named else ""
+        names = f" ({_listed(self._named[:2], len(self._named))})" if self._named else ""
         counts = {"not finite": self._dropped and f"{self._dropped}{names}", "skipped rounds": self._skipped}
         return "  ".join(f"{name} {count}" for name, count in counts.items() if count)
 

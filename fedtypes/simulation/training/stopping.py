@@ -45,9 +45,8 @@ class EarlyStopping:
         """A round that has all metrics must have this one. Any other may lack it."""
         if not is_complete and self.monitor not in metrics:
             return streak
-        if np.array_equal(
-            metrics.get(f"{self.monitor.rpartition('/')[0]}/num_examples"), 0
-        ) and not has_diverged(metrics):
+        examples = metrics.get(f"{self.monitor.rpartition('/')[0]}/num_examples", 1)
+        if np.array_equal(examples, 0) and not has_diverged(metrics):
             return streak  # A score of no examples tells nothing.
         is_cost = "loss" in self.monitor or "error" in self.monitor
         sign = 1 if self.mode == "min" or (self.mode == "auto" and is_cost) else -1

@@ -18,7 +18,8 @@ EXAMPLES = Path(__file__).parents[3] / "examples" / "configs"
 def test_the_demo_reaches_94_percent_and_writes_nothing(compiled_shell):
     before = sorted(Path().iterdir())
     output = compiled_shell.ok("run")
-    assert "@CLIENTS> -> " in output and "round 30/30" in output
+    assert "@CLIENTS" in output and "->" in output and "round 30/30" in output
+    assert max(map(len, output.splitlines())) <= 120
     assert float(re.fullmatch(r"Held-out accuracy: (.*)%", output.splitlines()[-1])[1]) >= 94
     assert sorted(Path().iterdir()) == before
     assert (EXAMPLES / "digits.toml").read_text() == (ROOT / "cli" / "run" / "digits.toml").read_text()

@@ -288,7 +288,7 @@ def test_the_losses_and_metrics_of_keras_have_counterparts():
         (lambda: L.Dense(3, kernel_constraint="non_neg"), {}, "constraints"),
         (lambda: L.Dense(3), {"loss": keras.losses.Huber()}, "no counterpart of Huber"),
         (lambda: L.Dense(3), {"loss": keras.losses.MeanSquaredError("sum")}, "reduction='sum'"),
-        (lambda: L.Dense(3), {"metrics": [keras.metrics.AUC()]}, "no counterpart of AUC"),
+        (lambda: L.Dense(3), {"metrics": [keras.metrics.Hinge()]}, "no counterpart of Hinge"),
     ],
 )
 def test_mistakes(make, options, message):
