@@ -125,7 +125,8 @@ def test_each_thing_has_one_path():
     paths = {}
     for path, thing in exports():
         paths.setdefault(id(thing), []).append(path)
-    assert [each for each in paths.values() if len(each) > 1] == []
+    twice = [[path.rpartition(".")[2] for path in each] for each in paths.values() if len(each) > 1]
+    assert twice == [["AveragePooling2D", "AvgPool2D"], ["MaxPool2D", "MaxPooling2D"]]  # As in Keras.
 
 
 def test_each_function_and_class_has_a_docstring():
