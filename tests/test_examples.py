@@ -22,6 +22,7 @@ RUNS = {
     "async_vs_sync.py": ("learning_curves",),
     "fashion_mnist.py": ("main",),
     "jax_softmax.py": ("main",),
+    "private_and_secure.py": ("main",),
     "shakespeare_lstm.py": ("main", "play.txt"),
 }
 
@@ -52,6 +53,8 @@ def test_a_config_gives_no_warning(config, capsys):
 def test_a_script_gives_no_warning(name, monkeypatch):
     if name.startswith("jax"):
         pytest.importorskip("jax")
+    if name.startswith("private"):
+        pytest.importorskip("dp_accounting")
     train = ft.simulation.run_training_process
 
     def train_one_round(process, selection, total_rounds, *args, **options):

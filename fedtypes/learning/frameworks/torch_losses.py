@@ -185,9 +185,15 @@ def _with_labels_first(loss: Callable[..., Any]) -> Callable[..., Any]:
     return loss
 
 
+def _untold() -> Any:
+    """For trials of a loss. The model says once what is wrong with it, and lines its labels up."""
+    return warnings.catch_warnings(action="ignore", category=ft.FedtypesWarning)
+
+
 def _traces(loss: Callable[..., Any], y_type: ft.Type, predictions_type: ft.Type) -> bool:
     try:
-        ft.numpy_computation(lambda y, predictions: loss(y, predictions), y_type, predictions_type)
+        with _untold():
+            ft.numpy_computation(lambda y, predictions: loss(y, predictions), y_type, predictions_type)
     except Exception:  # The user's code, which may raise anything on arrays that it was not written for.
         return False
     return True
@@ -245,9 +251,10 @@ def _exported(loss: Any, predictions: Any, predictions_type: ft.Type, x: Any, la
         if sum(hasattr(node, "variable") for node in torch_effects.autograd_nodes(result)) > 1:
             raise Unconvertible("it uses parameters or activations besides the predictions: return those too")
         native = source.convert_at(sample, types)
-        trials.check_conversion(source, native, types, sample)
-        if trials.Trial(source, native, types).is_random():
-            raise Unconvertible("it draws random numbers")
+        with _untold():
+            trials.check_conversion(source, native, types, sample)
+            if trials.Trial(source, native, types).is_random():
+                raise Unconvertible("it draws random numbers")
     except Unconvertible as reason:
         raise FedtypesValueError(
             f"the loss {name} cannot be converted: {reason.message}", hint=_WRITE_IT_IN_NUMPY

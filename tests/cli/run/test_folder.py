@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedtypes.cli import main
@@ -31,7 +32,7 @@ def assert_like_unbroken(shell, settings):
     shell.ok("run", "small.toml", "--out", "unbroken", set=settings)
     assert shell.weights("run") == shell.weights("unbroken")
     assert shell.rows("run") == shell.rows("unbroken")
-    assert events("run") == events("unbroken")
+    np.testing.assert_equal(events("run"), events("unbroken"))  # A round without clients has the loss NaN.
 
 
 def test_what_the_folder_holds(shell):

@@ -94,8 +94,9 @@ def test_a_damaged_cache_is_mended(cache):
 def fresh_kernel():
     """Runs a kernel that this process has not loaded yet, and so looks for in the cache."""
     size = next(UNUSED_SIZES)
-    double = ft.numpy_computation(lambda x: x + x, ft.TensorType(np.int16, [size]))
-    np.testing.assert_array_equal(double(np.arange(size)), 2 * np.arange(size))
+    x = np.arange(2 * size).reshape(2, size)  # One kernel would serve flat arrays of all sizes.
+    add_rows = ft.numpy_computation(lambda x: x + x[::-1], ft.TensorType(np.int16, x.shape))
+    np.testing.assert_array_equal(add_rows(x), x + x[::-1])
 
 
 @pytest.fixture
