@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fedtypes import ops
+from fedtypes import ops, trees
 from fedtypes.core.analysis import analyze_flow, analyze_traffic
-from fedtypes.core.containers import tree_leaves, tree_map, update_struct
+from fedtypes.core.containers import pack_sequence_as, tree_leaves, tree_map, update_struct
 from fedtypes.core.errors import FedtypesError, FedtypesWarning
 from fedtypes.core.federated.aggregation import (
     federated_aggregate,
@@ -128,6 +128,7 @@ __all__ = [
     "numba_computation",
     "numpy_computation",
     "ops",
+    "pack_sequence_as",
     "parse_type",
     "profile",
     "program",
@@ -141,6 +142,7 @@ __all__ = [
     "to_type",
     "tree_leaves",
     "tree_map",
+    "trees",
     "type_at_clients",
     "type_at_server",
     "type_from_tensors",

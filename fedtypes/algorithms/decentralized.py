@@ -6,7 +6,8 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.learner import Learner, adopt, shared_part
 from fedtypes.algorithms.placement import at_server, first_key, initializer, member_type, next_key, unzipped
 from fedtypes.algorithms.rounds.client_work import ClientWeighting
@@ -134,8 +135,10 @@ def build_decentralized_sgd(
             state.global_model_weights, key, ft.federated_map(lambda n: n + 1, state.round_num)
         )
         # What is never mixed goes around the map, which would copy it for each client.
-        moved = ft.federated_map(lambda own, mean: trees.only(adopt(own, mean), mean), (client_states, mixed))
-        models = ft.federated_zip(trees.overlay(unzipped(client_states), unzipped(moved)))
+        moved = ft.federated_map(
+            lambda own, mean: structs.only(adopt(own, mean), mean), (client_states, mixed)
+        )
+        models = ft.federated_zip(structs.overlay(unzipped(client_states), unzipped(moved)))
         return StatefulLearningProcessOutput(at_server(state), at_server({"train": metrics}), models)
 
     def observe(state: Any, client_states: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.aggregators.factory import check_unweighted
 from fedtypes.algorithms.aggregators.secure import SecureSumFactory, sum_once
 from fedtypes.algorithms.placement import at_server, initializer, named_fields

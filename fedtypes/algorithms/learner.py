@@ -6,7 +6,8 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
 from fedtypes.algorithms.rounds.client_work import Client, Weighting
 from fedtypes.algorithms.rounds.composition import move_non_trainable
@@ -41,8 +42,8 @@ class Learner:
         """An optimizer stands for one pass with it over the data."""
         rule = rule if isinstance(rule, ClientRule) else FedAvgRule(rule)
         client = Client.of(model, rule, weighting, non_trainable)
-        is_stateless = trees.is_empty(rule.initial_server_state(model)) and client.initializer() is None
-        if not is_stateless or not trees.is_empty(rule.message((), np.int32(0))):
+        is_stateless = structs.is_empty(rule.initial_server_state(model)) and client.initializer() is None
+        if not is_stateless or not structs.is_empty(rule.message((), np.int32(0))):
             raise FedtypesValueError(
                 f"{type(rule).__name__} has a state or a message, so it needs synchronous rounds"
             )
@@ -65,7 +66,7 @@ class Learner:
 
 def shared_part(weights: Any, like: Any) -> Any:
     """The weights in the form of an upload's value, of which `like` is one, or the type."""
-    return ft.tree_map(lambda w, x: () if trees.is_empty(x) else w.astype(x.dtype), weights, like)
+    return ft.tree_map(lambda w, x: () if structs.is_empty(x) else w.astype(x.dtype), weights, like)
 
 
 def adopt(weights: Any, value: ModelWeights) -> Any:

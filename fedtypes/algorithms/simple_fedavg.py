@@ -11,7 +11,8 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.rounds.frozen import FrozenWeights
 from fedtypes.algorithms.rounds.rules import training_metrics
 from fedtypes.core.graph.builder import is_tracing
@@ -131,7 +132,7 @@ def client_update(
 
 
 def _change(old: Any, new: Any) -> Any:
-    return trees.difference(new, old, old.dtype if old.dtype.kind == "f" else np.float64)
+    return structs.difference(new, old, old.dtype if old.dtype.kind == "f" else np.float64)
 
 
 def _change_unless_frozen(old: Any, new: Any) -> Any:
@@ -148,7 +149,7 @@ def server_update(
     """Steps the optimizer with the negated mean delta as its gradient. Non-trainable weights bypass it."""
 
     def moved(old: Any, delta: Any) -> Any:
-        return old if trees.is_empty(delta) else trees.shifted(old, delta)
+        return old if structs.is_empty(delta) else structs.shifted(old, delta)
 
     gradients = ft.tree_map(np.negative, weights_delta)
     state, trainable = server_optimizer.next(
@@ -200,7 +201,7 @@ def build_federated_averaging_process(
     @ft.numpy_computation
     def finish_round(state: ServerState, weights_delta: Any, total_weight: Any, totals: Any) -> Any:
         others = ft.tree_map(lambda total: total / total_weight, totals["non_trainable_delta"])
-        state = trees.select(
+        state = trees.where(
             total_weight > 0,
             server_update(model, server, state, weights_delta, others),
             ft.update_struct(state, round_num=state.round_num + 1),

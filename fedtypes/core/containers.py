@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
-from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, FieldError
 from fedtypes.core.memo import memoize_by_identity
 
 T = TypeVar("T")
@@ -232,6 +232,14 @@ def tree_like(tree: Any, leaves: Iterable[Any]) -> Any:
     """A struct like `tree` that holds `leaves`."""
     remaining = iter(leaves)
     return tree_map(lambda _: next(remaining), tree)
+
+
+def pack_sequence_as(structure: Any, flat_sequence: Iterable[Any]) -> Any:
+    """The inverse of `tree_leaves`: a struct like `structure`, or of that type, with the given leaves."""
+    leaves, count = list(flat_sequence), len(tree_leaves(structure))
+    if len(leaves) != count:
+        raise FedtypesValueError(f"the struct has {count} leaves, but {len(leaves)} were given")
+    return tree_like(structure, leaves)
 
 
 def update_struct(structure: T, /, **changes: Any) -> T:

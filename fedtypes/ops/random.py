@@ -1,5 +1,27 @@
 """Random numbers from explicit keys. The same key gives the same numbers on every backend."""
 
-from fedtypes.core.tensor.random import bernoulli, fold_in, key, normal, permutation, split, uniform
+from fedtypes.core.tensor.random import (
+    bernoulli,
+    categorical,
+    fold_in,
+    key,
+    laplace,
+    normal,
+    permutation,
+    randint,
+    split,
+    uniform,
+)
 
-__all__ = ["bernoulli", "fold_in", "key", "normal", "permutation", "split", "uniform"]
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "fold_in",
+    "key",
+    "laplace",
+    "normal",
+    "permutation",
+    "randint",
+    "split",
+    "uniform",
+]

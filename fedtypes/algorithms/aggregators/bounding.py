@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.aggregators.factory import (
     Aggregator,
     UnweightedAggregationFactory,
@@ -95,7 +95,7 @@ def _bounding(name: str, count_name: str, limit: Any, bound: Any, norm_order: fl
 
 
 def _clip(value: Any, norm: Any, bound: Any) -> Any:
-    return trees.clip_by_norm(value, norm, bound), norm > bound
+    return ft.ops.clip_by_global_norm(value, bound, norm)[0], norm > bound
 
 
 def _zero(value: Any, norm: Any, bound: Any) -> Any:

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.aggregators.factory import (
     Aggregator,
     UnweightedAggregationFactory,
@@ -31,7 +31,9 @@ def _sum_encoded(messages: Any, value_type: ft.Type, add_decoded: Callable[[Any,
         return tuple(map(add_decoded, totals, messages))
 
     def report(totals: Any) -> Any:
-        return trees.like(value_type, (x.reshape(t.shape).astype(t.dtype) for x, t in zip(totals, leaves)))
+        return ft.pack_sequence_as(
+            value_type, (x.reshape(t.shape).astype(t.dtype) for x, t in zip(totals, leaves))
+        )
 
     zero = tuple(ft.ops.zeros([math.prod(t.shape)], np.promote_types(t.dtype, np.float32)) for t in leaves)
     return ft.federated_aggregate(messages, zero, accumulate, trees.add, report)

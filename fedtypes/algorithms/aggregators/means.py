@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.aggregators.factory import (
     Aggregator,
     UnweightedAggregationFactory,

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.aggregators.factory import Aggregator, UnweightedAggregationFactory, to_value_type
 from fedtypes.algorithms.aggregators.quantile import PrivateQuantileEstimationProcess, to_bound_process
 from fedtypes.algorithms.aggregators.secure import SecureSumFactory, sum_once, to_exact_sum
@@ -126,7 +126,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             if is_secure:  # The value must be within the bound after it has been rounded, too.
                 bound = np.maximum(bound - self._sum_factory._rounding_norm(value_type), 0)
             # NaN is beyond any bound, and would give its client away.
-            return trees.zero_unless(np.isfinite(norm), trees.clip_by_norm(value, norm, bound)), norm
+            return trees.zero_unless(
+                np.isfinite(norm), ft.ops.clip_by_global_norm(value, bound, norm)[0]
+            ), norm
 
         def release(total: Any, bound: Any, key: Any, round_num: Any) -> Any:
             stddev = float(self._value_noise_multiplier) * bound

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.aggregators.factory import Aggregator, WeightedAggregationFactory, to_value_type
 from fedtypes.algorithms.placement import measured
 from fedtypes.core.checks import integer_in, number_in
@@ -39,11 +39,11 @@ class _RobustFactory(WeightedAggregationFactory):
         value_type = to_value_type(value_type)
 
         def combine(values: Any) -> Any:
-            return self._aggregate(values, None, trees.zeros(value_type))
+            return self._aggregate(values, None, trees.zeros_like(value_type))
 
         def combine_weighted(pairs: Any) -> Any:
             values = pairs.filter(lambda pair: pair[1] > 0).map(lambda pair: pair[0])
-            return self._aggregate(values, pairs.map(lambda pair: pair[1]), trees.zeros(value_type))
+            return self._aggregate(values, pairs.map(lambda pair: pair[1]), trees.zeros_like(value_type))
 
         def next_fn(state: Any, value: Any, weight: Any = None) -> Any:
             if weight is None:

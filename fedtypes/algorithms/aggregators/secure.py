@@ -8,7 +8,8 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.aggregators.factory import (
     Aggregator,
     UnweightedAggregationFactory,
@@ -122,7 +123,7 @@ def count_true(flags: Any, *, secure: bool) -> Any:
 def sum_once(factory: Any, name: str, value: Any) -> Any:
     """The output of `factory`'s aggregator on `value`, for a caller that has no state to keep for it."""
     process = factory.create(value.type_signature.member)
-    if not trees.is_empty(member_type(process.initialize.type_signature.result)):
+    if not structs.is_empty(member_type(process.initialize.type_signature.result)):
         raise FedtypesTypeError(f"`{name}` must keep no state, as `SecureSumFactory` does, found {factory!r}")
     return process.next(process.initialize(), value)
 
@@ -170,7 +171,7 @@ class ModularClippingSumFactory(UnweightedAggregationFactory):
         def next_fn(state: Any, value: Any) -> Any:
             wrapped, measurements = ft.federated_map(wrap, value), ()
             if self.inner == SumFactory():  # It would overflow int32, unless each partial sum wraps.
-                total = ft.federated_aggregate(wrapped, trees.zeros(value_type), add, add, lambda x: x)
+                total = ft.federated_aggregate(wrapped, trees.zeros_like(value_type), add, add, lambda x: x)
             else:
                 state, total, measurements = inner.next(state, wrapped)
             return measured(state, ft.federated_map(wrap, total), {"agg_process": measurements})

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.asynchronous.discounts import Discount, discount_computation
 from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
 from fedtypes.algorithms.learner import Learner, Upload, adopt, shared_part
@@ -58,7 +58,7 @@ class _Buffering:
 
     def initialize(self, upload_type: Any) -> Any:
         return {
-            "buffer": trees.zeros(upload_type.value),
+            "buffer": trees.zeros_like(upload_type.value),
             "weight": np.float32(0),
             "optimizer": self.optimizer.initialize(upload_type.value.trainable),
         }
@@ -164,7 +164,7 @@ def _assemble(
     @ft.numpy_computation
     def initialize() -> ServerState:
         kept = server.initialize(upload_type)
-        return ServerState(model.initial_weights, kept, trees.zeros(upload_type.sums), np.int32(0))
+        return ServerState(model.initial_weights, kept, trees.zeros_like(upload_type.sums), np.int32(0))
 
     def receive(state: ServerState, upload: Upload, staleness: Any) -> ServerState:
         weights, kept = server.receive(state.global_model_weights, state.server, upload, factor(staleness))

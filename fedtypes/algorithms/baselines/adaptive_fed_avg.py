@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
 from fedtypes.algorithms.baselines.plateau import ReduceLROnPlateau
 from fedtypes.algorithms.baselines.schedules import Schedulable, to_schedulable

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.aggregators import SumFactory
 from fedtypes.algorithms.aggregators.factory import check_unweighted, to_value_type
 from fedtypes.algorithms.placement import first_key, initializer, measured, member_type, named_fields
@@ -88,7 +89,7 @@ def _build_client_work(centroids_type: ft.Type, point_type: ft.Type, factory: An
     def client_work(state: Any, centroids: Any, points: Any) -> Any:
         result, metrics = ft.federated_map(assign, (centroids, points))
         state, totals, measurements = summer.next(state, metrics)
-        if not trees.is_empty(member_type(ft.type_from_tensors(measurements))):
+        if not structs.is_empty(member_type(ft.type_from_tensors(measurements))):
             totals = {**named_fields(totals), "metrics_aggregator": measurements}
         return measured(state, result, totals)
 

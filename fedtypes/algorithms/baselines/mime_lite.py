@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
 from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting
@@ -30,7 +30,7 @@ class _ScaffoldRule(FedAvgRule):
     num_clients: int | None = attrs.field(validator=attrs.validators.optional(integer_in(1)))
 
     def initial_client_state(self, model: Model) -> Any:
-        return Control(trees.zeros(weights_type_from_model(model).trainable), np.int32(0))
+        return Control(trees.zeros_like(weights_type_from_model(model).trainable), np.int32(0))
 
     def initial_server_state(self, model: Model) -> Any:
         return self.initial_client_state(model)._replace(num_clients=np.int32(self.num_clients or 0))

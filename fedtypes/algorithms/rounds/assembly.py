@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.aggregators import MeanFactory
 from fedtypes.algorithms.aggregators.factory import check_factory, is_weighted
 from fedtypes.algorithms.aggregators.private import weighted_privacy_error
@@ -175,7 +175,7 @@ def _warn_of_bypasses(options: Options, client_work: ClientWorkProcess, aggregat
     if not any(name == "federated_collect" or name.startswith("federated_secure") for name in intrinsics):
         return
     output: Any = client_work.next.type_signature.result
-    if options.non_trainable is None and not trees.is_empty(output.result.member.non_trainable_update):
+    if options.non_trainable is None and not structs.is_empty(output.result.member.non_trainable_update):
         warn(
             "the non-trainable weights bypass `model_aggregator`, and are averaged plainly: "
             'pass `non_trainable="frozen"`, or `"average"` if that is meant',

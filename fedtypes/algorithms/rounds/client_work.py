@@ -8,7 +8,8 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.aggregators import SumFactory
 from fedtypes.algorithms.aggregators.factory import check_unweighted
 from fedtypes.algorithms.placement import first_key, initializer, measured, named_fields, next_key
@@ -109,7 +110,7 @@ def build_client_work(
         ft.federated_computation(client_work, *types),
         initialize_client=initialize_client,
         learns_from_clients=not (
-            trees.is_empty(sums_type["report"]) or trees.is_empty(rule_state.type_signature.result)
+            structs.is_empty(sums_type["report"]) or structs.is_empty(rule_state.type_signature.result)
         ),
     )
 
@@ -184,7 +185,7 @@ class Client:
         is_sound = trees.all_finite((update, fall, done.report, weight, new_state)) & (weight >= 0)
         counts = has_data & is_sound
         result = trees.zero_unless(counts, ClientResult(shared.trainable, weight, shared.non_trainable))
-        result = result._replace(client_state=trees.select(counts, new_state, client_state))
+        result = result._replace(client_state=trees.where(counts, new_state, client_state))
         sums = trees.zero_unless(counts, {"metrics": metrics, "report": done.report})
         return result, {**sums, "non_finite": (has_data & ~is_sound).astype(np.int32)}
 
@@ -192,7 +193,7 @@ class Client:
         """The rule's next state and the round's metrics, from the total of what `work` gave to add up."""
         new_state, more = self.rule.conclude(self.model, rule_state, sums["report"], weights)
         metrics = {**self.metrics(sums), **more}
-        return trees.select(sums["metrics"]["num_examples"] > 0, new_state, rule_state), metrics
+        return trees.where(sums["metrics"]["num_examples"] > 0, new_state, rule_state), metrics
 
     def metrics(self, sums: Any) -> dict[str, Any]:
         """The metrics of one client's sums, or of a total. Those that the rule has added stay sums."""
@@ -208,10 +209,10 @@ class Client:
             hint = "to report none, give `task.model.zero_metrics()`, and set `num_examples`"
             raise FedtypesTypeError(f"the `metrics` of the result lack {missing}", hint=hint, span=span)
         kept = () if self.local.names else client_state
-        if trees.is_empty(done.client_state) != trees.is_empty(kept):
+        if structs.is_empty(done.client_state) != structs.is_empty(kept):
             message, hint = (
                 ("a `client_state`, and clients keep none", "define `initial_client_state`")
-                if trees.is_empty(kept)
+                if structs.is_empty(kept)
                 else ("no `client_state`, and clients keep one", "return `result._replace(client_state=...)`")
             )
             raise FedtypesTypeError(f"the result of `run` has {message}", hint=hint, span=span)
@@ -224,7 +225,7 @@ class Client:
     def _non_trainable_update(self, old: Any, new: Any) -> Any:
         if not self.averages_non_trainable or old.dtype.kind not in "iuf" or is_same(old, new):
             return ()
-        return trees.difference(old, new, np.promote_types(old.dtype, np.float32))
+        return structs.difference(old, new, np.promote_types(old.dtype, np.float32))
 
     def _weight(self, done: LocalResult) -> Any:
         if callable(self.weighting):

@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.aggregators.robust import TOO_FEW_CLIENTS
 from fedtypes.algorithms.placement import at_server, initializer, member_type, named_fields, unzipped
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
@@ -143,7 +144,7 @@ class _Parts:
         return StatefulLearningProcessOutput(at_server(state), at_server(metrics), client_states)
 
     def _averages_non_trainable(self) -> bool:
-        return not trees.is_empty(member_type(_output(self.client_work).result).non_trainable_update)
+        return not structs.is_empty(member_type(_output(self.client_work).result).non_trainable_update)
 
     def mechanism(self) -> PrivacyMechanism | None:
         """That of the aggregator, with all that reaches the server by another way."""
@@ -205,7 +206,7 @@ def move_non_trainable(weights: Any, average: Any) -> Any:
     """`weights` after the mean of the clients' non-trainable updates, in their own dtypes."""
 
     def move(weight: Any, update: Any) -> Any:
-        return weight if trees.is_empty(update) else trees.shifted(weight, -np.nan_to_num(update))
+        return weight if structs.is_empty(update) else structs.shifted(weight, -np.nan_to_num(update))
 
     return ft.update_struct(weights, non_trainable=ft.tree_map(move, weights.non_trainable, average))
 
@@ -214,7 +215,7 @@ def accept_step(old: Any, new: Any, update: Any, has_weight: Any) -> Any:
     """`new` if the update has weight and is finite, else `old`, and the metrics that say which."""
     is_finite = trees.all_finite(update)
     verdict = {"skipped": ~(has_weight & is_finite), "update_non_finite": has_weight & ~is_finite}
-    return trees.select(verdict["skipped"], old, new), ft.tree_map(lambda x: x.astype(np.int32), verdict)
+    return trees.where(verdict["skipped"], old, new), ft.tree_map(lambda x: x.astype(np.int32), verdict)
 
 
 def _named(value: Any, fallback: str) -> dict[Any, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.placement import initializer, measured
 from fedtypes.algorithms.rounds.parts import FinalizerProcess
 from fedtypes.learning import ModelWeights
@@ -15,8 +15,8 @@ from fedtypes.learning.optimizers import Optimizer, check_optimizer
 
 def apply_optimizer(optimizer: Optimizer, state: Any, weights: Any, update: Any) -> tuple[Any, ModelWeights]:
     """One step on the trainable weights. Those whose update is `()` stay as they are."""
-    state, moved = optimizer.next(state, trees.only(weights.trainable, update), update)
-    return state, ft.update_struct(weights, trainable=trees.overlay(weights.trainable, moved))
+    state, moved = optimizer.next(state, structs.only(weights.trainable, update), update)
+    return state, ft.update_struct(weights, trainable=structs.overlay(weights.trainable, moved))
 
 
 def build_apply_optimizer_finalizer(

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes.algorithms import structs
 from fedtypes.core.federated.intrinsics import broadcast_partly_once
 from fedtypes.core.types.leaves import count_leaves
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
@@ -29,7 +29,7 @@ class FrozenWeights:
         flags = model._frozen
         if upload_type is not None:
             others = ft.tree_map(
-                lambda flag, sent: flag and trees.is_empty(sent), flags.non_trainable, upload_type
+                lambda flag, sent: flag and structs.is_empty(sent), flags.non_trainable, upload_type
             )
             flags = ModelWeights(flags.trainable, others)
         return FrozenWeights(model, tuple(ft.tree_leaves(flags)))

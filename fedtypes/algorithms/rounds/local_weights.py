@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
 
@@ -53,7 +53,7 @@ class LocalWeights:
 
     def personalize(self, weights: ModelWeights, state: PersonalWeights) -> ModelWeights:
         """The server's weights with the client's own put in."""
-        own = trees.select(state.has_trained, state.local_weights, self.state_of(weights).local_weights)
+        own = trees.where(state.has_trained, state.local_weights, self.state_of(weights).local_weights)
         return self.model.weights_from_names({**self.model.weights_by_name(weights), **own})
 
     def leave_out(self, weights: ModelWeights) -> ModelWeights:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes.algorithms import structs
 from fedtypes.algorithms.placement import initializer, measured, member_type
 from fedtypes.algorithms.rounds.process import check_client_states, field_names, is_at, require
 
@@ -81,7 +81,7 @@ class ClientWorkProcess(_Part):
         if takes_states:
             check_client_states(initialize_client, signature.parameter.client_states)
         self.initialize_client = initialize_client
-        has_state = not trees.is_empty(self.state_type)
+        has_state = not structs.is_empty(self.state_type)
         self.learns_from_clients = has_state if learns_from_clients is None else learns_from_clients
 
 

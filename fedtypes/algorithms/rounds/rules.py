@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.algorithms import trees
+from fedtypes import trees
 from fedtypes.core.graph.nodes import Var
 from fedtypes.core.tensor.array import TracedArray
 from fedtypes.learning import Model, ModelWeights

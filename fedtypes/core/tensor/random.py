@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Shape
 from fedtypes.core.tensor.array import Array, as_dim, as_shape
-from fedtypes.core.tensor.functions import gather
-from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, operand
+from fedtypes.core.tensor.functions import as_array, as_floats, check, gather
+from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, operand, to_axis
 from fedtypes.core.tensor.primitives.elementwise import THREEFRY
-from fedtypes.core.tensor.primitives.layout import iota, reshape
+from fedtypes.core.tensor.primitives.layout import broadcast, iota, reshape
 from fedtypes.core.tensor.promotion import convert
 from fedtypes.core.types.classes import to_dtype
 
@@ -101,6 +102,72 @@ def _sine(half_turns: Array) -> Array:
 def bernoulli(key: Array, p: Array = 0.5, shape: Any = None) -> Array:
     """Booleans that are true with probability `p`, in the shape of `p` unless one is given."""
     return _unit(_bits(key, dims_of(p) if shape is None else as_shape(shape)), np.float32) < p
+
+
+def laplace(key: Array, shape: Any = (), dtype: Any = np.float32) -> Array:
+    """Floats from the Laplace distribution around 0 with scale 1, whose variance is 2."""
+    dtype, bits = _float_dtype(dtype), _bits(key, as_shape(shape))
+    # In float32, the tails would end at 17 scales, which matters to noise that is added for privacy.
+    size = -np.log1p(-_unit(bits, np.float64))
+    return convert(np.where((bits & 1) == 1, size, -size), dtype)[()]
+
+
+def randint(key: Array, shape: Any, minval: Array, maxval: Array, dtype: Any = np.int32) -> Array:
+    """Integers drawn evenly from `[minval, maxval)`. The bounds may be arrays that broadcast to `shape`."""
+    dtype, sizes = to_dtype(dtype), as_shape(shape)
+    if dtype.kind not in "iu":
+        raise dtype_error("`randint` gives integers", dtype, hint="`uniform` gives floats")
+    low, high = (_bound(bound, sizes) for bound in (minval, maxval))
+    check(low < high, "`randint` needs `minval` below `maxval`")
+    limits, widest = np.iinfo(dtype), np.iinfo(np.int64)
+    fits = (low >= limits.min) & (high - 1 <= min(limits.max, widest.max))
+    check(fits, f"the range of `randint` does not fit {dtype}")
+    start = convert(low, np.uint64)
+    return convert(np.add(start, _below(key, sizes, np.subtract(convert(high, np.uint64), start))), dtype)[()]
+
+
+def _bound(value: Array, shape: Shape) -> Array:
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise FedtypesValueError(f"the bounds of `randint` must fit int64, found {value}")
+    value = np.int64(value) if type(value) is int else as_array(value)
+    if value.dtype.kind not in "iu":
+        raise dtype_error("the bounds of `randint` must be integers", value.dtype)
+    return broadcast(convert(value, np.int64), shape)
+
+
+def _below(key: Array, shape: Shape, span: Array) -> Array:
+    """Integers in `[0, span)`, as the highest 64 bits of `span` times a random fraction of 128 bits.
+
+    The remainder of 64 bits would favour small numbers when the span is large.
+    """
+    upper, lower = _bits(key, (2, *shape))
+    low_word = np.multiply(upper, span)
+    carry = np.add(low_word, _high_word(lower, span)) < low_word
+    return _high_word(upper, span) + convert(carry, np.uint64)
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    """The highest 64 bits of the product of two uint64, by long multiplication of their halves."""
+    (a1, a0), (b1, b0) = ((x >> 32, x & 0xFFFFFFFF) for x in (a, b))
+    middle = a1 * b0 + (a0 * b0 >> 32)
+    return a1 * b1 + (middle >> 32) + ((a0 * b1 + (middle & 0xFFFFFFFF)) >> 32)
+
+
+def categorical(key: Array, logits: Array, axis: int = -1, shape: Any = None) -> Array:
+    """int32 classes, drawn with the probabilities `softmax(logits, axis)`. A logit of `-inf` is never drawn.
+
+    The result has the shape of `logits` without `axis`, or else `shape`, to which that must broadcast.
+    """
+    logits = as_floats(logits)
+    logits = np.moveaxis(logits, to_axis(axis, logits.ndim), -1)
+    if shape is not None:
+        logits = broadcast(logits, (*as_shape(shape), dims_of(logits)[-1]))
+    logits = convert(logits, np.float64)
+    largest = np.max(logits, axis=-1, keepdims=True)
+    check(np.isfinite(largest), "`categorical` needs logits without NaN or inf, and one above -inf")
+    # The Gumbel-max trick. The draws lie strictly between 0 and 1, so that the noise is finite.
+    draws = (convert(convert(_bits(key, dims_of(logits)) >> 12, np.int64), np.float64) + 0.5) * 2.0**-52
+    return convert(np.argmax(logits - largest - np.log(-np.log(draws)), axis=-1), np.int32)[()]
 
 
 def permutation(key: Array, x: Array) -> Array:
