@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 
 import fedtypes as ft
-from fedtypes.cli.run import catalogue, config
+from fedtypes.simulation.experiments.config import catalogue, sections
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 PROTOCOLS = {"__call__", "__contains__", "__enter__", "__getattr__", "__getitem__", "__iter__", "__len__"}
@@ -102,7 +102,7 @@ def describe_commands():
 
 def describe_configs():
     """A part's other keys are the keywords of what makes it, which the library's listing has."""
-    for section, cls in {"": config.Config, **config._PLAIN_SECTIONS}.items():
+    for section, cls in {"": sections.Config, **sections._PLAIN_SECTIONS}.items():
         yield f"config [{section}]"
         for field in attrs.fields(cls):
             yield f"    {field.name}" + ("" if field.default is attrs.NOTHING else f" = {field.default!r}")

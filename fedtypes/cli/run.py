@@ -17,16 +17,17 @@ from pathlib import Path
 from typing import Any
 
 import fedtypes as ft
-from fedtypes.cli.run.config import anchor_paths, resolve_config
-from fedtypes.cli.run.job import run_job
-from fedtypes.cli.run.overrides import combinations, parse_set, with_settings
-from fedtypes.cli.run.toml import read_toml
 from fedtypes.cli.sources import importable
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.extras import require
 from fedtypes.runtime.backend import BACKENDS, backend_from_environment
+from fedtypes.simulation import experiments
+from fedtypes.simulation.experiments.config.overrides import combinations, parse_set, with_settings
+from fedtypes.simulation.experiments.config.sections import anchor_paths, resolve_config
+from fedtypes.simulation.experiments.config.toml import read_toml
+from fedtypes.simulation.experiments.job import run_job
 
-_DEMO = Path(__file__).with_name("digits.toml")
+_DEMO = Path(experiments.__file__).with_name("digits.toml")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

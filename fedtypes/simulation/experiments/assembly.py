@@ -8,17 +8,19 @@ from typing import Any
 import attrs
 
 from fedtypes import algorithms
-from fedtypes.cli.run.config import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
-from fedtypes.cli.run.imports import keywords_of
-from fedtypes.cli.run.parts import blaming, build, maker
-from fedtypes.cli.run.population import Population, load_population
-from fedtypes.cli.run.toml import Table, config_error
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesError, FedtypesWarning, warn
 from fedtypes.core.language.computation import Computation
 from fedtypes.core.types import Type
 from fedtypes.learning import Model
-from fedtypes.simulation import ClientSelection, ClientStateStore, VirtualClock
+from fedtypes.simulation.client_states import ClientStateStore
+from fedtypes.simulation.clock.settings import VirtualClock
+from fedtypes.simulation.data.selection import ClientSelection
+from fedtypes.simulation.experiments.config.imports import keywords_of
+from fedtypes.simulation.experiments.config.parts import blaming, build, maker
+from fedtypes.simulation.experiments.config.sections import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
+from fedtypes.simulation.experiments.config.toml import Table, config_error
+from fedtypes.simulation.experiments.population import Population, load_population
 from fedtypes.simulation.training.budget import FITTED_SCHEMA, Budget, sampling_of
 from fedtypes.simulation.training.kinds import trainer_for
 from fedtypes.simulation.training.results import CLIENTS

@@ -12,13 +12,13 @@ from typing import IO, Any
 import numpy as np
 
 import fedtypes
-from fedtypes.cli.run.config import Config, resolve_config
-from fedtypes.cli.run.population import Population
-from fedtypes.cli.run.toml import inline, to_toml
 from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.core.files import accessing, write_atomically
 from fedtypes.program.release.tables import read_rows, write_rows
 from fedtypes.simulation.data.census import count_labels, fingerprint, sizes_of
+from fedtypes.simulation.experiments.config.sections import Config, resolve_config
+from fedtypes.simulation.experiments.config.toml import inline, to_toml
+from fedtypes.simulation.experiments.population import Population
 from fedtypes.simulation.training.results import (
     CLIENTS,
     METRICS,

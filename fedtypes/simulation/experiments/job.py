@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from fedtypes.cli.run.config import Config
-from fedtypes.cli.run.experiment import Experiment, assemble
-from fedtypes.cli.run.folder import CHECKPOINTS, WEIGHTS, claim, describe_run
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.spans import Span
 from fedtypes.program import CSVFileReleaseManager, FileProgramStateManager
 from fedtypes.program.release.managers import named_leaves
-from fedtypes.simulation import EarlyStopping, TrainingBoard, save_weights
 from fedtypes.simulation.data.census import count_examples
+from fedtypes.simulation.experiments.assembly import Experiment, assemble
+from fedtypes.simulation.experiments.config.sections import Config
+from fedtypes.simulation.experiments.folder import CHECKPOINTS, WEIGHTS, claim, describe_run
+from fedtypes.simulation.training.board import TrainingBoard
 from fedtypes.simulation.training.divergence import REMEDY
-from fedtypes.simulation.training.export import personal_path
+from fedtypes.simulation.training.export import personal_path, save_weights
 from fedtypes.simulation.training.results import METRICS
 from fedtypes.simulation.training.rounds import Outcome, Plan, run_rounds
+from fedtypes.simulation.training.stopping import EarlyStopping
 
 _MOST_DIVERGED_ROUNDS = 10
 

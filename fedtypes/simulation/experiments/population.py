@@ -6,14 +6,15 @@ from typing import Any
 
 import attrs
 
-from fedtypes.cli.run.config import Config, HeldOut
-from fedtypes.cli.run.imports import keywords_of
-from fedtypes.cli.run.parts import blaming, build, maker
-from fedtypes.cli.run.toml import Table, config_error
 from fedtypes.core.containers import describe
-from fedtypes.simulation import ClientData, TableSchema
 from fedtypes.simulation.data.census import count_classes, labels_of
+from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.data.readers.files import read_bytes
+from fedtypes.simulation.data.tables.schema import TableSchema
+from fedtypes.simulation.experiments.config.imports import keywords_of
+from fedtypes.simulation.experiments.config.parts import blaming, build, maker
+from fedtypes.simulation.experiments.config.sections import Config, HeldOut
+from fedtypes.simulation.experiments.config.toml import Table, config_error
 
 _TEST_FRACTION = 0.2
 _LOSSES_OF_CLASSES = ("SparseCategoricalCrossentropy", "CrossEntropyLoss", "NLLLoss")

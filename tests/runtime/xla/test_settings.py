@@ -12,9 +12,9 @@ import fedtypes as ft
 from fedtypes.cli import main
 from fedtypes.learning import optimizers
 from fedtypes.runtime.xla import compilation
-from tests.cli.run.conftest import SMALL
 from tests.runtime.rounds import ROWS, WEIGHTS, datasets, train
 from tests.runtime.xla.comparing import assert_on_device, xla
+from tests.simulation.experiments.conftest import SMALL
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ def test_the_demo_reaches_94_percent_and_writes_nothing(compiled_shell):
     assert max(map(len, output.splitlines())) <= 120
     assert float(re.fullmatch(r"Held-out accuracy: (.*)%", output.splitlines()[-1])[1]) >= 94
     assert sorted(Path().iterdir()) == before
-    assert (EXAMPLES / "digits.toml").read_text() == (ROOT / "cli" / "run" / "digits.toml").read_text()
+    assert (EXAMPLES / "digits.toml").read_text() == (
+        ROOT / "simulation" / "experiments" / "digits.toml"
+    ).read_text()
 
 
 @pytest.mark.parametrize("name", ["adaptive_decay", "scaffold", "niid_bench_iid", "niid_bench_dirichlet"])

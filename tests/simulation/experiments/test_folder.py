@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from fedtypes.cli import main
-from fedtypes.cli.run.config import resolve_config
-from fedtypes.cli.run.folder import claim
-from fedtypes.cli.run.toml import read_toml
+from fedtypes.simulation.experiments.config.sections import resolve_config
+from fedtypes.simulation.experiments.config.toml import read_toml
+from fedtypes.simulation.experiments.folder import claim
 from tests.boards import read_board
 
 RUN = ("run", "small.toml", "--out", "run")

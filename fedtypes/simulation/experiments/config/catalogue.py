@@ -6,19 +6,21 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from fedtypes import algorithms, learning, simulation
+from fedtypes import algorithms, learning
 from fedtypes.algorithms import aggregators, topologies
-from fedtypes.cli.run.torch_model import torch_model
 from fedtypes.learning import layers, losses, metrics, models, optimizers
-from fedtypes.simulation import ClientData
+from fedtypes.simulation.clock import delays
+from fedtypes.simulation.clock.settings import VirtualClock
+from fedtypes.simulation.data import images, partitioners, samplers
+from fedtypes.simulation.data.client_data import ClientData
+from fedtypes.simulation.experiments.config.torch_model import torch_model
 
 Kinds = Mapping[str, Callable[..., Any]]
 
 
 def _prefixed(module: ModuleType, prefix: str) -> Kinds:
-    return {
-        name.removeprefix(prefix): getattr(module, name) for name in module.__all__ if name.startswith(prefix)
-    }
+    names = getattr(module, "__all__", dir(module))
+    return {name.removeprefix(prefix): getattr(module, name) for name in names if name.startswith(prefix)}
 
 
 def _subclasses(module: ModuleType, base: type) -> Kinds:
@@ -29,9 +31,9 @@ def _subclasses(module: ModuleType, base: type) -> Kinds:
 
 
 DATA: Kinds = {
-    "digits": simulation.load_digits,
-    "mnist": simulation.load_mnist,
-    "fashion_mnist": simulation.load_fashion_mnist,
+    "digits": images.load_digits,
+    "mnist": images.load_mnist,
+    "fashion_mnist": images.load_fashion_mnist,
     "csv": ClientData.from_csv,
     "parquet": ClientData.from_parquet,
     "npz": ClientData.from_npz,
@@ -40,9 +42,9 @@ DATA: Kinds = {
     "play": ClientData.from_play,
 }
 SAMPLERS: Kinds = {
-    "uniform": simulation.UniformSampler,
-    "poisson": simulation.PoissonSampler,
-    "epoch": simulation.EpochSampler,
+    "uniform": samplers.UniformSampler,
+    "poisson": samplers.PoissonSampler,
+    "epoch": samplers.EpochSampler,
 }
 ALGORITHMS: Kinds = {
     "weighted_fed_avg": algorithms.build_weighted_fed_avg,
@@ -73,10 +75,10 @@ _TOPOLOGIES: Kinds = {
     "edges": topologies.from_edges,
 }
 _DELAYS: Kinds = {
-    "log_normal": simulation.LogNormalDelay,
-    "proportional": simulation.ProportionalDelay,
-    "groups": simulation.GroupDelay,
-    "trace": simulation.TraceDelay.from_csv,
+    "log_normal": delays.LogNormalDelay,
+    "proportional": delays.ProportionalDelay,
+    "groups": delays.GroupDelay,
+    "trace": delays.TraceDelay.from_csv,
 }
 PRIVATE_AGGREGATORS: Kinds = {
     "gaussian_fixed": aggregators.DifferentiallyPrivateFactory.gaussian_fixed,
@@ -100,7 +102,7 @@ AGGREGATORS: Kinds = {
     **PRIVATE_AGGREGATORS,
 }
 OPTIMIZERS: Kinds = {**_prefixed(optimizers, "build_"), "schedule": optimizers.schedule_learning_rate}
-_CLOCKS: Kinds = {"virtual": simulation.VirtualClock}
+_CLOCKS: Kinds = {"virtual": VirtualClock}
 _MODELS: Kinds = {"layers": learning.from_layers, **_prefixed(models, ""), "torch": torch_model}
 _LAYERS: Kinds = {
     name: x for name, x in _subclasses(layers, layers.Layer).items() if x is not layers.Composite
@@ -110,7 +112,7 @@ _BOUNDS: Kinds = {"quantile": aggregators.PrivateQuantileEstimationProcess.no_no
 # The kinds that a key may name, by a pattern of the key.
 _KINDS_BY_KEY: Mapping[str, Kinds] = {
     "data": DATA,
-    "partition": _prefixed(simulation, "partition_"),
+    "partition": _prefixed(partitioners, "partition_"),
     "sampler": SAMPLERS,
     "model": _MODELS,
     "layers": _LAYERS,

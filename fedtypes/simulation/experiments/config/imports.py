@@ -7,8 +7,8 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from fedtypes.cli.run.toml import config_error
 from fedtypes.core.checks import choices
+from fedtypes.simulation.experiments.config.toml import config_error
 
 IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
 

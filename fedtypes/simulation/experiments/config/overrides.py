@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Sequence
 from typing import Any
 
-from fedtypes.cli.run.toml import Table, config_error, inline
+from fedtypes.simulation.experiments.config.toml import Table, config_error, inline
 
 Setting = tuple[str, Any]
 _LONGEST_NAME = 100

@@ -7,14 +7,14 @@ from typing import Any
 
 import attrs
 
-from fedtypes.cli.run.catalogue import PRIVATE_AGGREGATORS, kinds_for
-from fedtypes.cli.run.imports import keywords_of
-from fedtypes.cli.run.parts import blaming, maker, nested_parts, resolve_arguments
-from fedtypes.cli.run.toml import Table, config_error, inline
 from fedtypes.core.checks import check_integer, check_number
 from fedtypes.runtime.backend import BACKENDS
-from fedtypes.simulation import EarlyStopping
+from fedtypes.simulation.experiments.config.catalogue import PRIVATE_AGGREGATORS, kinds_for
+from fedtypes.simulation.experiments.config.imports import keywords_of
+from fedtypes.simulation.experiments.config.parts import blaming, maker, nested_parts, resolve_arguments
+from fedtypes.simulation.experiments.config.toml import Table, config_error, inline
 from fedtypes.simulation.training.results import join
+from fedtypes.simulation.training.stopping import EarlyStopping
 
 VERSION = 1
 _PATHS = ("data.path", "data.folder", "data.schema", "test.path", "clock.*.path")

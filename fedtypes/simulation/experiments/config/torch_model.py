@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedtypes import learning
-from fedtypes.cli.run.imports import IMPORT_PATH, import_callable
-from fedtypes.cli.run.toml import config_error, inline
 from fedtypes.core.containers import describe
 from fedtypes.core.extras import require
+from fedtypes.simulation.experiments.config.imports import IMPORT_PATH, import_callable
+from fedtypes.simulation.experiments.config.toml import config_error, inline
 
 
 def torch_model(

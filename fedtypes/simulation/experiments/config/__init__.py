@@ -1,0 +1,1 @@
+"""Configs: their text, their keys, and the parts that they can name."""
