@@ -39,6 +39,7 @@ from fedtypes.core.language.nans import debug_nans
 from fedtypes.core.language.opaque import numba_computation, python_computation
 from fedtypes.core.language.transforms import grad, value_and_grad
 from fedtypes.core.language.values import type_of as type_from_tensors
+from fedtypes.core.language.vectorization import vmap
 from fedtypes.core.saving import load, save
 from fedtypes.core.templates import (
     AggregationProcess,
@@ -148,6 +149,7 @@ __all__ = [
     "type_from_tensors",
     "update_struct",
     "value_and_grad",
+    "vmap",
 ]
 
 # These load on first use, so that defining and checking computations never imports the compiler.

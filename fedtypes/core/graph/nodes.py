@@ -80,6 +80,9 @@ class Op:
         effect: It can raise, print or introduce a symbol, so it stays even if nothing reads its results.
         expand: Its meaning in simpler ops, from the traced inputs to the traced results. A back end that has
             no kernel for the op runs this, and an op without a gradient rule is differentiated through it.
+        batch: Its rule for `vmap`. From a flag for each input that is mapped, and the traced inputs, to the
+            traced results. What is mapped has a new first axis. Without a rule, or if the rule gives None,
+            the op's expansion is mapped, or else the op runs in a loop over the rows.
     """
 
     name: str
@@ -91,6 +94,7 @@ class Op:
     effect: bool = False
     elementwise: bool = False
     expand: Callable[..., Any] | None = None
+    batch: Callable[..., Any] | None = None
 
     def __attrs_post_init__(self) -> None:
         assert self.name not in OPS, f"two ops are named {self.name}"

@@ -12,7 +12,7 @@ from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.evaluator import Subgraph
 from fedtypes.core.graph.nodes import Graph, Node, Op, Shaped, Var, VarType, symbols_of_param
 from fedtypes.core.graph.replay import inline, rebuild
-from fedtypes.core.tensor.array import TracedArray
+from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.backward import (
     Cotangents,
     Flags,
@@ -22,9 +22,10 @@ from fedtypes.core.tensor.backward import (
     or_zeros,
     upstream,
 )
-from fedtypes.core.tensor.operands import ranked, shape_error
+from fedtypes.core.tensor.batching import batch_graph, mapped_outputs, repeated
+from fedtypes.core.tensor.operands import apply, ranked, shape_error
 from fedtypes.core.tensor.primitives.effects import DEBUG_PRINT, OPAQUE
-from fedtypes.core.tensor.primitives.layout import zeros_as
+from fedtypes.core.tensor.primitives.layout import batch_size, zeros_as
 
 _BOOL = Shaped(np.dtype(bool), ())
 
@@ -187,8 +188,28 @@ def _split_saved(step: Scope, needed: Sequence[Var]) -> tuple[list[Var], list[No
     return list(wanted), again[::-1]
 
 
+def _with_mapped_state(
+    body: Graph, carries: int, mapped: Flags, inputs: Sequence[Array]
+) -> tuple[list[bool], list[Array]]:
+    """The flags and inputs of a loop, with the mapped axis in all of the state that a step can give it to."""
+    flags = _spread_over_steps(mapped, carries, lambda known: mapped_outputs(body, known))
+    size = batch_size(mapped, inputs)
+    return flags, [x if was == now else repeated(x, size) for x, was, now in zip(inputs, mapped, flags)]
+
+
+def _scan_batch(mapped: Flags, *inputs: Array, body: Graph, carries: int, sliced: int, **loop: Any) -> Any:
+    size = batch_size(mapped, inputs)
+    flags, operands = _with_mapped_state(body, carries, mapped, inputs)
+    for i in range(carries, carries + sliced):
+        operands[i] = np.swapaxes(operands[i], 0, 1) if flags[i] else operands[i]
+    stacked = mapped_outputs(body, flags)[carries:]
+    step = batch_graph(body, size, flags, [*flags[:carries], *stacked])
+    results = apply(SCAN, *operands, body=step, carries=carries, sliced=sliced, **loop)
+    return results[:carries] + [np.swapaxes(y, 0, 1) if f else y for y, f in zip(results[carries:], stacked)]
+
+
 # The inputs are the first state, the arrays whose rows the steps take, and the outer values.
-SCAN = Op("scan", _scan_type, _scan, linearize=_scan_linearize, multiple=True)
+SCAN: Op = Op("scan", _scan_type, _scan, linearize=_scan_linearize, multiple=True, batch=_scan_batch)
 
 
 def _cond_type(predicate: Shaped, *outer: VarType, if_true: Graph, if_false: Graph) -> list[VarType]:
@@ -236,12 +257,23 @@ def _cond_linearize(
     return emit(COND, inputs, if_true=if_true, if_false=if_false), pull_back
 
 
-COND = Op(
+def _cond_batch(mapped: Flags, *inputs: Array, **branches: Graph) -> Any:
+    if mapped[0]:
+        return None  # Running both branches for all rows would also run their checks, prints and loops.
+    size, flags = batch_size(mapped, inputs), mapped[1:]
+    results = list(map(any, zip(*(mapped_outputs(graph, flags) for graph in branches.values()))))
+    return apply(
+        COND, *inputs, **{name: batch_graph(x, size, flags, results) for name, x in branches.items()}
+    )
+
+
+COND: Op = Op(
     "cond",
     _cond_type,
     lambda predicate, *outer, if_true, if_false: (if_true if predicate else if_false)(*outer),
     linearize=_cond_linearize,
     multiple=True,
+    batch=_cond_batch,
 )
 
 
@@ -261,4 +293,13 @@ def _while(*inputs: Any, condition: Subgraph, body: Subgraph) -> list[Any]:
     return state
 
 
-WHILE = Op("while_loop", _while_type, _while, multiple=True)
+def _while_batch(mapped: Flags, *inputs: Array, condition: Graph, body: Graph) -> Any:
+    size, carries = batch_size(mapped, inputs), len(body.outputs)
+    flags, operands = _with_mapped_state(body, carries, mapped, inputs)
+    if any(mapped_outputs(condition, flags)):
+        return None  # Each row takes its own number of steps.
+    test, step = batch_graph(condition, size, flags, [False]), batch_graph(body, size, flags, flags[:carries])
+    return apply(WHILE, *operands, condition=test, body=step)
+
+
+WHILE: Op = Op("while_loop", _while_type, _while, multiple=True, batch=_while_batch)

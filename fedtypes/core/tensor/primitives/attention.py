@@ -13,7 +13,7 @@ import numpy as np
 from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, ranked, same_dtype, shape_error
-from fedtypes.core.tensor.primitives.layout import iota
+from fedtypes.core.tensor.primitives.layout import all_mapped, iota
 from fedtypes.core.tensor.primitives.softmax import largest, softmax_gradient
 
 
@@ -87,8 +87,20 @@ def _gradient(g: Array, out: Array, *operands: Array, **params: Any) -> list[Arr
     return [*cotangents, None][: len(operands)]
 
 
-ATTENTION = Op("attention", _attention_type, _attention, _gradient, expand=_attention)
+ATTENTION: Op = Op(
+    "attention",
+    _attention_type,
+    _attention,
+    _gradient,
+    expand=_attention,
+    batch=lambda mapped, *xs, **params: apply(ATTENTION, *all_mapped(mapped, xs), **params),
+)
 # From the result's cotangent and the operands, to the cotangents of those operands that are floats.
-ATTENTION_GRADIENT = Op(
-    "attention_gradient", _gradient_type, _attention_gradient, multiple=True, expand=_attention_gradient
+ATTENTION_GRADIENT: Op = Op(
+    "attention_gradient",
+    _gradient_type,
+    _attention_gradient,
+    multiple=True,
+    expand=_attention_gradient,
+    batch=lambda mapped, *xs, **params: apply(ATTENTION_GRADIENT, *all_mapped(mapped, xs), **params),
 )

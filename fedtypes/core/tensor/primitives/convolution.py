@@ -15,8 +15,23 @@ from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import apply, dtype_error, ranked, same_dtype, shape_error
-from fedtypes.core.tensor.primitives.layout import EMBED, SLICE, ensure_shape, reshape, sizes_error, transpose
-from fedtypes.core.tensor.primitives.products import CONTRACT, OVERLAP_ADD, WINDOWS, swap_groups, window_count
+from fedtypes.core.tensor.primitives.layout import (
+    EMBED,
+    SLICE,
+    Mapped,
+    ensure_shape,
+    reshape,
+    sizes_error,
+    transpose,
+)
+from fedtypes.core.tensor.primitives.products import (
+    CONTRACT,
+    OVERLAP_ADD,
+    WINDOWS,
+    on_joined_batch,
+    swap_groups,
+    window_count,
+)
 
 
 @attrs.frozen
@@ -281,6 +296,11 @@ def _convolve_flipped(g: Array, kernel: Array, geometry: Geometry) -> Array:
     return ensure_shape(result, geometry.input)
 
 
+def _with_shared_kernel(op: Op, mapped: Mapped, x: Array, kernel: Array, **params: Any) -> Array:
+    """The batching rule. A kernel for each row is left to the expansion, where it gives a batched product."""
+    return None if mapped[1] else on_joined_batch(op, x, kernel, **params)
+
+
 CONV: Op = Op(
     "conv",
     _conv_type,
@@ -290,6 +310,7 @@ CONV: Op = Op(
         apply(CONV_KERNEL_GRADIENT, x, g, shape=kernel.dims, **params),
     ],
     expand=_expand_conv,
+    batch=lambda *args, **params: _with_shared_kernel(CONV, *args, **params),
 )
 # From the result's cotangent and the kernel. This is also the transposed convolution.
 CONV_INPUT_GRADIENT: Op = Op(
@@ -301,6 +322,7 @@ CONV_INPUT_GRADIENT: Op = Op(
         apply(CONV_KERNEL_GRADIENT, seed, g, shape=kernel.dims, **params),
     ],
     expand=_expand_input_gradient,
+    batch=lambda *args, **params: _with_shared_kernel(CONV_INPUT_GRADIENT, *args, **params),
 )
 # From the input and the result's cotangent.
 CONV_KERNEL_GRADIENT: Op = Op(

@@ -30,7 +30,14 @@ def _check(holds: np.ndarray, *, message: str, code: str) -> list[Any]:
     return []
 
 
-CHECK = Op("check", _check_type, _check, multiple=True, effect=True)
+CHECK: Op = Op(
+    "check",
+    _check_type,
+    _check,
+    multiple=True,
+    effect=True,
+    batch=lambda mapped, holds, **params: apply(CHECK, np.all(holds), **params),
+)
 
 
 def check(condition: Array, message: str, code: Code = Code.VALUE) -> None:
@@ -44,7 +51,14 @@ def _warn(holds: np.ndarray, *, message: str, code: str) -> list[Any]:
     return []
 
 
-WARN = Op("warn", _check_type, _warn, multiple=True, effect=True)
+WARN: Op = Op(
+    "warn",
+    _check_type,
+    _warn,
+    multiple=True,
+    effect=True,
+    batch=lambda mapped, holds, **params: apply(WARN, np.all(holds), **params),
+)
 
 
 def warn_unless(condition: Array, message: str, code: Code) -> None:

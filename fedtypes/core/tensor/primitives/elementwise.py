@@ -10,6 +10,7 @@ import numpy as np
 from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import apply, dtype_error, same_dtype, shape_error
+from fedtypes.core.tensor.primitives.layout import Mapped, batch_size, broadcast, reshape
 from fedtypes.core.types.classes import STRING, to_dtype
 
 Rule = Callable[..., Sequence[Array]]
@@ -22,6 +23,16 @@ def _shaped_like(operands: Sequence[Shaped], dtype: np.dtype[Any]) -> Shaped:
     return arrays[0] if arrays[0].dtype == dtype else attrs.evolve(arrays[0], dtype=dtype)
 
 
+def _batched_operands(mapped: Mapped, operands: Sequence[Array]) -> list[Array]:
+    """The operands in the shape of the mapped result. Only a scalar that all rows share stays as it is."""
+    size = batch_size(mapped, operands)
+    row = max((x.dims[1:] if flag else x.dims for x, flag in zip(operands, mapped)), key=len)
+    columns = (
+        reshape(x, (size, *[1] * len(row))) if f and x.ndim == 1 else x for x, f in zip(operands, mapped)
+    )
+    return [broadcast(x, (size, *row)) if x.ndim else x for x in columns]
+
+
 def _define(name: str, dtype_rule: Callable[..., Any], reference: Any, derivative: Rule | None) -> Op:
     def infer(*operands: Shaped, **params: Any) -> Shaped:
         return _shaped_like(operands, dtype_rule(*operands, **params))
@@ -31,7 +42,11 @@ def _define(name: str, dtype_rule: Callable[..., Any], reference: Any, derivativ
         cotangents = zip(derivative(g, out, *operands), operands)
         return [c if c is None or x.dims == out.dims else np.sum(c) for c, x in cotangents]
 
-    return Op(name, infer, reference, derivative and gradient, elementwise=True)
+    def batch(mapped: Mapped, *operands: Array, **params: Any) -> Array:
+        return apply(op, *_batched_operands(mapped, operands), **params)
+
+    op = Op(name, infer, reference, derivative and gradient, elementwise=True, batch=batch)
+    return op
 
 
 def loop_dtypes(ufunc: np.ufunc, dtypes: Sequence[np.dtype[Any]]) -> list[np.dtype[Any]]:

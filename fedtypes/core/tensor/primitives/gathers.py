@@ -10,7 +10,15 @@ from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import apply, dtype_error, ranked, same_dtype, shape_error
-from fedtypes.core.tensor.primitives.layout import broadcast, iota, reshape, zeros_as
+from fedtypes.core.tensor.primitives.layout import (
+    Mapped,
+    all_mapped,
+    broadcast,
+    iota,
+    join_leading,
+    reshape,
+    zeros_as,
+)
 
 
 def _check_index_type(index: Shaped, *, size: Dim, wrap: bool) -> Shaped:
@@ -30,7 +38,13 @@ def _check_index(index: np.ndarray, *, size: int, wrap: bool) -> np.ndarray:
     return np.where(index < 0, index + size, index)
 
 
-CHECK_INDEX = Op("check_index", _check_index_type, _check_index, effect=True)
+CHECK_INDEX = Op(
+    "check_index",
+    _check_index_type,
+    _check_index,
+    effect=True,
+    batch=lambda mapped, index, *, size, wrap: check_index(index, size, wrap=wrap),
+)
 
 
 def check_index(index: Array, size: Dim, *, wrap: bool = False) -> Array:
@@ -46,11 +60,28 @@ def _gather_type(x: Shaped, index: Shaped) -> Shaped:
     return Shaped(x.dtype, ranked(index) + x.shape[1:])
 
 
-GATHER = Op(
+def _joined_index(x: Array, index: Array) -> Array:
+    """For mapped `x` and `index`, the index into `join_leading(x)`."""
+    size, rows = x.dims[:2]
+    starts = reshape(iota(size) * x.shape[1], (size, *[1] * (index.ndim - 1)))
+    # Unchecked, an index that is out of range would land in a neighbour's rows.
+    return check_index(index, rows) + broadcast(starts, index.dims)
+
+
+def _gather_batch(mapped: Mapped, x: Array, index: Array) -> Array:
+    if not mapped[0]:
+        return apply(GATHER, x, index)
+    if not mapped[1]:
+        return np.moveaxis(apply(GATHER, np.swapaxes(x, 0, 1), index), index.ndim, 0)
+    return apply(GATHER, join_leading(x), _joined_index(x, index))
+
+
+GATHER: Op = Op(
     "gather",
     _gather_type,
     lambda x, index: x[_check_index(index, size=len(x), wrap=False)],
     lambda g, out, x, index: [apply(SCATTER, zeros_as(x), index, g, add=True), None],
+    batch=_gather_batch,
 )
 
 
@@ -82,4 +113,9 @@ def _scatter_gradient(g: Array, out: Array, x: Array, index: Array, updates: Arr
     return [apply(SCATTER, g, index, zeros_as(updates), add=False), None, np.where(won, picked, 0)]
 
 
-SCATTER: Op = Op("scatter", _scatter_type, _scatter, _scatter_gradient)
+def _scatter_batch(mapped: Mapped, *inputs: Array, add: bool) -> Array:
+    x, index, updates = all_mapped(mapped, inputs)
+    return reshape(apply(SCATTER, join_leading(x), _joined_index(x, index), updates, add=add), x.dims)
+
+
+SCATTER: Op = Op("scatter", _scatter_type, _scatter, _scatter_gradient, batch=_scatter_batch)

@@ -1,6 +1,7 @@
 """Primitives that move elements without computing."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import apply, dims_of, lift, ranked, same_dtype, shape_error, to_axis
 from fedtypes.core.types.classes import to_dtype
+
+Mapped = Sequence[bool]  # For each input of a batching rule, whether `vmap` has given it a new first axis.
 
 
 def sizes_error(message: str) -> FedtypesValueError:
@@ -64,6 +67,7 @@ BROADCAST = Op(
     _broadcast_type,
     lambda x, *, shape: np.broadcast_to(x, _valid_now(shape)),
     _broadcast_gradient,
+    batch=lambda mapped, x, *, shape: broadcast(x, (x.dims[0], *shape)),
 )
 
 
@@ -82,6 +86,18 @@ def zeros_as(x: Array) -> Array:
     return broadcast(lift(np.zeros((), x.dtype)), dims_of(x))
 
 
+def batch_size(mapped: Mapped, inputs: Sequence[Array]) -> Dim:
+    """The size of the axis that `vmap` has added."""
+    size: Dim = next(itertools.compress(inputs, mapped)).dims[0]
+    return size
+
+
+def all_mapped(mapped: Mapped, inputs: Sequence[Array]) -> list[Array]:
+    """The inputs of a batching rule, of which those that lack the new axis are repeated along it."""
+    size = batch_size(mapped, inputs)
+    return [x if flag else broadcast(x, (size, *x.dims)) for x, flag in zip(inputs, mapped)]
+
+
 def _reshape_type(x: Shaped, *, shape: Shape) -> Shaped:
     if surely_differ(dims.product(ranked(x)), dims.product(shape)):
         raise shape_error("cannot reshape the first shape to the second", x.shape, shape)
@@ -94,11 +110,27 @@ def _reshape(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
     return x.reshape(shape)
 
 
-RESHAPE = Op("reshape", _reshape_type, _reshape, lambda g, out, x, *, shape: [reshape(g, x.dims)])
+RESHAPE = Op(
+    "reshape",
+    _reshape_type,
+    _reshape,
+    lambda g, out, x, *, shape: [reshape(g, x.dims)],
+    batch=lambda mapped, x, *, shape: reshape(x, (x.dims[0], *shape)),
+)
 
 
 def reshape(x: Array, shape: Shape) -> Array:
     return x if dims_of(x) == shape else apply(RESHAPE, x, shape=shape)
+
+
+def join_leading(x: Array) -> Array:
+    """From `[a, b, ...]` to `[a * b, ...]`."""
+    return reshape(x, (x.dims[0] * x.dims[1], *x.dims[2:]))
+
+
+def split_leading(x: Array, sizes: Shape) -> Array:
+    """The inverse of `join_leading`."""
+    return reshape(x, (*sizes, *x.dims[1:]))
 
 
 # Flattens an array of unknown rank.
@@ -107,6 +139,7 @@ RAVEL = Op(
     lambda x: Shaped(x.dtype, (dims.product(x.shape) if x.ranked else dims.fresh(),)),
     np.ravel,
     effect=True,
+    batch=lambda mapped, x: reshape(x, (x.dims[0], dims.product(x.dims[1:]))),
 )
 
 
@@ -128,6 +161,7 @@ ENSURE_SHAPE = Op(
     _ensure_shape,
     lambda g, out, x, *, shape: [ensure_shape(g, x.dims)],
     effect=True,
+    batch=lambda mapped, x, *, shape: ensure_shape(x, (x.dims[0], *shape)),
 )
 
 
@@ -147,6 +181,7 @@ TRANSPOSE = Op(
     _transpose_type,
     lambda x, *, axes: x.transpose(axes),
     lambda g, out, x, *, axes: [transpose(g, tuple(map(axes.index, range(len(axes)))))],
+    batch=lambda mapped, x, *, axes: transpose(x, (0, *(axis + 1 for axis in axes))),
 )
 
 
@@ -184,11 +219,16 @@ def _slice_gradient(
     return [apply(EMBED, g, np.zeros((), g.dtype), starts=starts, shape=x.dims, steps=steps)]
 
 
-SLICE = Op(
+def _with_whole_first_axis(x: Array, *, starts: Shape, shape: Shape, steps: Any) -> dict[str, Any]:
+    return {"starts": (0, *starts), "shape": (x.dims[0], *shape), "steps": (1, *steps)}
+
+
+SLICE: Op = Op(
     "slice",
     _slice_type,
     lambda x, *, starts, shape, steps: x[_region(x.shape, shape, starts, steps)],
     _slice_gradient,
+    batch=lambda mapped, x, **region: apply(SLICE, x, **_with_whole_first_axis(x, **region)),
 )
 
 
@@ -212,8 +252,12 @@ def _embed_gradient(
     return [inside, np.sum(g) - np.sum(inside)]
 
 
+def _embed_batch(mapped: Mapped, x: Array, fill: Array, **region: Any) -> Array:
+    return None if mapped[1] else apply(EMBED, x, fill, **_with_whole_first_axis(x, **region))
+
+
 # The transpose of a slice: `x` at its place in an array that is `fill` elsewhere.
-EMBED = Op("embed", _embed_type, _embed, _embed_gradient)
+EMBED: Op = Op("embed", _embed_type, _embed, _embed_gradient, batch=_embed_batch)
 
 
 def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
@@ -230,11 +274,14 @@ def _concatenate_type(*parts: Shaped, axis: int) -> Shaped:
     return Shaped(same_dtype("concatenate", parts), with_size(first, axis, sum(p.shape[axis] for p in parts)))
 
 
-CONCATENATE = Op(
+CONCATENATE: Op = Op(
     "concatenate",
     _concatenate_type,
     lambda *parts, axis: np.concatenate(parts, axis),
     lambda g, out, *parts, axis: apply(SPLIT, g, axis=axis, sizes=tuple(p.dims[axis] for p in parts)),
+    batch=lambda mapped, *parts, axis: apply(
+        CONCATENATE, *all_mapped(mapped, parts), axis=axis + (axis >= 0)
+    ),
 )
 
 
@@ -255,4 +302,5 @@ SPLIT: Op = Op(
     lambda x, *, axis, sizes: np.split(x, list(itertools.accumulate(_valid_now(sizes)))[:-1], axis),
     _split_gradient,
     multiple=True,
+    batch=lambda mapped, x, *, axis, sizes: apply(SPLIT, x, axis=axis + (axis >= 0), sizes=sizes),
 )

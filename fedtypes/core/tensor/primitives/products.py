@@ -11,7 +11,15 @@ from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import apply, dtype_error, ranked, same_dtype, shape_error
-from fedtypes.core.tensor.primitives.layout import broadcast, iota, reshape, transpose
+from fedtypes.core.tensor.primitives.layout import (
+    Mapped,
+    broadcast,
+    iota,
+    join_leading,
+    reshape,
+    split_leading,
+    transpose,
+)
 
 
 def contract_groups(a: Any, b: Any, batch: int, summed: int) -> tuple[Any, Any, Any, Any]:
@@ -48,8 +56,26 @@ def _contract_gradient(g: Array, out: Array, a: Array, b: Array, *, batch: int, 
     ]
 
 
+def _contract_batch(mapped: Mapped, a: Array, b: Array, *, batch: int, summed: int) -> Array:
+    """The new axis is a batch axis if both factors have it, and else one of the rows or of the columns."""
+    if all(mapped):
+        return apply(CONTRACT, a, b, batch=batch + 1, summed=summed)
+    if mapped[0]:
+        a, position = np.moveaxis(a, 0, batch), batch
+    else:
+        b, position = np.moveaxis(b, 0, batch + summed), a.ndim - summed
+    return np.moveaxis(apply(CONTRACT, a, b, batch=batch, summed=summed), position, 0)
+
+
 # [batch..., rows..., summed...] times [batch..., summed..., columns...]; the params count axes.
-CONTRACT = Op("contract", _contract_type, _contract, _contract_gradient)
+CONTRACT: Op = Op("contract", _contract_type, _contract, _contract_gradient, batch=_contract_batch)
+
+
+def on_joined_batch(op: Op, x: Array, *others: Array, **params: Any) -> Array:
+    """Maps an op that works on a batch of images, by making the mapped axis of `x` a part of that batch."""
+    if "shape" in params:  # That of the result.
+        params["shape"] = (x.dims[0] * x.dims[1], *params["shape"][1:])
+    return split_leading(apply(op, join_leading(x), *others, **params), x.dims[:2])
 
 
 def window_count(length: Dim, size: int, step: int) -> Dim:
@@ -72,11 +98,12 @@ def _windows(x: np.ndarray, *, sizes: tuple[int, ...], steps: tuple[int, ...]) -
 
 
 # From [batch, positions..., channels] to [batch, windows..., sizes..., channels].
-WINDOWS = Op(
+WINDOWS: Op = Op(
     "windows",
     lambda x, *, sizes, steps: Shaped(x.dtype, _windows_shape(ranked(x), sizes, steps)),
     _windows,
     lambda g, out, x, *, sizes, steps: [apply(OVERLAP_ADD, g, shape=x.dims, sizes=sizes, steps=steps)],
+    batch=lambda mapped, x, **params: on_joined_batch(WINDOWS, x, **params),
 )
 
 
@@ -100,6 +127,7 @@ OVERLAP_ADD: Op = Op(
     _overlap_add_type,
     _overlap_add,
     lambda g, out, x, *, shape, sizes, steps: [apply(WINDOWS, g, sizes=sizes, steps=steps)],
+    batch=lambda mapped, x, **params: on_joined_batch(OVERLAP_ADD, x, **params),
 )
 
 
@@ -129,4 +157,10 @@ def _max_window_gradient(g: Array, out: Array, x: Array) -> list[Array]:
 
 
 # `np.max` over each of the `WINDOWS` of images, except that a tie's gradient goes to the first cell.
-MAX_WINDOW = Op("max_window", _max_window_type, lambda x: x.max((3, 4)), _max_window_gradient)
+MAX_WINDOW: Op = Op(
+    "max_window",
+    _max_window_type,
+    lambda x: x.max((3, 4)),
+    _max_window_gradient,
+    batch=lambda mapped, x: on_joined_batch(MAX_WINDOW, x),
+)

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array
-from fedtypes.core.tensor.operands import dtype_error, ranked, shape_error, to_axes
+from fedtypes.core.tensor.operands import apply, dtype_error, ranked, shape_error, to_axes
 from fedtypes.core.tensor.primitives.layout import broadcast
 
 
@@ -62,8 +62,19 @@ def _reduce_gradient(g: Array, out: Array, x: Array, *, kind: str, axes: tuple[i
     return [ties * (g / np.sum(ties, axes, keepdims=True))]
 
 
+def after_mapped_axis(axes: tuple[int, ...]) -> tuple[int, ...]:
+    """Where the axes of a row are, once `vmap` has put its own first."""
+    return tuple(axis + 1 for axis in axes)
+
+
 # The reduced axes stay, with size 1.
-REDUCE = Op("reduce", _reduce_type, _reduce, _reduce_gradient)
+REDUCE: Op = Op(
+    "reduce",
+    _reduce_type,
+    _reduce,
+    _reduce_gradient,
+    batch=lambda mapped, x, *, kind, axes: apply(REDUCE, x, kind=kind, axes=after_mapped_axis(axes)),
+)
 
 
 def _along_last_axis(x: Shaped, kinds: str, dtype: Any) -> Shaped:
@@ -74,14 +85,16 @@ def _along_last_axis(x: Shaped, kinds: str, dtype: Any) -> Shaped:
     return Shaped(np.dtype(dtype), x.shape)
 
 
-CUMSUM = Op(
+CUMSUM: Op = Op(
     "cumsum",
     lambda x: _along_last_axis(x, "iuf", x.dtype),
     lambda x: np.cumsum(x, -1, x.dtype),
     lambda g, out, x: [np.cumsum(g[..., ::-1], -1)[..., ::-1]],
+    batch=lambda mapped, x: apply(CUMSUM, x),
 )
-ARGSORT = Op(
+ARGSORT: Op = Op(
     "argsort",
     lambda x: _along_last_axis(x, "iufbU", np.int64),
     lambda x: np.argsort(x, -1, kind="stable").astype(np.int64, copy=False),
+    batch=lambda mapped, x: apply(ARGSORT, x),
 )

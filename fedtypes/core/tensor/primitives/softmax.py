@@ -9,7 +9,7 @@ from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.operands import apply, dtype_error
 from fedtypes.core.tensor.primitives.elementwise import STOP_GRADIENT
-from fedtypes.core.tensor.primitives.reductions import REDUCE
+from fedtypes.core.tensor.primitives.reductions import REDUCE, after_mapped_axis
 
 Axes = tuple[int, ...]
 
@@ -44,7 +44,15 @@ def _type(x: Shaped, *, axes: Axes) -> Shaped:
 
 
 def _define(name: str, meaning: Callable[..., Any], gradient: Callable[..., Any]) -> Op:
-    return Op(name, _type, meaning, lambda g, out, x, *, axes: [gradient(g, out, axes)], expand=meaning)
+    op: Op = Op(
+        name,
+        _type,
+        meaning,
+        lambda g, out, x, *, axes: [gradient(g, out, axes)],
+        expand=meaning,
+        batch=lambda mapped, x, *, axes: apply(op, x, axes=after_mapped_axis(axes)),
+    )
+    return op
 
 
 SOFTMAX = _define("softmax", _softmax, softmax_gradient)
