@@ -1,7 +1,7 @@
 """Gives each buffer an offset in an arena. Buffers whose live ranges do not overlap share memory.
 
-Buffers of known sizes have one arena. Those whose sizes are multiples of one unknown size, such as the
-activations of a batch, have another, whose offsets are multiples of that size too.
+Buffers of known or bounded sizes have one arena. Those whose sizes are multiples of one unknown size, such as
+the activations of a batch, have another, whose offsets are multiples of that size too.
 """
 
 from __future__ import annotations
@@ -83,8 +83,9 @@ class ThreadScratch:
 
 def _in_units(size: Dim) -> tuple[Dim, int]:
     """A number of bytes as a unit and a length, such that every offset is aligned."""
-    if isinstance(size, int):
-        return 1, max(ALIGNMENT, round_up(size))
+    # A size with a bound near its estimate, such as a microbatch's, shares the memory of the known ones.
+    if (most := dims.bounds(size)[1]) <= 2 * estimate_size(size):
+        return 1, max(ALIGNMENT, round_up(int(most)))
     factor = math.gcd(*(coefficient for _, coefficient in dims.terms(size)))
     if factor >= _WIDE:
         return size // factor, round_up(factor)

@@ -43,3 +43,13 @@ def test_a_loop_writes_over_what_it_is_the_last_to_read(type_, monkeypatch):
     held = arrays_held(elementwise, type_)
     monkeypatch.setattr(memory_plan, "may_overwrite", lambda statement, old, new: False)
     assert arrays_held(elementwise, type_) > held + 0.9
+
+
+def test_a_buffer_of_a_bounded_size_takes_the_memory_of_a_known_one():
+    def one_after_the_other(x):
+        known = np.tanh(ft.ops.arange(4 * X.size).astype(np.float32) * x[0, 0])
+        scale = np.mean(known * np.mean(known))
+        bounded = np.tanh(ft.ops.arange(x[:16].shape[0] * (X.size // 4)).astype(np.float32) * scale)
+        return np.mean(bounded * np.mean(bounded))
+
+    assert arrays_held(one_after_the_other, "float32[?,256]") < 6  # Each of the two is as large as four.
