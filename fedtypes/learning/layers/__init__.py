@@ -1,6 +1,7 @@
 """Layers, with the names, arguments and weight layouts that Keras gives them."""
 
 from fedtypes.learning.layers.attention import MultiHeadAttention
+from fedtypes.learning.layers.augmentation import RandomCrop, RandomFlip, ZeroPadding2D
 from fedtypes.learning.layers.base import Layer, LayerOutput
 from fedtypes.learning.layers.basic import Activation, Dense, Dropout, Embedding, Flatten, Reshape, Softmax
 from fedtypes.learning.layers.composite import Composite
@@ -21,6 +22,7 @@ from fedtypes.learning.layers.pooling import (
     MaxPooling2D,
 )
 from fedtypes.learning.layers.recurrent import GRU, LSTM
+from fedtypes.learning.layers.scaling import Normalization, Rescaling
 
 __all__ = [
     "GRU",
@@ -46,9 +48,14 @@ __all__ = [
     "MaxPool2D",
     "MaxPooling2D",
     "MultiHeadAttention",
+    "Normalization",
     "RMSNormalization",
+    "RandomCrop",
+    "RandomFlip",
+    "Rescaling",
     "Reshape",
     "Residual",
     "Sequential",
     "Softmax",
+    "ZeroPadding2D",
 ]
