@@ -20,6 +20,7 @@ from fedtypes.simulation.data.partitioners import (
 from fedtypes.simulation.data.readers.idx import read_idx
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
 from fedtypes.simulation.data.selection import ClientSelection
+from fedtypes.simulation.data.sized_partitioners import partition_by_sizes, partition_inner_dirichlet
 from fedtypes.simulation.data.tables.schema import TableSchema
 from fedtypes.simulation.plots import plot_runs
 from fedtypes.simulation.training.board import TrainingBoard
@@ -51,8 +52,10 @@ __all__ = [
     "load_mnist",
     "load_weights",
     "partition_by_labels",
+    "partition_by_sizes",
     "partition_dirichlet",
     "partition_iid",
+    "partition_inner_dirichlet",
     "partition_power_law",
     "partition_shards",
     "plot_runs",

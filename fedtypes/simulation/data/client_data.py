@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Unpack, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
+import attrs
 import numpy as np
 
-from fedtypes.core.checks import check_integer, check_number, choices
+from fedtypes.core.checks import check_integer, choices
 from fedtypes.core.data import streams
 from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.types.leaves import unflatten
 from fedtypes.core.types.relations import check_assignable
+from fedtypes.simulation.data.cohort import Cohort
 from fedtypes.simulation.data.common import data_error, generator
 from fedtypes.simulation.data.ids import (
     as_id,
@@ -38,6 +40,7 @@ from fedtypes.simulation.data.sources import (
     offsets_of,
     rows_of_partition,
 )
+from fedtypes.simulation.data.splits import held_out_examples, sampled_examples
 from fedtypes.simulation.data.tables.encoding import RawTable
 from fedtypes.simulation.data.tables.options import Options, TableOptions, column_names
 from fedtypes.simulation.data.tables.schema import TableSchema
@@ -266,18 +269,7 @@ class ClientData:
         """
         rows = self._rows("`train_test_split`")
         sizes = rows.sizes()
-        # Rounding the running total keeps the overall fraction right even if all clients are tiny.
-        held = np.diff(np.round(rows.offsets * check_number("test_fraction", test_fraction, "(0, 1)")))
-        held = np.minimum(held, np.maximum(sizes - 1, 0)).astype(np.int64)
-        if not held.any():
-            raise data_error(
-                f"the clients have too few examples to hold out {test_fraction} of them",
-                "hold out whole clients with `train_test_client_split`",
-            )
-        is_test = np.arange(sizes.sum()) >= np.repeat(rows.offsets[1:] - held, sizes)
-        if shuffle:
-            owners = np.repeat(np.arange(len(sizes)), sizes)
-            is_test = is_test[np.argsort(owners + generator(seed, "split").random(len(owners)) / 2)]
+        is_test, held = held_out_examples(sizes, test_fraction, shuffle, seed)
         return self._split(rows, is_test, (self._ids, sizes - held), (self._ids, held))
 
     def train_test_client_split(self, num_test_clients: int, seed: int = 0) -> tuple[ClientData, ClientData]:
@@ -295,6 +287,18 @@ class ClientData:
             source, np.repeat(is_test, sizes), (train, sizes[~is_test]), (test, sizes[is_test])
         )
 
+    def limit(self, max_examples: int, *, seed: int = 0) -> ClientData:
+        """The same clients with at most `max_examples` random examples in all, for a trial run.
+
+        Each client keeps one example, and of the others a share in proportion to its size.
+        """
+        rows = self._rows("`limit`")
+        if check_integer("max_examples", max_examples, 1) >= rows.sizes().sum():
+            return self
+        return ClientData(
+            self._ids, rows.regrouped(*sampled_examples(rows.sizes(), max_examples, seed)), self._steps
+        )
+
     def __repr__(self) -> str:
         return f"ClientData({len(self._ids)} clients, {self.element_type}*)"
 
@@ -304,6 +308,13 @@ class ClientData:
         (train_ids, train_sizes), (test_ids, test_sizes) = parts
         train, test = rows.split(is_test, train_sizes, test_sizes)
         return ClientData(train_ids, train, self._steps), ClientData(test_ids, test, self._steps)
+
+    def _partitioned(self, partition: Sequence[Any] | Mapping[Any, Any]) -> ClientData:
+        """New clients for the rows of `to_arrays()`. Unlike `from_partition`, it keeps a table's schema."""
+        rows = self._rows("a partition")
+        rows = attrs.evolve(rows, columns=columns_of(self.to_arrays())[1], order=None)
+        ids, examples, sizes = rows_of_partition(partition, int(rows.sizes().sum()))
+        return ClientData(ids, rows.regrouped(examples, sizes))
 
     def _on_demand(self, positions: Iterable[int]) -> ClientData:
         """Some of the clients whose data a function makes."""
@@ -344,40 +355,3 @@ def _from_table(ids: tuple[str, ...], sizes: np.ndarray, table: RawTable) -> Cli
 def _from_clients(arrays: Any, names: list[str], counts: list[int]) -> ClientData:
     ids, rows, sizes = group_by_id(without_twins(names), np.repeat(np.arange(len(names)), counts))
     return ClientData(ids, Rows.of(*columns_of(arrays), rows, sizes))
-
-
-class Cohort(Sequence[Dataset]):
-    """The datasets of some clients, each made when it is fetched."""
-
-    def __init__(self, data: ClientData, positions: Sequence[int]) -> None:
-        self._data, self._positions = data, positions
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    @overload
-    def __getitem__(self, index: int) -> Dataset: ...
-    @overload
-    def __getitem__(self, index: slice) -> Cohort: ...
-    def __getitem__(self, index: int | slice) -> Dataset | Cohort:
-        if isinstance(index, slice):
-            return Cohort(self._data, self._positions[index])
-        return self._data._dataset(self._positions[index])
-
-    def __iter__(self) -> Iterator[Dataset]:
-        # The inherited method would take an IndexError in a user's function for the end.
-        return map(self._data._dataset, self._positions)
-
-    @property
-    def _travels_in_slices(self) -> bool:
-        """Whether each worker of a cluster should get its own clients alone."""
-        return isinstance(self._data._source, Rows)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # To another process go these clients alone: their rows, or the function that makes them there.
-        if isinstance(self._data._source, Rows) or not self._positions:
-            return list, (list(self),)
-        return Cohort, (self._data._on_demand(self._positions), range(len(self)))
-
-    def __repr__(self) -> str:
-        return f"Cohort({len(self)} clients)"

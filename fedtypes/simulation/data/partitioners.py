@@ -1,7 +1,7 @@
 """Partitioners divide examples among clients.
 
-Each gives one array of example numbers for each client, in random order. The arrays are disjoint, and
-together hold every example. No partitioner draws again until it is lucky, so each ends in bounded time.
+Each gives one array of example numbers for each client. The arrays are disjoint, and unless their sizes are
+given they hold every example. No partitioner draws again until it is lucky, so each ends in bounded time.
 """
 
 import numpy as np
@@ -16,8 +16,8 @@ Partition = list[np.ndarray]
 
 def partition_iid(labels: ArrayLike, num_clients: int, *, seed: int = 0) -> Partition:
     """Random parts whose sizes differ by at most one. `labels` may also be just the number of examples."""
-    total = _count_examples(labels)
-    _check_enough(total, num_clients, 1)
+    total = count_examples(labels)
+    check_enough(total, num_clients, 1)
     return np.array_split(generator(seed, "iid").permutation(total), num_clients)
 
 
@@ -36,9 +36,9 @@ def partition_dirichlet(
         min_size: A client that draws fewer examples gets the rest from clients that can spare them.
         balance: A client that has reached the mean size gets none of the later labels, as in NIID-Bench.
     """
-    by_label = _examples_by_label(labels)
+    by_label = examples_by_label(labels)
     total = sum(map(len, by_label))
-    _check_enough(total, num_clients, check_integer("min_size", min_size, 0))
+    check_enough(total, num_clients, check_integer("min_size", min_size, 0))
     alpha = check_number("alpha", alpha, "(0, inf)")
     random = generator(seed, "dirichlet")
     owners, sizes = np.empty(total, np.int64), np.zeros(num_clients, np.int64)
@@ -48,14 +48,14 @@ def partition_dirichlet(
         owners[random.permutation(examples)] = np.repeat(takers, counts)
         sizes[takers] += counts
     _top_up(owners, sizes, min_size, np.concatenate(by_label), random)
-    return _parts(owners, num_clients, random)
+    return parts_by_owner(owners, num_clients, random)
 
 
 def partition_by_labels(
     labels: ArrayLike, num_clients: int, labels_per_client: int = 2, *, seed: int = 0
 ) -> Partition:
     """Gives each client exactly `labels_per_client` labels. Those who hold a label share it evenly."""
-    by_label = _examples_by_label(labels)
+    by_label = examples_by_label(labels)
     random = generator(seed, "labels")
     counts = np.array([len(examples) for examples in by_label])
     wanted = _count_holders(
@@ -68,7 +68,7 @@ def partition_by_labels(
     for examples, places in zip(by_label, _group(held.ravel(), len(counts))):
         holders = random.permutation(places // labels_per_client)
         owners[random.permutation(examples)] = np.resize(holders, len(examples))
-    return _parts(owners, num_clients, random)
+    return parts_by_owner(owners, num_clients, random)
 
 
 def partition_shards(
@@ -76,13 +76,13 @@ def partition_shards(
 ) -> Partition:
     """Sorts by label, cuts into even shards, and deals them out at random, as in the FedAvg paper."""
     random = generator(seed, "shards")
-    in_order = np.concatenate([random.permutation(examples) for examples in _examples_by_label(labels)])
+    in_order = np.concatenate([random.permutation(examples) for examples in examples_by_label(labels)])
     total = len(in_order)
-    _check_enough(total, num_clients, check_integer("shards_per_client", shards_per_client, 1))
+    check_enough(total, num_clients, check_integer("shards_per_client", shards_per_client, 1))
     shard_owners = random.permutation(np.repeat(np.arange(num_clients), shards_per_client))
     owners = np.empty(total, np.int64)
     owners[in_order] = shard_owners[np.arange(total) * len(shard_owners) // total]
-    return _parts(owners, num_clients, random)
+    return parts_by_owner(owners, num_clients, random)
 
 
 def partition_power_law(
@@ -92,20 +92,22 @@ def partition_power_law(
 
     Ranks are random too. `labels` may also be just the number of examples.
     """
-    total = _count_examples(labels)
-    _check_enough(total, num_clients, check_integer("min_size", min_size, 0))
+    total = count_examples(labels)
+    check_enough(total, num_clients, check_integer("min_size", min_size, 0))
     random = generator(seed, "power law")
     shares = np.arange(1.0, num_clients + 1) ** -check_number("exponent", exponent, "(0, inf)")
     sizes = min_size + _apportion(total - min_size * num_clients, shares, random)
     return np.split(random.permutation(total), np.cumsum(random.permutation(sizes))[:-1])
 
 
-def _count_examples(labels: ArrayLike) -> int:
+def count_examples(labels: ArrayLike) -> int:
+    """How many labels there are, or else the number that stands in their place."""
     array = np.asarray(labels)
     return len(array) if array.ndim else check_integer("labels", labels, 1)
 
 
-def _check_enough(total: int, num_clients: int, each: int) -> None:
+def check_enough(total: int, num_clients: int, each: int) -> None:
+    """Raises unless every client can have `each` examples."""
     if total < check_integer("num_clients", num_clients, 1) * each:
         raise data_error(
             f"{total} examples are too few for {num_clients} clients with at least {each} each",
@@ -113,7 +115,8 @@ def _check_enough(total: int, num_clients: int, each: int) -> None:
         )
 
 
-def _examples_by_label(labels: ArrayLike) -> Partition:
+def examples_by_label(labels: ArrayLike) -> Partition:
+    """The positions of each class, in the order of the classes."""
     check_unmasked(labels, "`labels`")
     array = np.asarray(labels)
     if array.ndim == 0 or array.size != len(array) or not array.size:
@@ -138,7 +141,8 @@ def _group(keys: np.ndarray, num_keys: int) -> Partition:
     return np.split(np.argsort(keys, kind="stable"), np.cumsum(np.bincount(keys, minlength=num_keys))[:-1])
 
 
-def _parts(owners: np.ndarray, num_clients: int, random: np.random.Generator) -> Partition:
+def parts_by_owner(owners: np.ndarray, num_clients: int, random: np.random.Generator) -> Partition:
+    """Each client's examples in random order, where example `i` belongs to `owners[i]`."""
     order = random.permutation(len(owners))
     return [order[positions] for positions in _group(owners[order], num_clients)]
 
@@ -156,7 +160,7 @@ def _top_up(
     """Changes `owners` so that each client has `min_size` examples."""
     lacking = np.maximum(min_size - sizes, 0)
     if lacking.any():
-        spare = np.concatenate([part[min_size:] for part in _parts(owners, len(sizes), random)])
+        spare = np.concatenate([part[min_size:] for part in parts_by_owner(owners, len(sizes), random)])
         moved = np.isin(by_label, random.choice(spare, lacking.sum(), replace=False))
         # Handed out in order of label, so that the clients who take them stay skewed.
         takers = random.permutation(len(sizes))

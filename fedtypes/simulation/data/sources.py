@@ -122,6 +122,11 @@ class Rows:
         fitted = Rows.of_table(self.raw.take(train), train_sizes)
         return fitted, Rows.of_table(self.raw.take(test), test_sizes, fitted.schema)
 
+    def regrouped(self, examples: np.ndarray, sizes: np.ndarray) -> Rows:
+        """Clients with `sizes` of these examples each, in turn. A later split fits the schema again."""
+        raw = None if self.raw is None else self.raw.take(examples)
+        return attrs.evolve(self._take(examples, sizes), raw=raw)
+
     def _take(self, examples: np.ndarray, sizes: np.ndarray) -> Rows:
         rows = examples if self.order is None else self.order[examples]
         return attrs.evolve(Rows.of(self.element_type, self.columns, rows, sizes), schema=self.schema)

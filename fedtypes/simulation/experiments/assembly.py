@@ -200,10 +200,8 @@ def _personal_evaluation(
 ) -> Callable[[], Any]:
     """Evaluates each client's test data with its own local weights."""
     test = setup.population.test
-    if setup.config.partition is not None or not set(test.client_ids) <= set(
-        setup.population.train.client_ids
-    ):
-        hint = "use data that names its clients, with `test.fraction`"
+    if not setup.population.tests_each_client:
+        hint = "hold out a `test.fraction`, with `test.per_client = true` if there is a [partition]"
         raise config_error("`local_weights` needs test data that belongs to the training clients", hint)
     evaluate = algorithms.build_fed_eval(setup.model, local_weights=names)
     cohort = ClientSelection(test, batch_size=HeldOut(**setup.config.test).batch_size)(0)

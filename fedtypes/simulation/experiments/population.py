@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
-from fedtypes.core.containers import describe
+from fedtypes.core.containers import describe, tree_map
+from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.census import count_classes, labels_of
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.data.readers.files import read_bytes
 from fedtypes.simulation.data.tables.schema import TableSchema
+from fedtypes.simulation.experiments.config.catalogue import PERSONAL_ALGORITHMS
 from fedtypes.simulation.experiments.config.imports import keywords_of
 from fedtypes.simulation.experiments.config.parts import blaming, build, maker
 from fedtypes.simulation.experiments.config.sections import Config, HeldOut
@@ -29,38 +32,92 @@ class Population:
     schema: TableSchema | None
     is_fitted: bool
     """Whether the schema was computed from the rows, and not supplied."""
+    tests_each_client: bool
+    """Whether the test data belongs to the training clients, as personal models need."""
+    num_classes: int | None = attrs.field()
 
-    @property
-    def num_classes(self) -> int | None:
+    @num_classes.default
+    def _count_classes(self) -> int | None:
         if self.schema is not None and self.schema.num_classes is not None:
             return self.schema.num_classes
         return max(filter(None, map(count_classes, (self.train, self.test))), default=None)
 
 
 def load_population(config: Config) -> Population:
-    """Reads the data, holds out the test part, and partitions the rest."""
+    """Reads the data, holds out the test part, and partitions the rest; or partitions first."""
     if config.data["kind"] == "leaf" and _takes_classes(config.model):
         config = attrs.evolve(config, data={"label_dtype": "int32", **config.data})
     train, test = _load(config.data, config.seed)
     held_out = HeldOut(**config.test)
-    if test is None:
-        train, test = _hold_out(train, held_out, config)
-    elif (held_out.fraction, held_out.clients, held_out.path) != (None, None, None):
+    if partitions_first := _partitions_first(config, held_out):
+        train, test = _hold_out(_partition(_joined(train, test), config), held_out, config)
+    else:
+        if test is None:
+            train, test = _hold_out(train, held_out, config)
+        elif (held_out.fraction, held_out.clients, held_out.path) != (None, None, None):
+            raise config_error(
+                f"the data {config.data['kind']!r} has its own test part, so [test] cannot choose one",
+                "to join the two parts and hold out some of each client's, set `test.per_client = true`"
+                if config.partition is not None and held_out.fraction is not None
+                else None,
+            )
+        train = _partition(train, config)
+    # A partition's ids are new, so the test part's may equal some of them by chance.
+    tests_each_client = partitions_first or (
+        config.partition is None and set(test.client_ids) <= set(train.client_ids)
+    )
+    if held_out.per_client and not tests_each_client:
         raise config_error(
-            f"the data {config.data['kind']!r} has its own test part, so [test] cannot choose one"
+            "`test.per_client` needs test data that belongs to the training clients",
+            "hold out a `test.fraction`",
         )
+    population = Population(train, test, train.schema, train._has_fitted_schema, tests_each_client)
+    return (
+        population if config.max_examples is None else _limited(population, config.max_examples, config.seed)
+    )
+
+
+def _partitions_first(config: Config, held_out: HeldOut) -> bool:
+    """By default it does for personal models, which only their own clients can test."""
+    if config.partition is None or (held_out.clients, held_out.path) != (None, None):
+        return False
+    if held_out.per_client is not None:
+        return held_out.per_client
+    return bool(config.algorithm.get("local_weights")) or config.algorithm["kind"] in PERSONAL_ALGORITHMS
+
+
+def _joined(train: ClientData, test: ClientData | None) -> ClientData:
+    """The examples of both parts."""
+    if test is None:
+        return train
+    with blaming("test"):
+        check_assignable(
+            train.element_type, test.element_type, "the test part differs from the training part"
+        )
+        arrays = tree_map(lambda *parts: np.concatenate(parts), train.to_arrays(), test.to_arrays())
+    return ClientData.from_arrays(arrays)
+
+
+def _partition(data: ClientData, config: Config) -> ClientData:
     if config.partition is None:
-        if len(train.client_ids) == 1:
+        if len(data.client_ids) == 1:
             hint = "give `data.client_column`, or a [partition] section"
             raise config_error("nothing divides the data among clients", hint)
-        return Population(train, test, train.schema, train._has_fitted_schema)
-    arrays, labels = train.to_arrays(), labels_of(train)
-    if labels is None:
+        return data
+    data._rows("a partition")
+    if (labels := labels_of(data)) is None:
         raise config_error(
-            f"a partition needs examples of `x` and `y`, found {train.element_type}", "give `data.label`"
+            f"a partition needs examples of `x` and `y`, found {data.element_type}", "give `data.label`"
         )
-    parts = build(config.partition, "partition", {"labels": labels, "seed": config.seed})
-    return Population(ClientData.from_partition(arrays, parts), test, train.schema, train._has_fitted_schema)
+    return data._partitioned(build(config.partition, "partition", {"labels": labels, "seed": config.seed}))
+
+
+def _limited(whole: Population, max_examples: int, seed: int) -> Population:
+    """The same clients and classes with fewer examples, so that a trial run builds what the real one does."""
+    with blaming("max_examples"):
+        train = whole.train.limit(max_examples, seed=seed)
+        test = whole.test.limit(max(max_examples, len(whole.test.client_ids)), seed=seed)
+    return attrs.evolve(whole, train=train, test=test)
 
 
 def _takes_classes(model: Table) -> bool:

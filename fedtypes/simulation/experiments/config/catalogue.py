@@ -11,7 +11,7 @@ from fedtypes.algorithms import aggregators, topologies
 from fedtypes.learning import layers, losses, metrics, models, optimizers
 from fedtypes.simulation.clock import delays
 from fedtypes.simulation.clock.settings import VirtualClock
-from fedtypes.simulation.data import images, partitioners, samplers
+from fedtypes.simulation.data import images, partitioners, samplers, sized_partitioners
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.experiments.config.torch_model import torch_model
 
@@ -61,6 +61,8 @@ ALGORITHMS: Kinds = {
     "semi_sync": algorithms.build_semi_sync,
     "decentralized_sgd": algorithms.build_decentralized_sgd,
 }
+# Those whose clients have personal models. On a partition, each client then holds out its own test part.
+PERSONAL_ALGORITHMS = frozenset[str]()
 _DISCOUNTS: Kinds = {
     "constant": algorithms.ConstantDiscount,
     "polynomial": algorithms.PolynomialDiscount,
@@ -112,7 +114,7 @@ _BOUNDS: Kinds = {"quantile": aggregators.PrivateQuantileEstimationProcess.no_no
 # The kinds that a key may name, by a pattern of the key.
 _KINDS_BY_KEY: Mapping[str, Kinds] = {
     "data": DATA,
-    "partition": _prefixed(partitioners, "partition_"),
+    "partition": {**_prefixed(partitioners, "partition_"), **_prefixed(sized_partitioners, "partition_")},
     "sampler": SAMPLERS,
     "model": _MODELS,
     "layers": _LAYERS,

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from fedtypes.core.checks import check_integer, check_number
+from fedtypes.core.checks import check_instance, check_integer, check_number
 from fedtypes.runtime.backend import BACKENDS
 from fedtypes.simulation.experiments.config.catalogue import PRIVATE_AGGREGATORS, kinds_for
 from fedtypes.simulation.experiments.config.imports import keywords_of
@@ -51,17 +51,24 @@ class Client:
 
 @attrs.frozen(kw_only=True)
 class HeldOut:
-    """Where the test data comes from, if the source has none of its own: at most one of the first three."""
+    """Where the test data comes from, if the source has none of its own: at most one of the first three.
+
+    With `per_client`, all examples are partitioned, those of a source's own test part too, and then each
+    client holds out the `fraction`. That is the default for an algorithm with personal models.
+    """
 
     fraction: float | None = None
     clients: int | None = _count(None)
     path: str | None = None
+    per_client: bool | None = None
     shuffle: bool = True
     batch_size: int = _count(500)
 
     def __attrs_post_init__(self) -> None:
         if sum(way is not None for way in (self.fraction, self.clients, self.path)) > 1:
             raise config_error("give only one of `fraction`, `clients` and `path`")
+        if self.per_client is not None:
+            check_instance("per_client", self.per_client, bool)
         if self.fraction is not None:
             check_number("fraction", self.fraction, "(0, 1)")
 
@@ -84,6 +91,7 @@ class Config:
     rounds: int = _count(100, least=0)
     rounds_per_evaluation: int = _count(1)
     rounds_per_checkpoint: int = _count(10)
+    max_examples: int | None = _count(None)
     track_memory: bool = False
     backend: str | None = attrs.field(default=None, converter=attrs.converters.optional(_backend))
     data: Table
