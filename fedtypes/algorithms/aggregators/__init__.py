@@ -6,6 +6,7 @@ from fedtypes.algorithms.aggregators.bounding import (
     clipping_factory,
     zeroing_factory,
 )
+from fedtypes.algorithms.aggregators.centers import CenteredClippingFactory, GeometricMedianFactory
 from fedtypes.algorithms.aggregators.compression import (
     HadamardTransformFactory,
     StochasticQuantizationFactory,
@@ -13,23 +14,30 @@ from fedtypes.algorithms.aggregators.compression import (
 )
 from fedtypes.algorithms.aggregators.factory import UnweightedAggregationFactory, WeightedAggregationFactory
 from fedtypes.algorithms.aggregators.means import (
+    MaskedMeanFactory,
     MeanFactory,
     SumFactory,
     UnweightedMeanFactory,
     build_federated_mean_masked,
 )
+from fedtypes.algorithms.aggregators.neighbors import BulyanFactory, KrumFactory, NearestNeighborMixingFactory
 from fedtypes.algorithms.aggregators.private import DifferentiallyPrivateFactory
 from fedtypes.algorithms.aggregators.quantile import PrivateQuantileEstimationProcess
-from fedtypes.algorithms.aggregators.robust import CoordinateMedianFactory, KrumFactory, TrimmedMeanFactory
+from fedtypes.algorithms.aggregators.robust import CoordinateMedianFactory, TrimmedMeanFactory
 from fedtypes.algorithms.aggregators.secure import ModularClippingSumFactory, SecureSumFactory
 
 __all__ = [
+    "BulyanFactory",
+    "CenteredClippingFactory",
     "CoordinateMedianFactory",
     "DifferentiallyPrivateFactory",
+    "GeometricMedianFactory",
     "HadamardTransformFactory",
     "KrumFactory",
+    "MaskedMeanFactory",
     "MeanFactory",
     "ModularClippingSumFactory",
+    "NearestNeighborMixingFactory",
     "NormClippedAggregationMetrics",
     "PrivateQuantileEstimationProcess",
     "SecureSumFactory",

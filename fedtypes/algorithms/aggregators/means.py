@@ -135,8 +135,9 @@ def build_federated_mean_masked(value_type: Any, weight_type: Any) -> ft.Computa
     return computation
 
 
+@attrs.frozen
 class MaskedMeanFactory(WeightedAggregationFactory):
-    """`build_federated_mean_masked` as a factory."""
+    """A weighted mean in which zeros do not count: `build_federated_mean_masked` as a factory."""
 
     def create(self, value_type: Any, weight_type: Any) -> ft.AggregationProcess:
         mean = build_federated_mean_masked(value_type, weight_type)

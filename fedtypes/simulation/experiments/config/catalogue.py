@@ -101,6 +101,11 @@ AGGREGATORS: Kinds = {
     "coordinate_median": aggregators.CoordinateMedianFactory,
     "trimmed_mean": aggregators.TrimmedMeanFactory,
     "krum": aggregators.KrumFactory,
+    "bulyan": aggregators.BulyanFactory,
+    "geometric_median": aggregators.GeometricMedianFactory,
+    "centered_clipping": aggregators.CenteredClippingFactory,
+    "nearest_neighbor_mixing": aggregators.NearestNeighborMixingFactory,
+    "masked_mean": aggregators.MaskedMeanFactory,
     **PRIVATE_AGGREGATORS,
 }
 OPTIMIZERS: Kinds = {**_prefixed(optimizers, "build_"), "schedule": optimizers.schedule_learning_rate}
