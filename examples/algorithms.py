@@ -72,3 +72,12 @@ top_k = aggregators.TopKFactory(0.01).create(value)
 median = aggregators.CoordinateMedianFactory().create(value)
 trimmed_mean = aggregators.TrimmedMeanFactory(0.1).create(value)
 krum = aggregators.KrumFactory(num_byzantine=2).create(value)
+bulyan = aggregators.BulyanFactory(num_byzantine=2).create(value)
+geometric_median = aggregators.GeometricMedianFactory().create(value)
+centered_clipping = aggregators.CenteredClippingFactory(1.0).create(value)
+mixed_median = aggregators.NearestNeighborMixingFactory(2, aggregators.CoordinateMedianFactory()).create(
+    value
+)
+
+histogram = algorithms.analytics.build_histogram("str", epsilon=1.0, delta=1e-5)
+trie_hh = algorithms.analytics.build_trie_hh(10, epsilon=4.0, delta=2.3e-12, population=10**6)

@@ -1,6 +1,6 @@
 """Federated algorithms and the parts that they are made of, all written in the public language."""
 
-from fedtypes.algorithms import aggregators, simple_fedavg, topologies
+from fedtypes.algorithms import aggregators, analytics, simple_fedavg, topologies
 from fedtypes.algorithms.asynchronous.discounts import ConstantDiscount, HingeDiscount, PolynomialDiscount
 from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
 from fedtypes.algorithms.asynchronous.servers import build_fed_async, build_fed_buff, build_semi_sync
@@ -65,6 +65,7 @@ __all__ = [
     "ReduceLROnPlateau",
     "StatefulLearningProcessOutput",
     "aggregators",
+    "analytics",
     "build_adaptive_fed_avg",
     "build_algorithm",
     "build_apply_optimizer_finalizer",

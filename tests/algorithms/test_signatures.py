@@ -20,6 +20,8 @@ TRAIN = f"{SCORES},non_finite_clients=int32"
 MEAN_STATE, MEAN_MEASURES = "<value_sum_process=<>,weight_sum_process=<>>", "<mean_value=<>,mean_weight=<>>"
 QUANTILE = "<estimate=float32,key=uint64>"
 NOISE_MEASURES = "<clipping_norm=float32,noise_stddev=float32>"
+CENTER_MEASURES = "<last_step_norm=float32,non_finite_count=int32,too_few_clients=int32>"
+TRIE = "<nodes=int64[10,1465],round_num=int32>@SERVER"
 MOMENTUM = f"<accumulator={TRAINABLE}>"
 ADAM = f"<step=int32,accumulator={TRAINABLE},preconditioner={TRAINABLE}>"
 CONTROL = f"<variate={TRAINABLE},num_clients=int32>"
@@ -101,6 +103,14 @@ SIGNATURES = {
     ),
     **dict.fromkeys(["plain_sum", "top_k", "median", "trimmed_mean"], aggregation()),
     "krum": aggregation(measures="<selected=int32[1],too_few_clients=int32>"),
+    **dict.fromkeys(["bulyan", "mixed_median"], aggregation(measures="<too_few_clients=int32>")),
+    "geometric_median": aggregation(measures=CENTER_MEASURES),
+    "centered_clipping": aggregation("float32[1000]", CENTER_MEASURES),
+    "histogram": (
+        "(<state=uint64@SERVER,client_keys={str*}@CLIENTS>"
+        " -> <state=uint64@SERVER,result=<key=str,clients=float64>*@SERVER,measurements=<>@SERVER>)"
+    ),
+    "trie_hh": f"(<state={TRIE},words={{int32[10]}}@CLIENTS> -> {TRIE})",
     "mean": aggregation(MEAN_STATE, MEAN_MEASURES, ",weight={float32}@CLIENTS"),
     "unweighted_mean": aggregation(MEAN_STATE, "<mean_value=<>,mean_count=<>>"),
     "clipping": aggregation(
@@ -181,7 +191,7 @@ def test_local_weights_are_never_uploaded():
     assert shared - personal == 40
 
 
-@pytest.mark.parametrize("name", ["median", "trimmed_mean", "krum"])
+@pytest.mark.parametrize("name", ["median", "trimmed_mean", "krum", "bulyan", "mixed_median"])
 def test_robust_aggregators_show_that_they_collect(name):
     assert [flow.through for flow in ft.analyze_flow(EXAMPLES[name].next)] == ["federated_collect"]
 
