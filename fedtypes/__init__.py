@@ -30,6 +30,7 @@ from fedtypes.core.federated.secure import (
 )
 from fedtypes.core.federated.selection import federated_secure_select, federated_select
 from fedtypes.core.federated.sequences import federated_collect, sequence_map, sequence_reduce, sequence_sum
+from fedtypes.core.language.array import Array
 from fedtypes.core.language.computation import Computation, federated_computation, numpy_computation
 from fedtypes.core.language.context import set_default_executor
 from fedtypes.core.language.dataset import Dataset
@@ -37,6 +38,7 @@ from fedtypes.core.language.executor import Executor
 from fedtypes.core.language.jax_functions import jax_computation
 from fedtypes.core.language.nans import debug_nans
 from fedtypes.core.language.opaque import numba_computation, python_computation
+from fedtypes.core.language.placed import AtClients, AtServer
 from fedtypes.core.language.transforms import grad, value_and_grad
 from fedtypes.core.language.values import type_of as type_from_tensors
 from fedtypes.core.language.vectorization import vmap
@@ -76,6 +78,9 @@ __all__ = [
     "CLIENTS",
     "SERVER",
     "AggregationProcess",
+    "Array",
+    "AtClients",
+    "AtServer",
     "Computation",
     "DaskExecutor",
     "Dataset",
@@ -157,12 +162,16 @@ _SUBPACKAGES = ("algorithms", "learning", "program", "simulation", "testing")
 _RUNTIME_NAMES = ("DaskExecutor", "LocalExecutor", "Mesh", "Profile", "explain", "profile")
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"fedtypes.{name}")
     if name in _RUNTIME_NAMES:
         return getattr(importlib.import_module("fedtypes.runtime"), name)
     raise AttributeError(f"module 'fedtypes' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # A checker that saw it would allow any name, also a misspelt one.
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -17,6 +17,8 @@ SNAPSHOT = Path(__file__).with_name("public_api.txt")
 PROTOCOLS = {"__call__", "__contains__", "__enter__", "__getattr__", "__getitem__", "__iter__", "__len__"}
 # Users get these from decorators and factory methods, so their constructors are no part of the promise.
 NOT_CONSTRUCTED = {
+    "AtClients",
+    "AtServer",
     "ClientData",
     "Computation",
     "Dataset",

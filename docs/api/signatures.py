@@ -8,7 +8,15 @@ import griffe
 import fedtypes
 
 # Users get these from decorators and factory methods, so their constructors are internal.
-NOT_CONSTRUCTED = {"ClientData", "Computation", "Dataset", "DifferentiallyPrivateFactory", "FrameworkModel"}
+NOT_CONSTRUCTED = {
+    "AtClients",
+    "AtServer",
+    "ClientData",
+    "Computation",
+    "Dataset",
+    "DifferentiallyPrivateFactory",
+    "FrameworkModel",
+}
 
 
 def parameter_of(parameter):

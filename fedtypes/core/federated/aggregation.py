@@ -17,7 +17,12 @@ from fedtypes.core.federated.intrinsics import (
     zipped,
 )
 from fedtypes.core.graph.builder import Closure, emit, new_scope, share_captures
-from fedtypes.core.language.placed import Placed
+from fedtypes.core.language.placed import AtClients, AtServer, Placed
+from fedtypes.core.language.static import (
+    ClientsValue,
+    NotPlaced,
+    T,
+)
 from fedtypes.core.language.values import check_returned, declare, to_vars, type_of
 from fedtypes.core.tensor.creation import full
 from fedtypes.core.tensor.primitives.effects import check
@@ -31,7 +36,7 @@ Step = Callable[[Any, Any], Any]
 
 def fold(
     kind: str, value: Placed, zero: Any, accumulate: Step, merge: Step, state_type: Type | None = None
-) -> Placed:
+) -> AtServer:
     """The state at the server once every client's value is in it. `kind` names the intrinsic."""
     state_type = type_of(zero) if state_type is None else state_type
     first = to_vars(zero, state_type, "the zero does not have the type of the state")
@@ -49,25 +54,26 @@ def fold(
     results = emit(
         primitives.AGGREGATE, [*first, *value._variables, *captured], clients=primitives.COHORT, **params
     )
-    return Placed(FederatedType(state_type, SERVER), results)
+    return AtServer(FederatedType(state_type, SERVER), results)
 
 
-def finish(state: Placed, report: Callable[[Any], Any]) -> Any:
+def finish(state: Placed, report: Callable[[Any], Any]) -> AtServer:
     """`report` of the state, at the server."""
     # In a list, since a result of None stands for an empty struct here, and not for a missing `return`.
-    return run_at(SERVER, lambda member: [report(member)], state)[0]
+    reported: AtServer = run_at(SERVER, lambda member: [report(member)], state)
+    return reported[0]
 
 
 def federated_aggregate(
-    value: Any, zero: Any, accumulate: Step, merge: Step, report: Callable[..., Any]
-) -> Any:
+    value: ClientsValue, zero: NotPlaced, accumulate: Step, merge: Step, report: Callable[..., Any]
+) -> AtServer:
     """`{T}@CLIENTS, U, (<U,T> -> U), (<U,U> -> U), (U -> R) -> R@SERVER`: an aggregation of your own.
 
     Each group of neighbouring clients is accumulated in order from `zero`, the groups are merged in order,
     and `report` gets the outcome. So `zero` must be neutral and `merge` associative.
     """
     name = "federated_aggregate"
-    value = zipped(value, name, CLIENTS)
+    whole = zipped(value, name, CLIENTS)
     require_binary(accumulate, name, "accumulate", "the state and a client's value")
     require_binary(merge, name, "merge", "two states")
     if contains(found := type_of(zero), FederatedType):
@@ -75,32 +81,32 @@ def federated_aggregate(
     state_type = declared_result(accumulate, name)
     if state_type is not None and not state_type.is_assignable_from(found):
         state_type = accumulate.type_signature.parameter[0]  # type: ignore[attr-defined]
-    return federated_map(report, fold(name, value, zero, accumulate, merge, state_type))
+    return federated_map(report, fold(name, whole, zero, accumulate, merge, state_type))
 
 
-def federated_sum(value: Any) -> Any:
+def federated_sum(value: ClientsValue[T]) -> AtServer[T]:
     """`{T}@CLIENTS -> T@SERVER`: the sum, which is 0 without clients. Integer overflow raises."""
-    value = zipped(value, "federated_sum", CLIENTS)
-    member = value.type_signature.member
+    whole = zipped(value, "federated_sum", CLIENTS)
+    member = whole.type_signature.member
     totals.require_numbers("federated_sum", member, "iuf")
-    state = fold("federated_sum", value, totals.zero_totals(member), totals.add, totals.add)
+    state = fold("federated_sum", whole, totals.zero_totals(member), totals.add, totals.add)
     return finish(state, lambda total: totals.narrow(total, member))
 
 
-def federated_mean(value: Any, weight: Any = None) -> Any:
+def federated_mean(value: ClientsValue[T], weight: AtClients | None = None) -> AtServer[T]:
     """`{T}@CLIENTS -> T@SERVER`: the mean of floats, which is NaN without clients or weight.
 
     A client of weight 0 adds nothing, even if its value is not finite.
     """
     name = "federated_mean"
-    value = zipped(value, name, CLIENTS)
-    member = value.type_signature.member
+    whole = zipped(value, name, CLIENTS)
+    member = whole.type_signature.member
     totals.require_numbers(name, member, "f", totals.CAST_HINT)
     if weight is not None:
-        weight = zipped(weight, name, CLIENTS)
+        weights = zipped(weight, name, CLIENTS)
         wanted = "the weight of a mean must be one number for each client"
-        require_member(weight, lambda found: found.shape == () and found.dtype.kind in "iuf", wanted)
-        value = zipped((value, weight), name)
+        require_member(weights, lambda found: found.shape == () and found.dtype.kind in "iuf", wanted)
+        whole = zipped((whole, weights), name)
 
     def accumulate(state: Any, client: Any) -> Any:
         if weight is None:
@@ -114,10 +120,10 @@ def federated_mean(value: Any, weight: Any = None) -> Any:
         return totals.narrow(tree_map(lambda t: t / divisor.astype(t.dtype), state[0]), member)
 
     zero = totals.zero_totals(member), np.float64(0)
-    return finish(fold(name, value, zero, accumulate, totals.add), report)
+    return finish(fold(name, whole, zero, accumulate, totals.add), report)
 
 
-def _extreme(value: Any, kind: str, choose: np.ufunc) -> Any:
+def _extreme(value: Any, kind: str, choose: np.ufunc) -> AtServer:
     name = f"federated_{kind}"
     value = zipped(value, name, CLIENTS)
     member = value.type_signature.member
@@ -137,11 +143,11 @@ def _extreme(value: Any, kind: str, choose: np.ufunc) -> Any:
     return finish(fold(name, value, zero, lambda state, x: merge(state, (x, 1)), merge), report)
 
 
-def federated_min(value: Any) -> Any:
+def federated_min(value: ClientsValue[T]) -> AtServer[T]:
     """`{T}@CLIENTS -> T@SERVER`: the least of each element, or NaN if one is. No clients is an error."""
     return _extreme(value, "min", np.minimum)
 
 
-def federated_max(value: Any) -> Any:
+def federated_max(value: ClientsValue[T]) -> AtServer[T]:
     """`{T}@CLIENTS -> T@SERVER`: the largest of each element, or NaN if one is. No clients is an error."""
     return _extreme(value, "max", np.maximum)

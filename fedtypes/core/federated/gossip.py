@@ -15,7 +15,11 @@ from fedtypes.core.graph.builder import emit
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.evaluator import PerClient
 from fedtypes.core.graph.nodes import Op, VarType
-from fedtypes.core.language.placed import Placed
+from fedtypes.core.language.placed import AtClients
+from fedtypes.core.language.static import (
+    ClientsValue,
+    T,
+)
 from fedtypes.core.types import CLIENTS, FederatedType, StructType, TensorType, Type
 
 _BLOCK = 1 << 16  # How many elements are mixed at once, so that the temporaries stay in the cache.
@@ -101,14 +105,14 @@ def _gossip_type(neighbors: VarType, weights: VarType, *values: VarType, clients
 GOSSIP = Op("federated_gossip", _gossip_type, _gossip, multiple=True)
 
 
-def federated_gossip(value: Any, neighbors: Any, weights: Any) -> Any:
+def federated_gossip(value: ClientsValue[T], neighbors: AtClients, weights: AtClients) -> AtClients[T]:
     """`{T}@CLIENTS, {int32[?]}@CLIENTS, {float32[?]}@CLIENTS -> {T}@CLIENTS`: mixes the values of peers.
 
     Client `i` gets the sum over `k` of `weights[i][k] * value[neighbors[i][k]]`. Neighbours are positions in
     the cohort, and a client that keeps a share of its own value lists itself. A weight of 0 adds nothing.
     """
-    value, neighbors, weights = (zipped(x, "federated_gossip", CLIENTS) for x in (value, neighbors, weights))
-    member = value.type_signature.member
+    whole, neighbors, weights = (zipped(x, "federated_gossip", CLIENTS) for x in (value, neighbors, weights))
+    member = whole.type_signature.member
     _check_members(member, neighbors.type_signature.member, weights.type_signature.member)
-    inputs = [*neighbors._variables, *weights._variables, *value._variables]
-    return Placed(FederatedType(member, CLIENTS), emit(GOSSIP, inputs, clients=COHORT))
+    inputs = [*neighbors._variables, *weights._variables, *whole._variables]
+    return AtClients(FederatedType(member, CLIENTS), emit(GOSSIP, inputs, clients=COHORT))

@@ -1,7 +1,7 @@
 """The intrinsics that place, send and map values."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 from fedtypes.core.containers import container_of, fields_of, tree_leaves
 from fedtypes.core.errors import Code, FedtypesTypeError
@@ -9,7 +9,16 @@ from fedtypes.core.federated import primitives
 from fedtypes.core.graph.builder import Scope, emit, innermost_scope, is_tracing, new_scope
 from fedtypes.core.graph.nodes import Var
 from fedtypes.core.language.binding import call_with, name_of, signature_error, takes
-from fedtypes.core.language.placed import Placed
+from fedtypes.core.language.placed import AtClients, AtServer, Placed
+from fedtypes.core.language.static import (
+    ClientsStruct,
+    ClientsValue,
+    NotPlaced,
+    ServerStruct,
+    ServerValue,
+    T,
+    Undecided,
+)
 from fedtypes.core.language.values import flatten, flatten_result, from_vars, type_of
 from fedtypes.core.tensor import random
 from fedtypes.core.types import (
@@ -32,7 +41,7 @@ def require_tracing(name: str) -> None:
         raise signature_error(f"`{name}` works only inside a `federated_computation`")
 
 
-def zipped(value: Any, name: str, placement: Placement | None = None) -> Placed:
+def zipped(value: Any, name: str, placement: Placement | None = None) -> Any:
     """`value` as one placed value, at `placement` if that is given. A struct of placed values is zipped."""
     require_tracing(name)
     leaves = tree_leaves(value)
@@ -88,6 +97,12 @@ def _check_placement(placement: Any) -> None:
         )
 
 
+@overload
+def federated_zip(value: Undecided) -> Any: ...
+@overload
+def federated_zip(value: ClientsStruct) -> AtClients: ...  # type: ignore[overload-overlap]
+@overload
+def federated_zip(value: ServerStruct) -> AtServer: ...
 def federated_zip(value: Any) -> Any:
     """`<{A}@CLIENTS,{B}@CLIENTS> -> {<A,B>}@CLIENTS`, and the same at SERVER."""
     if fields_of(value) is None:
@@ -95,11 +110,11 @@ def federated_zip(value: Any) -> Any:
     return zipped(value, "federated_zip")
 
 
-def federated_broadcast(value: Any) -> Any:
+def federated_broadcast(value: ServerValue[T]) -> AtClients[T]:
     """`T@SERVER -> T@CLIENTS`: sends the server's value to every client."""
-    value = zipped(value, "federated_broadcast", SERVER)
-    sent = emit(primitives.BROADCAST, value._variables)
-    return Placed(FederatedType(value.type_signature.member, CLIENTS, True), sent)
+    whole = zipped(value, "federated_broadcast", SERVER)
+    sent = emit(primitives.BROADCAST, whole._variables)
+    return AtClients(FederatedType(whole.type_signature.member, CLIENTS, True), sent)
 
 
 def broadcast_partly_once(value: Any, once: Sequence[bool]) -> Any:
@@ -118,6 +133,12 @@ def broadcast_partly_once(value: Any, once: Sequence[bool]) -> Any:
     )
 
 
+@overload
+def federated_value(value: NotPlaced, placement: Literal[Placement.SERVER]) -> AtServer: ...
+@overload
+def federated_value(value: NotPlaced, placement: Literal[Placement.CLIENTS]) -> AtClients: ...
+@overload
+def federated_value(value: NotPlaced, placement: Placement) -> Any: ...
 def federated_value(value: Any, placement: Placement) -> Any:
     """`T -> T@placement`: the same unplaced value for everyone there."""
     require_tracing("federated_value")
@@ -192,12 +213,24 @@ def require_binary(function: Any, name: str, role: str, operands: str) -> None:
         raise signature_error(f"the `{role}` of `{name}` must take two arguments: {operands}")
 
 
+@overload
+def federated_map(fn: Callable[..., Any], arg: Undecided) -> Any: ...
+@overload
+def federated_map(fn: Callable[..., Any], arg: ClientsValue) -> AtClients: ...  # type: ignore[overload-overlap]
+@overload
+def federated_map(fn: Callable[..., Any], arg: ServerValue) -> AtServer: ...
 def federated_map(fn: Callable[..., Any], arg: Any) -> Any:
     """`(T -> U), {T}@CLIENTS -> {U}@CLIENTS`, and the same at SERVER. A struct of placed values is zipped."""
     result, value = declared_result(fn, "federated_map"), zipped(arg, "federated_map")
     return run_at(value.type_signature.placement, lambda member: call_with(fn, member), value, result=result)
 
 
+@overload
+def federated_eval(fn: Callable[[], Any], placement: Literal[Placement.SERVER]) -> AtServer: ...
+@overload
+def federated_eval(fn: Callable[[], Any], placement: Literal[Placement.CLIENTS]) -> AtClients: ...
+@overload
+def federated_eval(fn: Callable[[], Any], placement: Placement) -> Any: ...
 def federated_eval(fn: Callable[[], Any], placement: Placement) -> Any:
     """`( -> T) -> {T}@CLIENTS` or `T@SERVER`: runs a function without parameters there."""
     require_tracing("federated_eval")
@@ -208,8 +241,9 @@ def federated_eval(fn: Callable[[], Any], placement: Placement) -> Any:
     return run_at(placement, fn, result=result)
 
 
-def federated_split_key(key: Any) -> Any:
+def federated_split_key(key: AtServer) -> AtClients:
     """`key@SERVER -> {key}@CLIENTS`: an independent key for each position in the cohort."""
     sent = federated_broadcast(zipped(key, "federated_split_key", SERVER))
     (positions,) = emit(primitives.POSITIONS, [], clients=primitives.COHORT)
-    return run_at(CLIENTS, random.fold_in, sent, Placed(positions.type, [positions]))
+    keys: AtClients = run_at(CLIENTS, random.fold_in, sent, Placed(positions.type, [positions]))
+    return keys

@@ -11,6 +11,12 @@ from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.federated import totals
 from fedtypes.core.federated.aggregation import finish, fold
 from fedtypes.core.federated.intrinsics import zipped
+from fedtypes.core.language.placed import AtServer
+from fedtypes.core.language.static import (
+    ClientsValue,
+    NotPlaced,
+    T,
+)
 from fedtypes.core.language.values import type_of
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.creation import zeros
@@ -41,7 +47,7 @@ class _SecureSum:
     admits: Callable[[Array, Array], Array]
     add: Callable[[Array, Array, Array], Array]
 
-    def __call__(self, value: Any, bound: Any) -> Any:
+    def __call__(self, value: Any, bound: Any) -> AtServer:
         value = zipped(value, self.name, CLIENTS)
         member = value.type_signature.member
         totals.require_numbers(self.name, member, "iu", _QUANTIZE_HINT)
@@ -112,7 +118,7 @@ _BY_BITWIDTH = _SecureSum("federated_secure_sum_bitwidth", "bitwidth", 1, "[0, 2
 _MODULAR = _SecureSum("federated_secure_modular_sum", "modulus", 1, "[0, modulus)", np.less, _add_modulo)
 
 
-def federated_secure_sum(value: Any, max_input: Any) -> Any:
+def federated_secure_sum(value: ClientsValue[T], max_input: NotPlaced) -> AtServer[T]:
     """`{T}@CLIENTS -> T@SERVER`: the sum of integers in `[0, max_input]`. Any other value raises.
 
     The bound is unplaced: one integer, or a struct with one for each tensor. It does not limit the total.
@@ -120,11 +126,11 @@ def federated_secure_sum(value: Any, max_input: Any) -> Any:
     return _BY_MAXIMUM(value, max_input)
 
 
-def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> Any:
+def federated_secure_sum_bitwidth(value: ClientsValue[T], bitwidth: NotPlaced) -> AtServer[T]:
     """As `federated_secure_sum`, for integers in `[0, 2**bitwidth)`."""
     return _BY_BITWIDTH(value, bitwidth)
 
 
-def federated_secure_modular_sum(value: Any, modulus: Any) -> Any:
+def federated_secure_modular_sum(value: ClientsValue[T], modulus: NotPlaced) -> AtServer[T]:
     """As `federated_secure_sum`, for integers in `[0, modulus)`, whose total is taken modulo `modulus`."""
     return _MODULAR(value, modulus)

@@ -21,7 +21,10 @@ from fedtypes.core.graph.builder import emit, new_scope
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.evaluator import PerClient, Subgraph
 from fedtypes.core.graph.nodes import Graph, Op, VarType, public_type
-from fedtypes.core.language.placed import Placed
+from fedtypes.core.language.placed import AtClients, AtServer
+from fedtypes.core.language.static import (
+    ServerValue,
+)
 from fedtypes.core.language.values import declare, flatten_result
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, SequenceType, TensorType, Type
 from fedtypes.core.types.leaves import flat_sequence
@@ -67,7 +70,7 @@ def _select(keys: Any, max_key: Any, *inputs: Any, body: Subgraph, secure: bool,
 SELECT = Op("federated_select", _select_type, _select)
 
 
-def _selected(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any, *, secure: bool) -> Placed:
+def _selected(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any, *, secure: bool) -> AtClients:
     name = "federated_secure_select" if secure else "federated_select"
     keys, largest = zipped(client_keys, name, CLIENTS), zipped(max_key, name, SERVER)
     _check_keys(keys.type_signature.member, largest.type_signature.member)
@@ -81,10 +84,12 @@ def _selected(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any, *
         body = scope.finish(outputs)
     selected = FederatedType(SequenceType(as_declared(found, declared_result(select_fn, name))), CLIENTS)
     inputs = [*keys._variables, *largest._variables, *value._variables, *body.captured]
-    return Placed(selected, emit(SELECT, inputs, body=body.graph, secure=secure, clients=COHORT))
+    return AtClients(selected, emit(SELECT, inputs, body=body.graph, secure=secure, clients=COHORT))
 
 
-def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Callable[..., Any]) -> Any:
+def federated_select(
+    client_keys: AtClients, max_key: AtServer, server_val: ServerValue, select_fn: Callable[..., Any]
+) -> AtClients:
     """`{int32[n]}@CLIENTS, int32@SERVER, T@SERVER, (<T,int32> -> U) -> {U*}@CLIENTS`: slices on request.
 
     Each client gets `select_fn(server_val, key)` for each of its keys, in order. The server sees the keys.
@@ -94,7 +99,7 @@ def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn:
 
 
 def federated_secure_select(
-    client_keys: Any, max_key: Any, server_val: Any, select_fn: Callable[..., Any]
-) -> Any:
+    client_keys: AtClients, max_key: AtServer, server_val: ServerValue, select_fn: Callable[..., Any]
+) -> AtClients:
     """As `federated_select`, for a protocol that hides the keys. It is simulated in the clear."""
     return _selected(client_keys, max_key, server_val, select_fn, secure=True)

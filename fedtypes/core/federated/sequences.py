@@ -1,7 +1,7 @@
 """The intrinsics on sequences. Each works where its sequence is, but `federated_collect`, which makes one."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from fedtypes.core.data import streams
 from fedtypes.core.errors import FedtypesTypeError
@@ -12,7 +12,11 @@ from fedtypes.core.graph.builder import emit
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Op, VarType
 from fedtypes.core.language.dataset import Dataset
-from fedtypes.core.language.placed import Placed
+from fedtypes.core.language.placed import AtClients, AtServer
+from fedtypes.core.language.static import (
+    ClientsValue,
+    NotPlaced,
+)
 from fedtypes.core.language.values import type_of
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, SequenceType, Type
 from fedtypes.core.types.classes import contains
@@ -33,6 +37,12 @@ def _on_sequence(function: Callable[[Dataset], Any], value: Any, result: Type | 
     return run_at(value.type_signature.placement, function, value, result=result)
 
 
+@overload
+def sequence_map(fn: Callable[..., Any], arg: NotPlaced) -> Any: ...
+@overload
+def sequence_map(fn: Callable[..., Any], arg: AtClients) -> AtClients: ...
+@overload
+def sequence_map(fn: Callable[..., Any], arg: AtServer) -> AtServer: ...
 def sequence_map(fn: Callable[..., Any], arg: Any) -> Any:
     """`(T -> U), T* -> U*`: applies `fn` to each element of a sequence, placed or not."""
     result = declared_result(fn, "sequence_map")
@@ -42,6 +52,12 @@ def sequence_map(fn: Callable[..., Any], arg: Any) -> Any:
     )
 
 
+@overload
+def sequence_sum(value: NotPlaced) -> Any: ...
+@overload
+def sequence_sum(value: AtClients) -> AtClients: ...
+@overload
+def sequence_sum(value: AtServer) -> AtServer: ...
 def sequence_sum(value: Any) -> Any:
     """`T* -> T`: the sum of a sequence, placed or not, which is 0 if it is empty. Integer overflow raises."""
     element = _element_type("sequence_sum", value)
@@ -51,6 +67,12 @@ def sequence_sum(value: Any) -> Any:
     )
 
 
+@overload
+def sequence_reduce(value: NotPlaced, zero: NotPlaced, op: Callable[..., Any]) -> Any: ...
+@overload
+def sequence_reduce(value: AtClients, zero: AtClients | NotPlaced, op: Callable[..., Any]) -> AtClients: ...
+@overload
+def sequence_reduce(value: AtServer, zero: AtServer | NotPlaced, op: Callable[..., Any]) -> AtServer: ...
 def sequence_reduce(value: Any, zero: Any, op: Callable[..., Any]) -> Any:
     """`T*, U, (<U,T> -> U) -> U`: folds a sequence. `zero` is unplaced, or where the sequence is."""
     name = "sequence_reduce"
@@ -76,13 +98,13 @@ def _collect(*values: Any, clients: int) -> streams.Finite:
 COLLECT = Op("federated_collect", _collect_type, _collect)
 
 
-def federated_collect(value: Any) -> Any:
+def federated_collect(value: ClientsValue) -> AtServer:
     """`{T}@CLIENTS -> T*@SERVER`: every client's value, in the cohort's order. The server sees each."""
-    value = zipped(value, "federated_collect", CLIENTS)
-    member = value.type_signature.member
+    whole = zipped(value, "federated_collect", CLIENTS)
+    member = whole.type_signature.member
     if contains(member, SequenceType):
         hint = "reduce each client's sequence first: a sequence cannot hold sequences"
         raise FedtypesTypeError(f"`federated_collect` needs tensors, found {member}", hint=hint)
-    return Placed(
-        FederatedType(SequenceType(member), SERVER), emit(COLLECT, value._variables, clients=COHORT)
+    return AtServer(
+        FederatedType(SequenceType(member), SERVER), emit(COLLECT, whole._variables, clients=COHORT)
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, Concatenate, Generic, NoReturn, overload
+
+from typing_extensions import TypeVar
 
 from fedtypes.core.containers import fields_of
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, FieldError, name_client, user_frames
@@ -12,23 +14,38 @@ from fedtypes.core.graph.builder import Closure, check_local, check_visible, is_
 from fedtypes.core.graph.evaluator import COHORT_SIZE
 from fedtypes.core.graph.nodes import Graph, Var
 from fedtypes.core.graph.replay import inline
+from fedtypes.core.language.annotated import Annotations
 from fedtypes.core.language.binding import Parameters, Tracer, name_of, pack, pack_argument, signature_error
 from fedtypes.core.language.context import current_executor
 from fedtypes.core.language.higher_order import HigherOrder
 from fedtypes.core.language.placed import unzip
 from fedtypes.core.language.purity import watching
 from fedtypes.core.language.recovery import POISON, Origin, attempt, current_record, importing_namespace
+from fedtypes.core.language.static import NotPlaced, defines_federated, defines_local
 from fedtypes.core.language.values import check_returned, declare, flatten, from_vars, to_vars, type_of
 from fedtypes.core.spans import Span, definition_span, return_span, user_code
 from fedtypes.core.tensor.refusals import unmasked_refusals
 from fedtypes.core.types import FederatedType, FunctionType, Type, to_type
+from fedtypes.core.types.annotations import is_annotation
 from fedtypes.core.types.classes import beyond_limit, contains, identity
 
 MAX_NESTING = 32  # Of loops, branches and mapped functions inside one another.
+POLYMORPHIC_HINT = "give its decorator a type for each parameter, or annotate each with a full type"
+
+# To a checker, a computation has the type of its federated function, or None if it is local.
+Function_co = TypeVar("Function_co", covariant=True, default=Any)
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+R = TypeVar("R")
 
 
-class Computation:
-    """A typed function. Calling it runs it, or inside another computation becomes a part of that one."""
+class Computation(Generic[Function_co]):
+    """A typed function. Calling it runs it, or inside another computation becomes a part of that one.
+
+    mypy and pyright hold its first three placed arguments, and its result, to the function's annotations.
+    A call on ordinary values is checked when it runs.
+    """
 
     _repr_svg_: ClassVar[Callable[[Computation], str]]  # What a notebook shows. The package supplies it.
 
@@ -50,6 +67,31 @@ class Computation:
         if record := current_record():
             record.origins[self] = Origin(importing_namespace())
 
+    @overload
+    def __call__(self, /, *args: NotPlaced, **kwargs: NotPlaced) -> Any: ...
+    @overload
+    def __call__(
+        self: Computation[Callable[[A], R]], a: A | NotPlaced = ..., /, *rest: Any, **kwargs: Any
+    ) -> R: ...
+    @overload
+    def __call__(
+        self: Computation[Callable[[A, B], R]],
+        a: A | NotPlaced = ...,
+        b: B | NotPlaced = ...,
+        /,
+        *rest: Any,
+        **kwargs: Any,
+    ) -> R: ...
+    @overload
+    def __call__(
+        self: Computation[Callable[Concatenate[A, B, C, ...], R]],
+        a: A | NotPlaced = ...,
+        b: B | NotPlaced = ...,
+        c: C | NotPlaced = ...,
+        /,
+        *rest: Any,
+        **kwargs: Any,
+    ) -> R: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_frames:
             parameter = self.type_signature.parameter
@@ -178,7 +220,7 @@ class Polymorphic:
     @property
     def type_signature(self) -> NoReturn:
         message = f"`{self.__name__}` is polymorphic, so it has no one signature"
-        raise FieldError(message, Code.SIGNATURE, hint="give its decorator a type for each parameter")
+        raise FieldError(message, Code.SIGNATURE, hint=POLYMORPHIC_HINT)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_frames:
@@ -226,13 +268,19 @@ def define(tracer: Tracer, args: Sequence[Any], returns: Any, *, is_federated: b
             if not callable(function):
                 raise signature_error(f"expected a function to trace, found {function!r}")
             types, result = declared
-            parameters = Parameters.of(function)
+            parameters, checked = Parameters.of(function), tracer
+            annotations = attempt(functools.partial(Annotations.of, function, has_types=bool(types)))
+            if annotations is POISON:
+                return POISON
+            if annotations is not None:
+                checked = annotations.checking(tracer)
+                types = types or ([] if parameters.variadic else annotations.types)
             if not types and (parameters.names or parameters.variadic):
-                polymorphic = Polymorphic(function, tracer, result)
+                polymorphic = Polymorphic(function, checked, result)
                 if is_federated and (record := current_record()):
                     record.polymorphic[polymorphic] = definition_span(function)
                 return polymorphic
-            run = functools.partial(_trace_with, tracer, function, types, result)
+            run = functools.partial(_trace_with, checked, function, types, result)
             # The library's own definitions fail as ever, since it may be ready to handle that.
             return attempt(run, name_of(function)) if user_code(function) else run()
 
@@ -241,7 +289,7 @@ def define(tracer: Tracer, args: Sequence[Any], returns: Any, *, is_federated: b
 
 def _is_function(first: Any) -> bool:
     """Whether a decorator's first argument is the function, and not a type such as `np.float32`."""
-    return first is not POISON and callable(first) and not isinstance(first, type)
+    return first is not POISON and callable(first) and not is_annotation(first)
 
 
 def _declared_types(specs: Sequence[Any], returns: Any) -> tuple[list[Type], Type | None]:
@@ -250,16 +298,20 @@ def _declared_types(specs: Sequence[Any], returns: Any) -> tuple[list[Type], Typ
     return types, None if returns is None else to_type(returns)
 
 
+@defines_federated
 def federated_computation(*args: Any, returns: Any = None) -> Any:
     """Traces a function of placed values, given a type for each parameter or one struct for all.
 
-    Use it as a decorator, or call it with the function first. Without types the result is polymorphic,
-    unless the function takes nothing. `returns` declares the result's type, which is then checked.
+    Use it as a decorator, or call it with the function first. `returns` declares the result's type, which
+    is then checked. Annotations that use `ft.AtServer`, `ft.AtClients`, `ft.Array` or `ft.Dataset` are
+    checked too, and give the types if they are full. Without types the result is polymorphic, unless
+    the function takes nothing.
     """
     with user_frames:
         return define(functools.partial(_trace_any, local=False), args, returns, is_federated=True)
 
 
+@defines_local
 def numpy_computation(*args: Any, returns: Any = None) -> Any:
     """Traces a NumPy function of unplaced values. It is called as `federated_computation` is."""
     with user_frames:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from fedtypes.core.containers import build, container_of, fields_of, tree_map
 from fedtypes.core.data import pipeline, primitives
@@ -31,10 +32,12 @@ from fedtypes.core.types.classes import DTYPES, to_dtype
 from fedtypes.core.types.leaves import replace_leaves, unflatten
 from fedtypes.core.types.relations import check_assignable
 
+Element_co = TypeVar("Element_co", covariant=True, default=Any)  # For annotations: `Dataset[Batch]`.
+
 _PLAIN_DTYPES = frozenset(DTYPES.values())
 
 
-class Dataset(SequenceValue):
+class Dataset(SequenceValue, Generic[Element_co]):
     """A sequence: a view of arrays, and a pipeline over them. Methods give new datasets."""
 
     __slots__ = ()

@@ -14,6 +14,7 @@ from fedtypes.core.language.binding import Parameters, name_of
 from fedtypes.core.language.computation import Computation, define
 from fedtypes.core.language.opaque import opaque_computation
 from fedtypes.core.language.probing import probe_result
+from fedtypes.core.language.static import defines_local
 from fedtypes.core.language.values import check_returned
 from fedtypes.core.types import StructType, TensorType, Type, to_type
 from fedtypes.core.types.leaves import tensor_types, unflatten
@@ -23,6 +24,7 @@ from fedtypes.core.types.relations import check_assignable
 _PROBE_SIZES = (2, 840, 5040)
 
 
+@defines_local
 def jax_computation(*args: Any, returns: Any = None) -> Any:
     """Runs a JAX function under `jax.jit`. It is called as `numpy_computation` is.
 

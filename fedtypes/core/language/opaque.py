@@ -12,6 +12,7 @@ from fedtypes.core.language import jitted
 from fedtypes.core.language.arguments import copied, from_leaves, owned, to_leaves
 from fedtypes.core.language.binding import Parameters, name_of, signature_error
 from fedtypes.core.language.computation import Computation, define, trace
+from fedtypes.core.language.static import defines_local
 from fedtypes.core.language.values import call_opaque
 from fedtypes.core.spans import raising_span
 from fedtypes.core.tensor.primitives.effects import Opaque
@@ -74,12 +75,14 @@ def opaque_computation(
     return computation
 
 
+@defines_local
 def python_computation(*args: Any, returns: Any = None) -> Any:
     """Runs any Python function on ordinary arrays. Its result is checked against `returns`."""
     with user_frames:
         return define(functools.partial(opaque_computation, kind="python"), args, returns)
 
 
+@defines_local
 def numba_computation(*args: Any, returns: Any = None) -> Any:
     """Compiles a function of arrays with Numba, bounds checked. Its result is checked against `returns`."""
     with user_frames:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn
 
 import attrs
+from typing_extensions import TypeVar
 
 from fedtypes.core.containers import build, field_position
 from fedtypes.core.errors import Code, FedtypesTypeError, FieldError
@@ -14,8 +15,10 @@ from fedtypes.core.graph.builder import innermost_scope, is_tracing
 from fedtypes.core.graph.nodes import Var
 from fedtypes.core.memo import memoize_by_identity
 from fedtypes.core.tensor.refusals import format_traced
-from fedtypes.core.types import CLIENTS, FederatedType, StructType, Type
+from fedtypes.core.types import CLIENTS, SERVER, FederatedType, StructType, Type
 from fedtypes.core.types.leaves import count_leaves
+
+T_co = TypeVar("T_co", covariant=True, default=Any)
 
 _HINT = "put the operation in a `numpy_computation`, and apply that with `federated_map`"
 _AGGREGATIONS = {"mean": "mean", "average": "mean", "sum": "sum", "max": "max", "min": "min"}
@@ -29,6 +32,11 @@ class Placed:
     """Stands for a placed value. A struct's fields are read by attribute, name, index, slice or unpacking."""
 
     __slots__ = ("_variables", "type_signature")
+
+    def __new__(cls, type_signature: FederatedType | None = None, variables: Sequence[Var] = ()) -> Placed:
+        if type_signature is None:  # As `copy` calls it.
+            return object.__new__(cls)
+        return object.__new__(AtServer if type_signature.placement is SERVER else AtClients)
 
     def __init__(self, type_signature: FederatedType, variables: Sequence[Var]) -> None:
         self.type_signature, self._variables = type_signature, tuple(variables)
@@ -67,15 +75,52 @@ class Placed:
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise _refusal(self, "")
 
-    def __array_function__(self, function: Any, *args: Any) -> NoReturn:
-        raise _refusal(self, function.__name__)
+    if TYPE_CHECKING:  # Checkers see no operators, and so flag each use of one.
+        __hash__: ClassVar[None]  # type: ignore[assignment]
+        __sizeof__: ClassVar[None]  # type: ignore[assignment]  # See `static.NotPlaced`.
+    else:
 
-    __array__ = __array_ufunc__ = __bool__ = __float__ = __int__ = __index__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
-    __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
-    __neg__ = __abs__ = __invert__ = __setitem__ = _refuse
+        def __array_function__(self, function: Any, *args: Any) -> NoReturn:
+            raise _refusal(self, function.__name__)
+
+        __array__ = __array_ufunc__ = __bool__ = __float__ = __int__ = __index__ = _refuse
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+        __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _refuse
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
+        __neg__ = __abs__ = __invert__ = __setitem__ = _refuse
+
+
+class AtServer(Placed, Generic[T_co]):
+    """The annotation of a value at the server: `AtServer[T]` is `T@SERVER`."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def _annotated_type(member: Type) -> Type:
+        return FederatedType(member, SERVER)
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, key: str | int | slice) -> AtServer: ...
+        def __getattr__(self, name: str) -> AtServer: ...
+        def __iter__(self) -> Iterator[AtServer]: ...
+
+
+class AtClients(Placed, Generic[T_co]):
+    """The annotation of a value at each client: `AtClients[T]` is `{T}@CLIENTS`."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def _annotated_type(member: Type) -> Type:
+        return FederatedType(member, CLIENTS)
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, key: str | int | slice) -> AtClients: ...
+        def __getattr__(self, name: str) -> AtClients: ...
+        def __iter__(self) -> Iterator[AtClients]: ...
 
 
 def _refusal(value: Placed, operation: str) -> FedtypesTypeError:

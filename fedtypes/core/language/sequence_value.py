@@ -24,6 +24,10 @@ class SequenceValue:
             raise FedtypesTypeError("make a dataset with `Dataset.from_tensor_slices` or `Dataset.range`")
         self._element_type, self._source, self._endless = element_type, source, endless
 
+    @staticmethod
+    def _annotated_type(element: Type) -> Type:
+        return SequenceType(element)
+
     @property
     def element_type(self) -> Any:
         """The type of each element."""

@@ -9,7 +9,7 @@ import json
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Final
 
 import attrs
 import numpy as np
@@ -45,9 +45,9 @@ class Placement(enum.Enum):
     __repr__ = __str__
 
 
-SERVER = Placement.SERVER
+SERVER: Final = Placement.SERVER
 """The placement of a value at the server."""
-CLIENTS = Placement.CLIENTS
+CLIENTS: Final = Placement.CLIENTS
 """The placement of a value at each client."""
 
 
@@ -154,6 +154,14 @@ class Type:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
+
+    if TYPE_CHECKING:  # A type's kind is known only at run time, so checkers allow what any kind has.
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, key: str | int | slice) -> Any: ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def __len__(self) -> int: ...
+        def __contains__(self, name: str) -> bool: ...
 
 
 @attrs.frozen(repr=False, init=False)
@@ -278,7 +286,7 @@ class SequenceType(Type):
 class FunctionType(Type):
     """A computation. Its parameter is None if it takes none."""
 
-    parameter: Type | None
+    parameter: Type | Any  # Or None, for which checkers would demand a test before each use.
     result: Type
 
     def __init__(self, parameter: Any, result: Any) -> None:

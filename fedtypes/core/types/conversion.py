@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedtypes.core.containers import Fields, Name, container_of, fields_of
+from fedtypes.core.types.annotations import annotation_type, is_annotation
 from fedtypes.core.types.classes import (
     CLIENTS,
     DTYPES,
@@ -25,7 +26,8 @@ _NOTHING = StructType([], type(None))
 def to_type(obj: Any) -> Type:
     """The type that `obj` stands for.
 
-    That is a type, its text, a dtype, a `(dtype, shape)` pair, or any struct of those.
+    That is a type, its text, a dtype, a `(dtype, shape)` pair, an annotation such as
+    `ft.AtServer[np.float32]` or a class of annotated fields, or any struct of those.
     """
     return obj if isinstance(obj, Type) else _convert(obj, 0, {})
 
@@ -41,6 +43,8 @@ def _convert(spec: Any, depth: int, seen: dict[int, tuple[Type, Any]]) -> Type:
         return TensorType(spec)
     if _is_pair(spec) and _is_dtype(spec[0]) and _is_shape(spec[1]):
         return TensorType(*spec)
+    if is_annotation(spec) and (annotated := annotation_type(spec)) is not None:
+        return annotated
     if id(spec) not in seen:
         fields, container = _fields(spec)
         members = [
