@@ -114,17 +114,23 @@ def _double_sigmoid(w: Writer, x: Value) -> Value:
 
 _C_NAMES = {
     **{name: name for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "fmod")},
-    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "erf")},
+    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "erf")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     "power": "pow",
 }
 # These take so long that fusing them into a product saves nothing, and only grows its code.
-COSTLY = {*_C_NAMES, "rsqrt", "sigmoid", "threefry", "floor_divide", "remainder", "logaddexp"}
+COSTLY = {*_C_NAMES, "rsqrt", "sigmoid", "threefry", "floor_divide", "remainder", "logaddexp", "hypot"}
 
 
 def _logaddexp(w: Writer, a: Value, b: Value) -> Value:
     gap = w.select(w.compare("oeq", a, b), 0, w.intrinsic("copysign", w.binary("fsub", a, b), -1))
     return w.binary("fadd", _float_extreme("ogt", w, a, b), c_library("log1p")(w, c_library("exp")(w, gap)))
+
+
+def _hypot(w: Writer, a: Value, b: Value) -> Value:
+    """Always in float64, since Microsoft's C library exports no `hypotf`."""
+    wide = (w.convert("fpext", x, "double") for x in (a, b))
+    return w.convert("fptrunc", c_library("hypot")(w, *wide), a.element)
 
 
 _ANY: dict[str, Emitter] = {
@@ -154,6 +160,7 @@ _FLOAT: dict[str, Emitter] = {
     "sign": _float_sign,
     "sigmoid": _double_sigmoid,
     "logaddexp": _logaddexp,
+    "hypot": _hypot,
     "isnan": lambda w, x: w.compare("uno", x, x),
     "isinf": lambda w, x: w.compare("oeq", w.intrinsic("fabs", x), math.inf),
     "isfinite": lambda w, x: w.compare("olt", w.intrinsic("fabs", x), math.inf),
