@@ -52,9 +52,8 @@ class _CenterFactory(RobustFactory):
             if self._keeps_center:
                 center, sent = state, ft.federated_broadcast(state)
             else:  # Zeros need not be sent.
-                center, sent = (
-                    ft.federated_value(trees.zeros_like(value_type), at) for at in (ft.SERVER, ft.CLIENTS)
-                )
+                zeros = trees.zeros_like(value_type)
+                center, sent = ft.federated_value(zeros, ft.SERVER), ft.federated_value(zeros, ft.CLIENTS)
             for number, shares in enumerate(self._steps()):
                 sent = ft.federated_broadcast(center) if number else sent
                 pulls = ft.federated_map(functools.partial(_pull, shares), (value, weight, sent))
@@ -85,7 +84,7 @@ def _pull(shares: Shares, value: Any, weight: Any, center: Any) -> Any:
 
 
 def _sum_of_pulls(shares: Shares, rows: Any, weights: Any, center: Any) -> Any:
-    _, pulls = ft.ops.scan(lambda _, own: ((), _pull(shares, *own, center)), (), (rows, weights))
+    _, pulls = ft.ops.scan(lambda _, own: ((), _pull(shares, own[0], own[1], center)), (), (rows, weights))
     return ft.tree_map(lambda x: np.sum(x, axis=0, dtype=x.dtype), pulls)
 
 

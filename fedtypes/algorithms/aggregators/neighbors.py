@@ -189,12 +189,11 @@ class NearestNeighborMixingFactory(RobustFactory):
 
         _, mixed = ft.ops.scan(mix, (), _ranks(_squared_distances(rows)) < np.maximum(neighbors, 1))
         new_state, result, found = self.inner._combine(state, mixed, weights)
-        return trees.where(
-            neighbors > 0,
-            (
-                new_state,
-                result,
-                {**dict(found), TOO_FEW_CLIENTS: dict(found).get(TOO_FEW_CLIENTS, np.int32(0))},
-            ),
-            (state, trees.zeros_like(result), self._measurements_without_clients()),
+        found = dict(found)
+        found.setdefault(TOO_FEW_CLIENTS, np.int32(0))
+        is_enough = neighbors > 0
+        return (
+            trees.where(is_enough, new_state, state),
+            trees.zero_unless(is_enough, result),
+            trees.where(is_enough, found, self._measurements_without_clients()),
         )
