@@ -5,7 +5,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
 .PHONY: demo test lint check docs dist bench extras
 .NOTPARALLEL:
@@ -36,7 +36,7 @@ dist: $(VENV)/.has-build
 bench: extras
 	$(BIN)/python benchmarks $(ARGS)
 
-# With these, `make test` also runs the tests of Dask, JAX, Keras and PyTorch.
+# With these, `make test` also runs the tests of Dask, JAX, Keras, PyTorch and privacy accounts.
 extras: $(VENV)/.has-extras
 
 $(BIN)/python:
@@ -47,7 +47,7 @@ $(VENV)/.has-base: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.has-extras: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable ".[test,dask,jax,keras,lora]" "$(TORCH)"
+	$(INSTALL) --editable ".[test,dask,jax,keras,lora,privacy]" "$(TORCH)"
 	@touch $@ $(VENV)/.has-test
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
