@@ -95,7 +95,7 @@ def describe_library():
 
 
 def describe_commands():
-    for command in ("check", "plot", "run", "show"):
+    for command in ("check", "plot", "run", "show", "table"):
         parser = argparse.ArgumentParser(add_help=False)
         importlib.import_module(f"fedtypes.cli.{command}").add_arguments(parser)
         yield f"fedtypes {command}"

@@ -13,6 +13,7 @@ _COMMANDS = {
     "check": "check the types, traffic and privacy rules of computations",
     "show": "print or draw one computation",
     "run": "train, from a config file or on the built-in digits",
+    "table": "print the mean and the spread of runs' results",
     "plot": "draw the curves of runs",
 }
 _MISUSE, _INTERRUPTED = 2, 130

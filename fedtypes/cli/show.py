@@ -15,7 +15,7 @@ from pathlib import Path
 
 import fedtypes
 from fedtypes.cli.check.discovery import definitions_in
-from fedtypes.cli.sources import find_sources, import_source, importable
+from fedtypes.cli.sources import find_sources, import_source
 from fedtypes.core.analysis import analyze_flow, analyze_traffic
 from fedtypes.core.analysis.diagram import to_mermaid
 from fedtypes.core.analysis.listing import short_span, to_listing
@@ -24,6 +24,7 @@ from fedtypes.core.containers import suggestion
 from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError
 from fedtypes.core.files import write_atomically
 from fedtypes.core.language.computation import Computation
+from fedtypes.core.modules import importable
 from fedtypes.core.saving import load
 from fedtypes.core.spans import raising_span
 

@@ -7,14 +7,13 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 
 import attrs
 
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.core.spans import is_installed, is_library
 
 # What tools write or run. These names mean nothing inside a package.
 TOOL_FOLDERS = {"build", "dist", "node_modules", "site-packages"}
@@ -110,26 +109,6 @@ def _is_script(file: Path, in_package: bool) -> bool:
     if file.name == "__main__.py":
         return not (file.is_file() and re.search(rb"^if __name__ *==", file.read_bytes(), re.MULTILINE))
     return file.name in TOOL_FILES and not in_package
-
-
-@contextlib.contextmanager
-def importable(root: Path, others: Sequence[Path] = ()) -> Iterator[None]:
-    """Puts `root` and the current folder first on `sys.path`, and `others` last.
-
-    At the end it forgets the user's modules that were imported, since another root may use their names.
-    """
-    path, known, folder = list(sys.path), set(sys.modules), os.getcwd()
-    sys.path[:] = [str(root), folder, *path, *map(str, others)]
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path[:] = path
-        os.chdir(folder)
-        for name in set(sys.modules) - known:
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
-            if file.endswith(".py") and not is_library(file) and not is_installed(file):
-                del sys.modules[name]
 
 
 def import_source(

@@ -22,7 +22,10 @@ from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, Unif
 from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.data.sized_partitioners import partition_by_sizes, partition_inner_dirichlet
 from fedtypes.simulation.data.tables.schema import TableSchema
-from fedtypes.simulation.plots import plot_runs
+from fedtypes.simulation.experiments.results.plots import plot_runs
+from fedtypes.simulation.experiments.results.runs import Run, load_runs
+from fedtypes.simulation.experiments.results.tables import ResultTable, tabulate_runs
+from fedtypes.simulation.experiments.running import run_experiment
 from fedtypes.simulation.training.board import TrainingBoard
 from fedtypes.simulation.training.export import load_weights, save_weights
 from fedtypes.simulation.training.loop import run_training_process
@@ -38,6 +41,8 @@ __all__ = [
     "LogNormalDelay",
     "PoissonSampler",
     "ProportionalDelay",
+    "ResultTable",
+    "Run",
     "TableSchema",
     "TraceDelay",
     "TrainingBoard",
@@ -50,6 +55,7 @@ __all__ = [
     "load_digits",
     "load_fashion_mnist",
     "load_mnist",
+    "load_runs",
     "load_weights",
     "partition_by_labels",
     "partition_by_sizes",
@@ -60,6 +66,8 @@ __all__ = [
     "partition_shards",
     "plot_runs",
     "read_idx",
+    "run_experiment",
     "run_training_process",
     "save_weights",
+    "tabulate_runs",
 ]

@@ -25,10 +25,11 @@ from fedtypes.cli.check.guards import (
 )
 from fedtypes.cli.check.retracing import impurities
 from fedtypes.cli.check.sites import Site, Unchecked, as_unchecked, find_sites
-from fedtypes.cli.sources import Source, import_source, importable
+from fedtypes.cli.sources import Source, import_source
 from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError, FedtypesWarning
 from fedtypes.core.language.executor import GraphExecutor
 from fedtypes.core.language.recovery import Failure, Origin, recording
+from fedtypes.core.modules import importable
 from fedtypes.core.spans import Span, is_installed, raising_span
 
 

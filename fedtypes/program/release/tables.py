@@ -118,7 +118,12 @@ def read_rows(path: Path) -> tuple[list[str], list[Row]]:
 
 def write_rows(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     """Writes a whole table of text and numbers, atomically."""
-    write_atomically(path, _render([_as_text(x) if isinstance(x, str) else x for x in row] for row in rows))
+    write_atomically(path, render_rows(rows))
+
+
+def render_rows(rows: Iterable[Iterable[Any]]) -> bytes:
+    """A table as CSV, in which a spreadsheet takes no text for a formula or a number."""
+    return _render([_as_text(x) if isinstance(x, str) else x for x in row] for row in rows)
 
 
 def _cells(row: Mapping[str, str], columns: Sequence[str]) -> list[str]:

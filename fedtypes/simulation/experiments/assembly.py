@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -11,7 +11,6 @@ from fedtypes import algorithms
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesError, FedtypesWarning, warn
 from fedtypes.core.language.computation import Computation
-from fedtypes.core.types import Type
 from fedtypes.learning import Model
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.clock.settings import VirtualClock
@@ -43,19 +42,23 @@ class Experiment:
     """A run that is ready to start.
 
     Attributes:
-        signature: The type of a round.
+        a_round: The computation of a round.
         weights: Gives the model's weights as they are now.
         evaluate: Gives their metrics on the test data.
+        evaluate_clients: Gives them for each client of the test data by its id, if it has clients.
         local_weights: The store of the weights that stay on the clients, if any do.
+        topology: Who gossips with whom, if there is no server.
     """
 
     setup: Setup
     trainer: Trainer
-    signature: Type
+    a_round: Computation
     weights: Callable[[], Any]
     evaluate: Callable[[], Any]
+    evaluate_clients: Callable[[], dict[Any, Any]]
     budget: Budget | None = None
     local_weights: ClientStateStore | None = None
+    topology: algorithms.topologies.Topology | None = None
 
 
 def assemble(config: Config) -> Experiment:
@@ -144,9 +147,10 @@ def _synchronous(setup: Setup, process: algorithms.LearningProcess) -> Experimen
     return Experiment(
         setup,
         trainer,
-        process.next.type_signature,
+        process.next,
         weights,
         evaluate,
+        lambda: _evaluate_clients(setup, weights(), local_weights or (), store),
         budget,
         store if local_weights else None,
     )
@@ -178,7 +182,7 @@ def _decentralized(setup: Setup, process: algorithms.DecentralizedProcess) -> Ex
     data, models = [_first_batch(setup.selection)], [process.initialize_client()]
     process.next(trainer.state, data, models, algorithms.topologies.complete(1).mixing())  # These compile.
     process.observe(trainer.state, models)
-    return _without_privacy(setup, process, trainer, process.next)
+    return attrs.evolve(_without_privacy(setup, process, trainer, process.next), topology=process.topology)
 
 
 def _without_privacy(setup: Setup, process: Any, trainer: Trainer, a_round: Computation) -> Experiment:
@@ -188,7 +192,8 @@ def _without_privacy(setup: Setup, process: Any, trainer: Trainer, a_round: Comp
     def weights() -> Any:
         return process.get_model_weights(trainer.state)
 
-    return Experiment(setup, trainer, a_round.type_signature, weights, central_evaluation(setup, weights))
+    evaluate = central_evaluation(setup, weights)
+    return Experiment(setup, trainer, a_round, weights, evaluate, lambda: _evaluate_clients(setup, weights()))
 
 
 def _first_batch(selection: ClientSelection) -> Any:
@@ -206,6 +211,20 @@ def _personal_evaluation(
     evaluate = algorithms.build_fed_eval(setup.model, local_weights=names)
     cohort = ClientSelection(test, batch_size=HeldOut(**setup.config.test).batch_size)(0)
     return lambda: evaluate(weights(), cohort, store.get(cohort.client_ids))
+
+
+def _evaluate_clients(
+    setup: Setup, weights: Any, local_weights: Sequence[str] = (), store: Any = None
+) -> dict[Any, Any]:
+    """The test data has clients if it belongs to the training clients, or to others of the same source."""
+    test = setup.population.test
+    has_own_clients = setup.config.partition is None and len(test.client_ids) > 1
+    if not (setup.population.tests_each_client or has_own_clients):
+        return {}
+    evaluate = algorithms.build_fed_eval(setup.model, per_client=True, local_weights=local_weights)
+    cohort = ClientSelection(test, batch_size=HeldOut(**setup.config.test).batch_size)(0)
+    states = [store.get(cohort.client_ids)] if local_weights else []
+    return dict(zip(cohort.client_ids, evaluate(weights, cohort, *states)["per_client"], strict=True))
 
 
 def _budget(setup: Setup, process: algorithms.LearningProcess) -> Budget | None:

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import platform
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -14,21 +15,27 @@ import numpy as np
 import fedtypes
 from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.core.files import accessing, write_atomically
+from fedtypes.core.spans import is_installed, is_library
 from fedtypes.program.release.tables import read_rows, write_rows
 from fedtypes.simulation.data.census import count_labels, fingerprint, sizes_of
+from fedtypes.simulation.experiments.config.imports import IMPORT_PATH
 from fedtypes.simulation.experiments.config.sections import Config, resolve_config
-from fedtypes.simulation.experiments.config.toml import inline, to_toml
+from fedtypes.simulation.experiments.config.sweeps import Trial
+from fedtypes.simulation.experiments.config.toml import Table, inline, to_toml
 from fedtypes.simulation.experiments.population import Population
 from fedtypes.simulation.training.results import (
+    CLIENT_METRICS,
     CLIENTS,
     METRICS,
     RECORD,
     RECORD_VERSION,
+    WEIGHTS,
     flatten,
     read_record,
 )
 
-CONFIG, SCHEMA, CHECKPOINTS, WEIGHTS = "config.toml", "schema.json", "checkpoints", "weights.safetensors"
+CONFIG, SCHEMA, CHECKPOINTS = "config.toml", "schema.json", "checkpoints"
+_LARGEST_CHECKED_FILE = 1 << 28
 _PACKAGES = ("numpy", "numba", "llvmlite")
 _ELSEWHERE = "choose another folder with --out, or remove this one"
 
@@ -50,7 +57,9 @@ def claim(folder: Path, config: Config) -> Iterator[None]:
         elif record is not None:
             _check_continues(resolve_config(record["config"]), config, folder)
         elif taken := [
-            x for x in (CONFIG, METRICS, CLIENTS, SCHEMA, CHECKPOINTS, WEIGHTS) if (folder / x).exists()
+            x
+            for x in (CONFIG, METRICS, CLIENTS, CLIENT_METRICS, SCHEMA, CHECKPOINTS, WEIGHTS)
+            if (folder / x).exists()
         ]:
             raise FedtypesValueError(
                 f"{folder} is no run's folder, and has {taken[0]}", Code.STORAGE, hint=_ELSEWHERE
@@ -104,22 +113,24 @@ def _shown(settings: dict[str, Any], key: str) -> str:
     return inline(settings[key]) if key in settings else "not set"
 
 
-def describe_run(folder: Path, config: Config, population: Population) -> None:
-    """Writes the config, the versions and the facts of the data, which must not have changed."""
-    data = [fingerprint(population.train), fingerprint(population.test)]
-    record = read_record(folder) or {"format_version": RECORD_VERSION, "versions": [], "data": data}
-    if record["data"] != data:
-        raise FedtypesValueError(
-            f"the data has changed since the run in {folder} began", Code.DATA, hint=_ELSEWHERE
-        )
-    versions = _versions()
-    if record["versions"][-1:] != [versions]:
-        if record["versions"]:
-            warn("this run goes on with other versions of software, so its bits may differ", Code.INCOMPLETE)
-        record["versions"].append(versions)
-    record["config"] = config.as_table()
-    write_atomically(folder / RECORD, json.dumps(record, indent=2).encode() + b"\n")
-    write_atomically(folder / CONFIG, to_toml(config.as_table()).encode())
+def new_record(trial: Trial, population: Population) -> Table:
+    """What `run.json` holds of a run that is about to start."""
+    return {
+        "format_version": RECORD_VERSION,
+        "versions": [_versions()],
+        "data": [fingerprint(population.train), fingerprint(population.test)],
+        "config": trial.config.as_table(),
+        "files": _checksums(trial.config),
+        "variants": [variant.as_record() for variant in trial.variants],
+    }
+
+
+def describe_run(folder: Path, new: Table, population: Population) -> Table:
+    """Writes the record, the config and the facts of the data, and gives the record as it is then."""
+    old = read_record(folder)
+    record = new if old is None else _continued(old, new, folder)
+    _write_record(folder, record)
+    write_atomically(folder / CONFIG, to_toml(record["config"]).encode())
     if population.schema is not None:
         write_atomically(folder / SCHEMA, population.schema.to_json().encode())
     if (sizes := sizes_of(population.train)) is not None and not (folder / CLIENTS).exists():
@@ -128,6 +139,53 @@ def describe_run(folder: Path, config: Config, population: Population) -> None:
         header = ["client_id", "examples", *(f"label_{label}" for label in range(table.shape[1] - 1))]
         rows = ([client_id, *row] for client_id, row in zip(population.train.client_ids, table.tolist()))
         write_rows(folder / CLIENTS, [header, *rows])
+    return record
+
+
+def _continued(old: Table, new: Table, folder: Path) -> Table:
+    if old["data"] != new["data"]:
+        raise FedtypesValueError(
+            f"the data has changed since the run in {folder} began", Code.DATA, hint=_ELSEWHERE
+        )
+    record = new | {"versions": old["versions"], "files": old.get("files", new["files"])}
+    if old["versions"][-1:] != new["versions"]:
+        warn("this run goes on with other versions of software, so its bits may differ", Code.INCOMPLETE)
+        record["versions"] = old["versions"] + new["versions"]
+    if changed := [name for name, checksum in new["files"].items() if record["files"].get(name) != checksum]:
+        message = (
+            f"{', '.join(changed)} has changed since the run in {folder} began, and its rounds so far stay"
+        )
+        warn(message, Code.INCOMPLETE, hint=_ELSEWHERE)
+    record["variants"] = new["variants"] or old.get("variants", [])  # Its own config.toml names none.
+    if "result" in old and old["config"]["rounds"] == new["config"]["rounds"]:
+        record["result"] = old["result"]
+    return record
+
+
+def record_result(folder: Path, record: Table, clients: dict[str, np.ndarray]) -> None:
+    """The record comes last, since its `result` tells that all else is there."""
+    if clients:
+        write_rows(folder / CLIENT_METRICS, [list(clients), *zip(*(x.tolist() for x in clients.values()))])
+    _write_record(folder, record)
+
+
+def _write_record(folder: Path, record: Table) -> None:
+    write_atomically(folder / RECORD, json.dumps(record, indent=2).encode() + b"\n")
+
+
+def _checksums(config: Config) -> dict[str, str]:
+    """Of the data's files and the user's modules that a config names, so that a table notices an edit."""
+    paths = [Path(x) for x in (config.data.get("path"), config.test.get("path")) if isinstance(x, str)]
+    for _, value in flatten(config.as_table()):
+        if isinstance(value, str) and IMPORT_PATH.fullmatch(value):
+            file = getattr(sys.modules.get(value.partition(":")[0]), "__file__", None)
+            paths += [Path(file)] if file and not is_library(file) and not is_installed(file) else []
+    checksums = {}
+    for path in dict.fromkeys(paths):
+        with contextlib.suppress(OSError):
+            if path.is_file() and path.stat().st_size <= _LARGEST_CHECKED_FILE:
+                checksums[path.name] = f"{zlib.crc32(path.read_bytes()):08x}"
+    return checksums
 
 
 def _versions() -> dict[str, str]:

@@ -1,58 +1,55 @@
-"""One run, from its config to its last line of output."""
+"""One run, from its config to its results."""
 
 import contextlib
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
+import numpy as np
 
-from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.core.spans import Span
-from fedtypes.program import CSVFileReleaseManager, FileProgramStateManager
+import fedtypes as ft
+from fedtypes.program import CSVFileReleaseManager, FileProgramStateManager, ReleaseManager
 from fedtypes.program.release.managers import named_leaves
-from fedtypes.simulation.data.census import count_examples
+from fedtypes.simulation.experiments import reporting
 from fedtypes.simulation.experiments.assembly import Experiment, assemble
-from fedtypes.simulation.experiments.config.sections import Config
-from fedtypes.simulation.experiments.folder import CHECKPOINTS, WEIGHTS, claim, describe_run
+from fedtypes.simulation.experiments.config.sweeps import Trial
+from fedtypes.simulation.experiments.config.toml import Table
+from fedtypes.simulation.experiments.folder import CHECKPOINTS, claim, describe_run, new_record, record_result
+from fedtypes.simulation.experiments.results.runs import ROUND, Columns, Run, make_run, read_run
 from fedtypes.simulation.training.board import TrainingBoard
-from fedtypes.simulation.training.divergence import REMEDY
-from fedtypes.simulation.training.export import personal_path, save_weights
-from fedtypes.simulation.training.results import METRICS
+from fedtypes.simulation.training.export import save_weights
+from fedtypes.simulation.training.results import METRICS, WEIGHTS
 from fedtypes.simulation.training.rounds import Outcome, Plan, run_rounds
 from fedtypes.simulation.training.stopping import EarlyStopping
 
 _MOST_DIVERGED_ROUNDS = 10
 
 
-class Result(NamedTuple):
-    """A run's main result in words, and whether it has ended diverged."""
-
-    text: str
-    has_diverged: bool
-
-
-def run_job(config: Config, folder: Path | None) -> Result:
-    """Trains, and prints the results. Without a folder, nothing is written."""
-    with contextlib.nullcontext() if folder is None else claim(folder, config):
-        experiment = assemble(config)
-        plan = _plan(experiment)
+def run_job(trial: Trial, folder: Path | None, *, progress: bool) -> Run:
+    """Trains. Without a folder nothing is written, and without `progress` nothing is printed."""
+    with contextlib.nullcontext() if folder is None else claim(folder, trial.config):
+        experiment, history = assemble(trial.config), _History()
+        record = new_record(trial, experiment.setup.population) | {"traffic": _traffic(experiment)}
+        plan = attrs.evolve(_plan(experiment), progress=progress, release_managers=[history])
         if folder is not None:
-            describe_run(folder, config, experiment.setup.population)
+            record = describe_run(folder, record, experiment.setup.population)
             plan = _writing_to(folder, plan, experiment)
-        _introduce(experiment)
+        if progress:
+            reporting.introduce(experiment)
         outcome = run_rounds(experiment.trainer, plan)
         if folder is not None:
-            _export(folder / WEIGHTS, experiment)
-    return _conclude(experiment, outcome)
-
-
-def _export(path: Path, experiment: Experiment) -> None:
-    save_weights(path, experiment.setup.model, experiment.weights(), client_states=experiment.local_weights)
-    if experiment.local_weights is not None:
-        print(f"The clients' personal weights are in {personal_path(path)}, and the shared ones in {path}.")
+            model, weights = experiment.setup.model, experiment.weights()
+            save_weights(folder / WEIGHTS, model, weights, client_states=experiment.local_weights)
+        record["result"], clients = _result(experiment, outcome), _client_scores(experiment)
+        if folder is not None:
+            record_result(folder, record, clients)
+        run = make_run(None, record, history.columns(), clients) if folder is None else read_run(folder)
+    if progress:
+        reporting.conclude(experiment, outcome, run)
+    return run
 
 
 def _plan(experiment: Experiment) -> Plan:
@@ -66,7 +63,6 @@ def _plan(experiment: Experiment) -> Plan:
         early_stopping=None if config.early_stopping is None else EarlyStopping(**config.early_stopping),
         most_diverged_rounds=_MOST_DIVERGED_ROUNDS,
         track_memory=config.track_memory,
-        progress=True,
     )
 
 
@@ -76,7 +72,7 @@ def _writing_to(folder: Path, plan: Plan, experiment: Experiment) -> Plan:
     return attrs.evolve(
         plan,
         state_manager=FileProgramStateManager(folder / CHECKPOINTS, prefix="round_"),
-        release_managers=[CSVFileReleaseManager(folder / METRICS, key_fieldname="round_number"), board],
+        release_managers=[CSVFileReleaseManager(folder / METRICS, key_fieldname=ROUND), board],
     )
 
 
@@ -91,42 +87,55 @@ def _without_torch() -> Iterator[None]:
             del sys.modules["torch"]
 
 
-def _introduce(experiment: Experiment) -> None:
-    config, train = experiment.setup.config, experiment.setup.population.train
-    examples = count_examples(train)
-    size = f"{len(train.client_ids):,} clients" + (f" with {examples:,} examples" if examples else "")
-    print(f"{config.algorithm['kind']} on {config.data['kind']}: {size}. The type of a round:")
-    print(f"\n{experiment.signature.formatted_representation()}\n", flush=True)
+def _traffic(experiment: Experiment) -> Table:
+    """The bytes of one client in a round, and those between all peers in each round."""
+    traffic, topology = ft.analyze_traffic(experiment.a_round), experiment.topology
+    between_peers: list[int] | None = [] if traffic.per_neighbor == 0 else None
+    if topology is not None and traffic.per_neighbor:
+        rounds = range(experiment.setup.config.rounds)
+        between_peers = [2 * len(topology.edges(number)) * traffic.per_neighbor for number in rounds]
+    return {"upload": traffic.upload, "download": traffic.download, "between_peers": between_peers}
 
 
-def _conclude(experiment: Experiment, outcome: Outcome) -> Result:
-    if outcome.first_round:
-        print(f"Resumed from the checkpoint of round {outcome.first_round}.")
-    if outcome.reason:
-        print(f"Stopped after round {outcome.last_round}: {outcome.reason}.")
-    if outcome.model_round != outcome.last_round:
-        print(f"The weights and the results are those of the best round, {outcome.model_round}.")
-    if experiment.budget is not None:
-        spent = experiment.budget.totals(outcome.last_round)
-        print(
-            f"Epsilon {spent['epsilon']:.4g} at delta {spent['delta']:g}. Not covered: {spent['not_covered']}"
-        )
-    metrics = dict(named_leaves(experiment.evaluate()))
-    lines = _results(metrics)
-    print("", *lines, sep="\n", flush=True)
-    if not outcome.has_diverged and math.isfinite(metrics["loss"]):
-        return Result(lines[-1], False)
-    cause = "training has diverged" if outcome.has_diverged else "the held-out loss is not finite"
-    print(FedtypesValueError(cause, Code.NAN, hint=REMEDY, span=Span("", 0)), file=sys.stderr)
-    return Result(f"{lines[-1]} ({cause})", True)
+def _result(experiment: Experiment, outcome: Outcome) -> Table:
+    scores = _numbers({"test": experiment.evaluate()})
+    return {
+        "last_round": outcome.last_round,
+        "model_round": outcome.model_round,
+        "diverged": bool(outcome.has_diverged),
+        "scores": {name: x if math.isfinite(x) else None for name, x in scores.items()},  # JSON has no NaN.
+    }
 
 
-def _results(metrics: Mapping[str, Any]) -> list[str]:
-    """A line for each test metric that is a number. The last is the accuracy, if there is one."""
-    names = [
-        name for name, value in metrics.items() if name != "num_examples" and not getattr(value, "ndim", 0)
-    ]
-    return [
-        f"Held-out {name}: {metrics[name]:{'.2%' if name == 'accuracy' else '.4g'}}"
-        for name in sorted(names, key=lambda name: name == "accuracy")
-    ]
+def _client_scores(experiment: Experiment) -> Columns:
+    if not (scores := experiment.evaluate_clients()):
+        return {}
+    rows = [_numbers({"test": metrics}) for metrics in scores.values()]
+    return {"client_id": np.array(list(scores)), **_columns(rows)}
+
+
+def _numbers(metrics: Any) -> dict[str, float]:
+    """Those that are one number each, with the digits that `metrics.csv` has."""
+    leaves = {
+        name: x for name, x in named_leaves(metrics) if isinstance(x, int | float | np.number | np.ndarray)
+    }
+    arrays = {name: np.asarray(leaf) for name, leaf in leaves.items()}
+    return {name: float(str(x[()])) for name, x in arrays.items() if not x.ndim and x.dtype.kind in "iuf"}
+
+
+def _columns(rows: list[dict[str, float]]) -> Columns:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: np.array([row.get(name, math.nan) for row in rows]) for name in names}
+
+
+class _History(ReleaseManager):
+    """What a run without a folder has in place of `metrics.csv`."""
+
+    def __init__(self) -> None:
+        self._rows: list[dict[str, float]] = []
+
+    async def release(self, value: Any, key: Any) -> None:
+        self._rows.append(_numbers(value))
+
+    def columns(self) -> Columns:
+        return _columns(self._rows)

@@ -13,11 +13,17 @@ from fedtypes.core.files import accessing
 from fedtypes.program.release.tables import read_rows
 
 RECORD, METRICS, CLIENTS = "run.json", "metrics.csv", "clients.csv"
+CLIENT_METRICS, WEIGHTS = "client_metrics.csv", "weights.safetensors"
 RECORD_VERSION = 1
+# The first records of this version had only the former.
+_REQUIRED, _OPTIONAL = (
+    ("format_version", "versions", "data", "config"),
+    ("files", "variants", "traffic", "result"),
+)
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
-    """The config, the versions and the fingerprints of the data, or None if no run has begun here."""
+    """What `run.json` says of a run, or None if no run has begun here."""
     path = folder / RECORD
     if not path.exists():
         return None
@@ -27,7 +33,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
         record = dict(json.loads(content))
         if record["format_version"] != RECORD_VERSION:
             raise ValueError(f"its format has version {record['format_version']}, not {RECORD_VERSION}")
-        return {name: record[name] for name in ("format_version", "versions", "data", "config")}
+        return {name: record[name] for name in (*_REQUIRED, *(x for x in _OPTIONAL if x in record))}
     except (ValueError, TypeError, KeyError) as error:
         raise FedtypesValueError(
             f"cannot read {path}: {type(error).__name__}: {error}", Code.FORMAT

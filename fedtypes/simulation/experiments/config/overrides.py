@@ -1,8 +1,6 @@
 """`--set` and `--sweep`."""
 
 import copy
-import hashlib
-import itertools
 import re
 import tomllib
 from collections.abc import Sequence
@@ -11,7 +9,6 @@ from typing import Any
 from fedtypes.simulation.experiments.config.toml import Table, config_error, inline
 
 Setting = tuple[str, Any]
-_LONGEST_NAME = 100
 
 
 def parse_set(text: str) -> Setting:
@@ -20,20 +17,19 @@ def parse_set(text: str) -> Setting:
     return key, _parse_value(value)
 
 
-def combinations(sweeps: Sequence[str]) -> dict[str, list[Setting]]:
-    """The settings of each combination of `key=a,b`, by the name of its folder."""
+def parse_sweeps(texts: Sequence[str]) -> list[Setting]:
+    """The list of values of each `key=a,b`."""
     axes: dict[str, list[Any]] = {}
-    for text in sweeps:
-        key, values = _split("--sweep", text, "seed=0,1,2")
-        parsed = _parse_value(f"[{values}]")
-        values_ = parsed if isinstance(parsed, list) else [_parse_value(x.strip()) for x in values.split(",")]
-        if key in axes or len(set(map(inline, values_))) < len(values_) or "" in values_:
+    for text in texts:
+        key, listed = _split("--sweep", text, "seed=0,1,2")
+        parsed = _parse_value(f"[{listed}]")
+        values = parsed if isinstance(parsed, list) else [_parse_value(x.strip()) for x in listed.split(",")]
+        if key in axes or len(set(map(inline, values))) < len(values) or "" in values:
             raise config_error(
                 f"--sweep {text}: each key and each value must be given once, and none be empty"
             )
-        axes[key] = values_
-    every = [list(zip(axes, values)) for values in itertools.product(*axes.values())]
-    return {_folder_name(settings): settings for settings in every}
+        axes[key] = values
+    return list(axes.items())
 
 
 def with_settings(config: Table, settings: Sequence[Setting]) -> Table:
@@ -76,12 +72,3 @@ def _parse_value(text: str) -> Any:
     except tomllib.TOMLDecodeError:
         # TOML wants a digit on both sides of the point, and people type .1 or 1.
         return float(text) if re.fullmatch(r"[-+]?(\d+\.|\.\d+)([eE][-+]?\d+)?", text) else text
-
-
-def _folder_name(settings: Sequence[Setting]) -> str:
-    """A value never becomes a path. Where characters had to go, a hash keeps the names apart."""
-    wanted = ",".join(
-        f"{key}={value if isinstance(value, str) else inline(value)}" for key, value in settings
-    )
-    safe = re.sub(r"[^A-Za-z0-9_.,=+-]+|\.$", "_", wanted)[:_LONGEST_NAME]
-    return safe if safe == wanted else f"{safe}-{hashlib.sha256(wanted.encode()).hexdigest()[:8]}"

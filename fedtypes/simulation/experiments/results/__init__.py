@@ -1,0 +1,1 @@
+"""What runs have measured: reading their folders, and tables and figures of them."""
