@@ -1,6 +1,6 @@
 """Federated algorithms and the parts that they are made of, all written in the public language."""
 
-from fedtypes.algorithms import aggregators, analytics, simple_fedavg, topologies
+from fedtypes.algorithms import aggregators, analytics, checks, simple_fedavg, topologies
 from fedtypes.algorithms.asynchronous.discounts import ConstantDiscount, HingeDiscount, PolynomialDiscount
 from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
 from fedtypes.algorithms.asynchronous.servers import build_fed_async, build_fed_buff, build_semi_sync
@@ -22,8 +22,8 @@ from fedtypes.algorithms.decentralized import DecentralizedProcess, build_decent
 from fedtypes.algorithms.evaluation import EvaluationProcess, build_centralized_evaluation, build_fed_eval
 from fedtypes.algorithms.privacy.accounting import PrivacyReport, calibrate_noise, privacy_spent
 from fedtypes.algorithms.privacy.sampling import DisjointSampling, FixedSizeSampling, PoissonSampling
-from fedtypes.algorithms.rounds.assembly import build_algorithm
-from fedtypes.algorithms.rounds.client_work import ClientWeighting, build_client_work
+from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
+from fedtypes.algorithms.rounds.client_work import build_client_work
 from fedtypes.algorithms.rounds.composition import LearningAlgorithmState, compose_learning_process
 from fedtypes.algorithms.rounds.finalizers import build_apply_optimizer_finalizer
 from fedtypes.algorithms.rounds.parts import (
@@ -38,10 +38,14 @@ from fedtypes.algorithms.rounds.process import (
     LearningProcessOutput,
     StatefulLearningProcessOutput,
 )
-from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.algorithms.rounds.rules import ClientRule
+from fedtypes.algorithms.rounds.settings import ClientInput
+from fedtypes.algorithms.rounds.task import ClientTask, LocalResult
+from fedtypes.algorithms.rounds.weighting import ClientWeighting
 
 __all__ = [
     "AsynchronousProcess",
+    "ClientInput",
     "ClientResult",
     "ClientRule",
     "ClientTask",
@@ -88,9 +92,11 @@ __all__ = [
     "build_weighted_fed_prox",
     "build_weighted_mime_lite",
     "calibrate_noise",
+    "checks",
     "compose_learning_process",
     "create_reduce_lr_on_plateau",
     "privacy_spent",
     "simple_fedavg",
+    "takes_options",
     "topologies",
 ]

@@ -1,5 +1,6 @@
 """Decentralized SGD (Lian et al. 2017): every client has a model, and mixes it with its neighbours'."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -10,7 +11,6 @@ from fedtypes import trees
 from fedtypes.algorithms import structs
 from fedtypes.algorithms.learner import Learner, adopt, shared_part
 from fedtypes.algorithms.placement import at_server, first_key, initializer, member_type, next_key, unzipped
-from fedtypes.algorithms.rounds.client_work import ClientWeighting
 from fedtypes.algorithms.rounds.composition import weight_accessors
 from fedtypes.algorithms.rounds.process import (
     LearningProcessOutput,
@@ -20,6 +20,7 @@ from fedtypes.algorithms.rounds.process import (
     require,
 )
 from fedtypes.algorithms.rounds.rules import ClientRule
+from fedtypes.algorithms.rounds.weighting import ClientWeighting
 from fedtypes.algorithms.topologies import Mixing, Topology
 from fedtypes.core.checks import check_instance, check_integer
 from fedtypes.core.errors import user_frames
@@ -107,6 +108,8 @@ def build_decentralized_sgd(
     *,
     non_trainable: str = "average",
     seed: int = 0,
+    client_settings: Mapping[str, Any] | None = None,
+    client_learning_rate_fn: Callable[[Any], Any] | None = None,
 ) -> DecentralizedProcess:
     """Each client trains its own copy of the model, and then takes a weighted mean with its neighbours.
 
@@ -116,17 +119,28 @@ def build_decentralized_sgd(
 
     Args:
         client_optimizer: Makes one pass over the data. Or a `ClientRule` that has no state and no message.
-        non_trainable, seed: As in `build_algorithm`.
+        non_trainable, seed, client_settings, client_learning_rate_fn: As in `build_algorithm`.
     """
     check_integer("seed", seed)
-    learner = Learner.of(model, client_optimizer, ClientWeighting.UNIFORM, non_trainable)
-    weights_type, data_type = weights_type_from_model(model), ft.SequenceType(model.input_type)
-    train = ft.numpy_computation(learner.trained, weights_type, data_type, np.uint64)
+    learner = Learner.of(
+        model,
+        client_optimizer,
+        ClientWeighting.UNIFORM,
+        non_trainable,
+        client_settings=client_settings,
+        client_learning_rate_fn=client_learning_rate_fn,
+    )
+    weights_type, data_type = weights_type_from_model(model), learner.data_type
+    message = ft.numpy_computation(learner.message, np.int32)
+    train = ft.numpy_computation(
+        learner.trained, weights_type, data_type, np.uint64, message.type_signature.result
+    )
     shared_type = train.type_signature.result.value
 
     def next_round(state: Any, client_data: Any, client_states: Any, mixing: Any) -> Any:
         key, now = next_key(state.key)
-        trained = ft.federated_map(train, (client_states, client_data, ft.federated_split_key(now)))
+        sent = ft.federated_broadcast(ft.federated_map(message, state.round_num))
+        trained = ft.federated_map(train, (client_states, client_data, ft.federated_split_key(now), sent))
         mixed = ft.federated_gossip(trained.value, mixing.neighbors, mixing.weights)
         metrics = ft.federated_map(
             learner.metrics, (ft.federated_sum(trained.sums), state.global_model_weights)

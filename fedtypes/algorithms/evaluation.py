@@ -11,7 +11,6 @@ from fedtypes import trees
 from fedtypes.algorithms.aggregators.factory import check_unweighted
 from fedtypes.algorithms.aggregators.secure import SecureSumFactory, sum_once
 from fedtypes.algorithms.placement import at_server, initializer, named_fields
-from fedtypes.algorithms.rounds.client_work import ClientWeighting
 from fedtypes.algorithms.rounds.frozen import FrozenWeights
 from fedtypes.algorithms.rounds.local_weights import LocalWeights
 from fedtypes.algorithms.rounds.process import (
@@ -19,7 +18,8 @@ from fedtypes.algorithms.rounds.process import (
     LearningProcessOutput,
     StatefulLearningProcessOutput,
 )
-from fedtypes.algorithms.rounds.rules import evaluate_dataset
+from fedtypes.algorithms.rounds.task import evaluate_dataset
+from fedtypes.algorithms.rounds.weighting import ClientWeighting
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 
 

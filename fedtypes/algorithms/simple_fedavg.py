@@ -14,7 +14,7 @@ import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms import structs
 from fedtypes.algorithms.rounds.frozen import FrozenWeights
-from fedtypes.algorithms.rounds.rules import training_metrics
+from fedtypes.algorithms.rounds.task import training_metrics
 from fedtypes.core.graph.builder import is_tracing
 from fedtypes.core.language.values import is_same
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model

@@ -1,6 +1,8 @@
 """One party's machine learning: models, layers, losses, metrics and optimizers."""
 
 from fedtypes.learning import layers, losses, metrics, models, optimizers
+from fedtypes.learning.features import record_features
+from fedtypes.learning.forward_pass import ForwardPass
 from fedtypes.learning.frameworks import from_keras_model, from_torch_module
 from fedtypes.learning.frameworks.model import FrameworkModel
 from fedtypes.learning.model import BatchOutput, ForwardOutput, Model, weights_type_from_model
@@ -10,6 +12,7 @@ from fedtypes.learning.weights import ModelWeights
 __all__ = [
     "BatchOutput",
     "ForwardOutput",
+    "ForwardPass",
     "FrameworkModel",
     "Model",
     "ModelWeights",
@@ -21,5 +24,6 @@ __all__ = [
     "metrics",
     "models",
     "optimizers",
+    "record_features",
     "weights_type_from_model",
 ]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +18,14 @@ from fedtypes.core.tensor.array import Array
 from fedtypes.core.types.leaves import map_type
 from fedtypes.learning import labels
 from fedtypes.learning.batches import BatchLayout
+from fedtypes.learning.features import recording
+from fedtypes.learning.forward_pass import ExtraLoss, ForwardPass, extra_term
 from fedtypes.learning.losses import Loss
 from fedtypes.learning.metrics import Metric
 from fedtypes.learning.outputs import Kind, kind_of_graph
 from fedtypes.learning.scoring import LossFunction, Scorer
 from fedtypes.learning.summary import weights_table
-from fedtypes.learning.weights import ModelWeights, by_name, conform, names_from_paths
+from fedtypes.learning.weights import ModelWeights, by_name, conform, last_layer, matching, names_from_paths
 
 
 class ForwardOutput(NamedTuple):
@@ -72,6 +74,9 @@ class Model:
         loss: A `Loss`, or a function of labels and predictions that gives the loss of each example.
         metrics: What to report besides `loss` and `num_examples`.
         weight_names: A `ModelWeights` of names. By default a weight is named by its place in the struct.
+
+    Attributes:
+        last_layer: The name of the last layer that has trainable weights, which is the model's head.
     """
 
     def __init__(
@@ -90,7 +95,9 @@ class Model:
         self.input_type = self._layout.type
         self.loss, self.metrics = _to_loss(loss), _to_metrics(metrics)
         self._forward = _to_forward(forward)
-        traced = self._traced_forward(training=False)
+        with recording() as inputs:
+            traced = self._traced_forward(training=False)
+        self.last_layer = last_layer(list(inputs), ft.tree_leaves(self.weight_names.trainable))
         self._layout.warn_of_doubts()
         self._warn_of_unread_fields(traced._graph)
         predictions = traced.type_signature.result[0]
@@ -160,6 +167,17 @@ class Model:
         """The predictions for a batch of inputs, in inference mode."""
         return self._run(weights, self._layout.unlabelled(x), False, None).predictions
 
+    def features(self, weights: ModelWeights, batch: Any, layer: str | None = None) -> Any:
+        """The input of the layer of that name, by default of the `last_layer`, in inference mode."""
+        return self._watched(weights, self._layout.conform(batch), False, None)[1].features(layer)
+
+    def _watched(
+        self, weights: ModelWeights, batch: Any, training: bool, key: Array
+    ) -> tuple[ForwardOutput, ForwardPass]:
+        with recording() as inputs:
+            output = self._run(weights, batch, training, key)
+        return output, ForwardPass(output.predictions, output.mask, inputs, self.last_layer)
+
     def evaluate(
         self, weights: ModelWeights, batch: Any, *, training: bool = False, key: Array = None
     ) -> BatchOutput:
@@ -168,20 +186,24 @@ class Model:
         return self._score(self._run(weights, batch, training, key), batch)
 
     def loss_and_gradients(
-        self, weights: ModelWeights, batch: Any, *, key: Array = None
+        self, weights: ModelWeights, batch: Any, *, key: Array = None, extra_loss: ExtraLoss | None = None
     ) -> tuple[BatchOutput, Any]:
         """One batch in training mode, and the gradient of its loss for `weights.trainable`.
 
-        `key` drives dropout and the like, so give each batch its own.
+        `key` drives dropout and the like, so give each batch its own. `extra_loss(weights, batch, forward)`
+        gives a scalar that counts in the gradient, and not in the output. `forward` is a `ForwardPass`.
         """
-
         weights = conform(weights, self.initial_weights)
 
         def objective(trainable: Any) -> tuple[Array, BatchOutput]:
-            output = self.evaluate(
-                ModelWeights(trainable, weights.non_trainable), batch, training=True, key=key
-            )
-            return output.loss, output
+            current = ModelWeights(trainable, weights.non_trainable)
+            if extra_loss is None:
+                output = self.evaluate(current, batch, training=True, key=key)
+                return output.loss, output
+            typed = self._layout.conform(batch)
+            result, forward = self._watched(current, typed, True, key)
+            output = self._score(result, typed)
+            return output.loss + extra_term(extra_loss, current, typed, forward), output
 
         gradients, output = ft.grad(objective, has_aux=True)(weights.trainable)
         return output, gradients
@@ -193,9 +215,12 @@ class Model:
         loss = labels.ratio(total, size)
         if output.penalty is not None:
             loss, total = loss + output.penalty, total + output.penalty * size.astype(total.dtype)
-        rows = labels.count_rows(self._layout.inputs(batch))
+        rows = self._count_rows(batch)
         sums |= {"loss": labels.MeanSums(total, size), "num_examples": rows}
         return BatchOutput(loss, rows, sums, output.non_trainable)
+
+    def _count_rows(self, batch: Any) -> Array:
+        return labels.count_rows(self._layout.inputs(batch))
 
     def zero_metrics(self) -> dict[str, Any]:
         """The unfinalized metrics of no data, to which those of batches are added."""
@@ -210,6 +235,13 @@ class Model:
     def summary(self) -> None:
         """Prints a table of the model's weights, with their totals."""
         print(weights_table(self.weight_names, self.initial_weights))
+
+    def match_weights(self, patterns: Iterable[str]) -> tuple[str, ...]:
+        """The names of the weights that any pattern fits: a weight's name, a layer's name, or a glob."""
+        return self._match_weights(patterns, "a choice of weights")
+
+    def _match_weights(self, patterns: Iterable[str], what: str) -> tuple[str, ...]:
+        return matching(ft.tree_leaves(self.weight_names), patterns, what)
 
     def weights_by_name(self, weights: ModelWeights) -> dict[str, Array]:
         """Each weight under its name, the trainable ones first."""

@@ -1,4 +1,7 @@
-"""Optimizers, for clients and for the server. They are pure, and work on traced and on ordinary arrays."""
+"""Optimizers, for clients and for the server. They are pure, and work on traced and on ordinary arrays.
+
+Each takes a `clip_norm`, to which it first scales down a larger L2 norm of all gradients together.
+"""
 
 import abc
 import math
@@ -9,13 +12,14 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.core.checks import check_number
-from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.checks import check_instance, check_number, number_in
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.operands import dims_of
 from fedtypes.core.types.leaves import map_type
 from fedtypes.learning import validation
 from fedtypes.learning.labels import with_shape
+from fedtypes.learning.schedules import cosine_schedule, step_schedule, warmup_schedule
 
 __all__ = [
     "Optimizer",
@@ -25,7 +29,10 @@ __all__ = [
     "build_rmsprop",
     "build_sgdm",
     "build_yogi",
+    "cosine_schedule",
     "schedule_learning_rate",
+    "step_schedule",
+    "warmup_schedule",
 ]
 
 
@@ -80,6 +87,12 @@ class _Descent(Optimizer):
     """Subtracts the learning rate times a direction."""
 
     learning_rate: Array = attrs.field(converter=validation.to_python, validator=_check_rate)
+    clip_norm: float | None = attrs.field(
+        default=None,
+        kw_only=True,
+        converter=validation.to_python,
+        validator=attrs.validators.optional(number_in("(0, inf)")),
+    )
 
     @abc.abstractmethod
     def _direction(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
@@ -87,7 +100,10 @@ class _Descent(Optimizer):
 
     def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
         weights = ft.tree_map(ft.ops.asarray, weights)
-        state, direction = self._direction(state, weights, ft.tree_map(_like, weights, gradients))
+        gradients = ft.tree_map(_like, weights, gradients)
+        if self.clip_norm is not None:
+            gradients, _ = ft.ops.clip_by_global_norm(gradients, self.clip_norm)
+        state, direction = self._direction(state, weights, gradients)
         return state, ft.tree_map(
             lambda w, d: w - ft.ops.asarray(self.learning_rate, w.dtype) * d, weights, direction
         )
@@ -110,6 +126,7 @@ def _moving_average(decay: float, average: Array, value: Array) -> Array:
 class _Sgdm(_Descent):
     momentum: float | None = validation.unit(None)
     weight_decay: float | None = validation.non_negative(None)
+    nesterov: bool = False
 
     def initialize(self, weights_type: Any) -> Any:
         return () if self.momentum is None else {"accumulator": _filled(weights_type, 0)}
@@ -119,7 +136,8 @@ class _Sgdm(_Descent):
         if self.momentum is None:
             return state, gradients
         m = ft.tree_map(lambda m, g: self.momentum * m + g, state["accumulator"], gradients)
-        return {"accumulator": m}, m
+        ahead = ft.tree_map(lambda m, g: self.momentum * m + g, m, gradients) if self.nesterov else m
+        return {"accumulator": m}, ahead
 
 
 @attrs.frozen(eq=False)
@@ -210,29 +228,51 @@ class _Scheduled(Optimizer):
 
 
 def build_sgdm(
-    learning_rate: Array = 0.01, momentum: float | None = None, weight_decay: float | None = None
+    learning_rate: Array = 0.01,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    *,
+    nesterov: bool = False,
+    clip_norm: float | None = None,
 ) -> Optimizer:
-    """Gradient descent. `weight_decay` times the weights joins the gradient, ahead of any momentum."""
-    return _Sgdm(learning_rate, momentum, weight_decay)
+    """Gradient descent. `weight_decay` times the weights joins the gradient, ahead of any momentum.
+
+    With `nesterov` it steps along the gradient plus `momentum` times the new velocity, as PyTorch does.
+    """
+    check_instance("nesterov", nesterov, bool)
+    if nesterov and momentum is None:
+        raise FedtypesValueError("`nesterov` needs a `momentum`")
+    return _Sgdm(learning_rate, momentum, weight_decay, nesterov, clip_norm=clip_norm)
 
 
 def build_adagrad(
-    learning_rate: Array, initial_preconditioner_value: float = 0.1, epsilon: float = 1e-7
+    learning_rate: Array,
+    initial_preconditioner_value: float = 0.1,
+    epsilon: float = 1e-7,
+    *,
+    clip_norm: float | None = None,
 ) -> Optimizer:
     """Adagrad (Duchi et al. 2011): divides by the root of the sum of all squared gradients."""
-    return _Adagrad(learning_rate, initial_preconditioner_value, epsilon)
+    return _Adagrad(learning_rate, initial_preconditioner_value, epsilon, clip_norm=clip_norm)
 
 
-def build_rmsprop(learning_rate: Array, decay: float = 0.9, epsilon: float = 1e-7) -> Optimizer:
+def build_rmsprop(
+    learning_rate: Array, decay: float = 0.9, epsilon: float = 1e-7, *, clip_norm: float | None = None
+) -> Optimizer:
     """RMSProp: divides by the root of a moving average of the squared gradients."""
-    return _RmsProp(learning_rate, decay, epsilon)
+    return _RmsProp(learning_rate, decay, epsilon, clip_norm=clip_norm)
 
 
 def build_adam(
-    learning_rate: Array, beta_1: float = 0.9, beta_2: float = 0.999, epsilon: float = 1e-7
+    learning_rate: Array,
+    beta_1: float = 0.9,
+    beta_2: float = 0.999,
+    epsilon: float = 1e-7,
+    *,
+    clip_norm: float | None = None,
 ) -> Optimizer:
     """Adam (Kingma and Ba 2015), with the bias correction applied to the rate."""
-    return _Adam(learning_rate, beta_1, beta_2, epsilon)
+    return _Adam(learning_rate, beta_1, beta_2, epsilon, clip_norm=clip_norm)
 
 
 def build_adamw(
@@ -241,9 +281,11 @@ def build_adamw(
     beta_2: float = 0.999,
     epsilon: float = 1e-7,
     weight_decay: float = 0.004,
+    *,
+    clip_norm: float | None = None,
 ) -> Optimizer:
     """Adam with decoupled weight decay (Loshchilov and Hutter 2019)."""
-    return _Adam(learning_rate, beta_1, beta_2, epsilon, weight_decay)
+    return _Adam(learning_rate, beta_1, beta_2, epsilon, weight_decay, clip_norm=clip_norm)
 
 
 def build_yogi(
@@ -252,9 +294,13 @@ def build_yogi(
     beta_2: float = 0.999,
     epsilon: float = 1e-3,
     initial_preconditioner_value: float = 1e-6,
+    *,
+    clip_norm: float | None = None,
 ) -> Optimizer:
     """Yogi (Zaheer et al. 2018): Adam whose second moment moves by additive steps."""
-    return _Yogi(learning_rate, beta_1, beta_2, epsilon, None, initial_preconditioner_value)
+    return _Yogi(
+        learning_rate, beta_1, beta_2, epsilon, None, initial_preconditioner_value, clip_norm=clip_norm
+    )
 
 
 def schedule_learning_rate(optimizer: Optimizer, schedule_fn: Callable[[Array], Array]) -> Optimizer:

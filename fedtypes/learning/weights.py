@@ -1,12 +1,15 @@
 """The weights of a model, and their names."""
 
-from collections.abc import Iterator
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
 import fedtypes as ft
 from fedtypes.core.containers import fields_of, tree_leaves, tree_like
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.learning.batches import as_type
 
 
@@ -41,6 +44,35 @@ def by_name(names: Any, weights: Any) -> dict[str, Any]:
 def conform(weights: Any, like: Any) -> Any:
     """`weights` in the containers, order and dtypes of `like`. Any other difference raises."""
     return as_type(weights, ft.type_from_tensors(like), "the weights do not have the model's type")
+
+
+def matching(known: Sequence[str], patterns: Iterable[str], what: str) -> tuple[str, ...]:
+    """The `known` names that some pattern fits. Each pattern must fit one."""
+    if isinstance(patterns, Iterable):
+        patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise FedtypesTypeError(f"{what} must be a list of names, found {patterns!r}")
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in known):
+            raise FedtypesValueError(f"no weight is called {pattern!r}", hint=f"the model has {known}")
+    return tuple(name for name in known if any(_matches(name, pattern) for pattern in patterns))
+
+
+def last_layer(layers: Sequence[str], names: Sequence[str]) -> str:
+    """The last of `layers` that holds a weight of these `names`, or else the holder of the last name."""
+    for layer in reversed(layers):
+        if any(_lies_in(name, layer) for name in names):
+            return layer
+    # A number, as in `trainable/0`, names no part of a layer.
+    return re.sub(r"[/.](?!\d+$)[^/.]*$", "", names[-1]) if names else ""
+
+
+def _lies_in(name: str, layer: str) -> bool:
+    return name == layer or name.startswith((f"{layer}/", f"{layer}."))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return _lies_in(name, pattern) or fnmatch.fnmatchcase(name, pattern)
 
 
 def _paths(tree: Any) -> list[tuple[str, ...]]:

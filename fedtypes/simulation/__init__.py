@@ -20,6 +20,7 @@ from fedtypes.simulation.data.partitioners import (
 from fedtypes.simulation.data.readers.idx import read_idx
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
 from fedtypes.simulation.data.selection import ClientSelection
+from fedtypes.simulation.data.settings import ById, ByShare
 from fedtypes.simulation.data.sized_partitioners import partition_by_sizes, partition_inner_dirichlet
 from fedtypes.simulation.data.tables.schema import TableSchema
 from fedtypes.simulation.experiments.results.plots import plot_runs
@@ -32,6 +33,8 @@ from fedtypes.simulation.training.loop import run_training_process
 from fedtypes.simulation.training.stopping import EarlyStopping
 
 __all__ = [
+    "ById",
+    "ByShare",
     "ClientData",
     "ClientSelection",
     "ClientStateStore",

@@ -58,9 +58,14 @@ def compose_dataset_computation_with_iterative_process(
     """`process` with its `next` so composed. A learning process stays one."""
     check_instance("process", process, ft.IterativeProcess)
     next_fn = compose_dataset_computation_with_computation(dataset_computation, process.next)
-    if isinstance(process, LearningProcess):
-        return with_next(process, next_fn)
-    return ft.IterativeProcess(process.initialize, next_fn)
+    if not isinstance(process, LearningProcess):
+        return ft.IterativeProcess(process.initialize, next_fn)
+
+    def personal_weights(state: Any, client_data: Any, client_states: Any = None) -> Any:
+        composed = compose_dataset_computation_with_computation(dataset_computation, process._personalization)
+        return composed(state, client_data, *([] if client_states is None else [client_states]))
+
+    return with_next(process, next_fn, personal_weights if process.has_personal_weights else None)
 
 
 def compose_dataset_computation_with_learning_process(
@@ -68,4 +73,6 @@ def compose_dataset_computation_with_learning_process(
 ) -> LearningProcess:
     """`process` with its `next` so composed."""
     check_instance("process", process, LearningProcess)
-    return with_next(process, compose_dataset_computation_with_computation(dataset_computation, process.next))
+    composed = compose_dataset_computation_with_iterative_process(dataset_computation, process)
+    assert isinstance(composed, LearningProcess)
+    return composed

@@ -1,6 +1,6 @@
 """FedAsync, FedBuff and semi-synchronous averaging. They differ only in their servers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -12,11 +12,11 @@ from fedtypes.algorithms.asynchronous.discounts import Discount, discount_comput
 from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
 from fedtypes.algorithms.learner import Learner, Upload, adopt, shared_part
 from fedtypes.algorithms.rounds.assembly import server_optimizer_or_default
-from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting
 from fedtypes.algorithms.rounds.composition import accept_step, move_non_trainable, weight_accessors
 from fedtypes.algorithms.rounds.finalizers import apply_optimizer
 from fedtypes.algorithms.rounds.frozen import FrozenWeights
 from fedtypes.algorithms.rounds.rules import ClientRule
+from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
 from fedtypes.core.checks import check_integer, check_number
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer
@@ -84,13 +84,22 @@ def build_fed_async(
     max_staleness: int | None = None,
     non_trainable: str = "average",
     seed: int = 0,
+    client_settings: Mapping[str, Any] | None = None,
+    client_learning_rate_fn: Callable[[Any], Any] | None = None,
 ) -> AsynchronousProcess:
     """FedAsync (Xie et al. 2019): each upload is a round, in which `w ← (1 - r)·w + r·w_client`.
 
     `r` is `mixing_rate · discount(staleness)`. `build_fed_buff` describes the other arguments.
     """
     check_number("mixing_rate", mixing_rate, "(0, 1]")
-    learner = Learner.of(model, client_optimizer, ClientWeighting.UNIFORM, non_trainable)
+    learner = Learner.of(
+        model,
+        client_optimizer,
+        ClientWeighting.UNIFORM,
+        non_trainable,
+        client_settings=client_settings,
+        client_learning_rate_fn=client_learning_rate_fn,
+    )
     timing = {"buffer_size": 1, "max_staleness": max_staleness}
     return _assemble(model, learner, learner.trained, _Mixing(mixing_rate), discount, seed=seed, **timing)
 
@@ -106,6 +115,8 @@ def build_fed_buff(
     client_weighting: Weighting = ClientWeighting.UNIFORM,
     non_trainable: str = "average",
     seed: int = 0,
+    client_settings: Mapping[str, Any] | None = None,
+    client_learning_rate_fn: Callable[[Any], Any] | None = None,
 ) -> AsynchronousProcess:
     """FedBuff (Nguyen et al. 2022): the server steps on the mean of `buffer_size` discounted updates.
 
@@ -116,10 +127,18 @@ def build_fed_buff(
         server_optimizer: By default SGD at rate 1.
         discount: A function of the staleness, by default `PolynomialDiscount(0.5)`.
         max_staleness: An upload that is staler is discarded, and takes no place in the buffer.
-        client_weighting, non_trainable, seed: As in `build_algorithm`.
+        client_weighting, non_trainable, seed, client_settings: As in `build_algorithm`.
+        client_learning_rate_fn: The clients' rate, from the version that they start from.
     """
     check_integer("buffer_size", buffer_size, 1)
-    learner = Learner.of(model, client_optimizer, client_weighting, non_trainable)
+    learner = Learner.of(
+        model,
+        client_optimizer,
+        client_weighting,
+        non_trainable,
+        client_settings=client_settings,
+        client_learning_rate_fn=client_learning_rate_fn,
+    )
     server = _Buffering(server_optimizer_or_default(server_optimizer))
     timing = {"buffer_size": buffer_size, "max_staleness": max_staleness}
     return _assemble(model, learner, learner.update, server, discount, seed=seed, **timing)
@@ -136,6 +155,8 @@ def build_semi_sync(
     client_weighting: Weighting = ClientWeighting.NUM_EXAMPLES,
     non_trainable: str = "average",
     seed: int = 0,
+    client_settings: Mapping[str, Any] | None = None,
+    client_learning_rate_fn: Callable[[Any], Any] | None = None,
 ) -> AsynchronousProcess:
     """Federated averaging whose round ends when the share `quorum` of its cohort has replied.
 
@@ -143,7 +164,14 @@ def build_semi_sync(
     server's step and the other arguments.
     """
     check_number("quorum", quorum, "(0, 1]")
-    learner = Learner.of(model, client_optimizer, client_weighting, non_trainable)
+    learner = Learner.of(
+        model,
+        client_optimizer,
+        client_weighting,
+        non_trainable,
+        client_settings=client_settings,
+        client_learning_rate_fn=client_learning_rate_fn,
+    )
     server = _Buffering(server_optimizer_or_default(server_optimizer))
     timing = {"quorum": quorum, "max_staleness": max_staleness}
     return _assemble(model, learner, learner.update, server, discount, seed=seed, **timing)
@@ -152,13 +180,23 @@ def build_semi_sync(
 def _assemble(
     model: Model,
     learner: Learner,
-    train: Callable[[Any, Any, Any], Upload],
+    train: Callable[..., Upload],
     server: _Mixing | _Buffering,
     discount: Discount | None,
     **options: Any,
 ) -> AsynchronousProcess:
     weights_type, factor = weights_type_from_model(model), discount_computation(discount)
-    work = ft.numpy_computation(train, weights_type, ft.SequenceType(model.input_type), np.uint64)
+
+    def message(weights: Any, version: Any) -> Any:
+        return (weights, learner.message(version)) if learner.has_schedule else weights
+
+    def train_at_rate(message: Any, dataset: Any, key: Any) -> Upload:
+        return train(message[0], dataset, key, message[1])
+
+    message_type = ft.numpy_computation(message, weights_type, np.int32).type_signature.result
+    work = ft.numpy_computation(
+        train_at_rate if learner.has_schedule else train, message_type, learner.data_type, np.uint64
+    )
     upload_type = work.type_signature.result
 
     @ft.numpy_computation
@@ -177,9 +215,12 @@ def _assemble(
 
     state_type = initialize.type_signature.result
     get_model_weights, set_model_weights = weight_accessors(state_type, weights_type)
+    send = ft.numpy_computation(
+        lambda state: message(state.global_model_weights, state.round_num), state_type
+    )
     process = AsynchronousProcess(
         initialize,
-        get_model_weights,
+        send if learner.has_schedule else get_model_weights,
         work,
         ft.numpy_computation(receive, state_type, upload_type, np.int32),
         ft.numpy_computation(step, state_type),

@@ -1,7 +1,7 @@
 """Federated averaging whose two rates fall on plateaus (Charles and Konečný 2020)."""
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import numpy as np
@@ -16,7 +16,7 @@ from fedtypes.algorithms.rounds.assembly import RESEARCH_NAMES, Options, assembl
 from fedtypes.algorithms.rounds.finalizers import apply_optimizer
 from fedtypes.algorithms.rounds.parts import FinalizerProcess
 from fedtypes.algorithms.rounds.process import LearningProcess, with_next
-from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult, training_metrics
+from fedtypes.algorithms.rounds.task import ClientTask, LocalResult, training_metrics
 from fedtypes.core.checks import check_instance
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
@@ -34,6 +34,9 @@ class _AdaptiveRule(FedAvgRule):
 
     def message(self, server_state: Any, round_num: Any) -> Any:
         return server_state.learning_rate
+
+    def with_learning_rate(self, learning_rate: Any) -> NoReturn:
+        raise FedtypesValueError("`client_lr_callback` sets the clients' rate, so it can have no schedule")
 
     def run(self, task: ClientTask) -> LocalResult:
         optimizer = self.client_optimizer.with_learning_rate(task.message)

@@ -8,10 +8,11 @@ from fedtypes.algorithms.rounds.assembly import (
     build_algorithm,
     takes_options,
 )
-from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting, build_client_work
+from fedtypes.algorithms.rounds.client_work import build_client_work
 from fedtypes.algorithms.rounds.parts import ClientWorkProcess
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import Optimizer, check_optimizer
@@ -27,7 +28,7 @@ class FedAvgRule(ClientRule):
         check_optimizer("client_optimizer", self.client_optimizer)
 
     def run(self, task: ClientTask) -> LocalResult:
-        return task.train(self.client_optimizer.next, task.optimizer_state(self.client_optimizer))[0]
+        return task.train(self.client_optimizer)[0]
 
 
 def build_model_delta_client_work(

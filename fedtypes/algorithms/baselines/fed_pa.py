@@ -74,7 +74,7 @@ class _FedPaRule(FedAvgRule):
                 lambda: trees.from_vector(-posterior_delta(kept, float(self.shrinkage)), plain),
                 lambda: plain,
             )
-        examples = metrics["num_examples"] // self.num_epochs
+        examples = task.num_examples()
         measures = {
             "model_delta_zeros_percent": 100 * np.mean(trees.to_vector(update) == 0, dtype=np.float32),
             "model_delta_correction_l2_norm": trees.norm(trees.subtract(update, plain)),

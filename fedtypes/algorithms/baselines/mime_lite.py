@@ -1,6 +1,6 @@
 """MimeLite (Karimireddy et al. 2021): clients share an optimizer state that only the server advances."""
 
-from typing import Any
+from typing import Any, Self
 
 import attrs
 
@@ -20,6 +20,9 @@ class _MimeLiteRule(ClientRule):
 
     def initial_server_state(self, model: Model) -> Any:
         return self.base_optimizer.initialize(weights_type_from_model(model).trainable)
+
+    def with_learning_rate(self, learning_rate: Any) -> Self:
+        return attrs.evolve(self, base_optimizer=self.base_optimizer.with_learning_rate(learning_rate))
 
     def run(self, task: ClientTask) -> LocalResult:
         def step(_: Any, trainable: Any, gradients: Any) -> tuple[Any, Any]:

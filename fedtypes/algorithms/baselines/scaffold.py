@@ -9,9 +9,9 @@ import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
-from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
+from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
 from fedtypes.core.checks import integer_in
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model

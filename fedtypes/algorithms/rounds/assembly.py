@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec
 
 import attrs
@@ -14,7 +14,7 @@ from fedtypes.algorithms.aggregators import MeanFactory
 from fedtypes.algorithms.aggregators.factory import check_factory, is_weighted
 from fedtypes.algorithms.aggregators.private import weighted_privacy_error
 from fedtypes.algorithms.privacy.mechanism import mechanism_of
-from fedtypes.algorithms.rounds.client_work import ClientWeighting, Weighting, build_client_work
+from fedtypes.algorithms.rounds.client_work import build_client_work
 from fedtypes.algorithms.rounds.composition import compose_learning_process
 from fedtypes.algorithms.rounds.finalizers import build_apply_optimizer_finalizer
 from fedtypes.algorithms.rounds.frozen import FrozenWeights
@@ -26,6 +26,7 @@ from fedtypes.algorithms.rounds.parts import (
 )
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule
+from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
 from fedtypes.core.checks import choices
 from fedtypes.core.errors import Code, FedtypesTypeError, warn
 from fedtypes.learning import Model, weights_type_from_model
@@ -51,10 +52,15 @@ class Options:
     local_weights: Iterable[str] = ()
     seed: int = 0
     per_client: bool = False
+    client_settings: Mapping[str, Any] | None = None
+    client_learning_rate_fn: Callable[[Any], Any] | None = None
 
 
 def takes_options(builder: Callable[P, LearningProcess]) -> Callable[P, LearningProcess]:
-    """Spells out a builder's `**options` in its signature, and refuses any other keyword."""
+    """Decorates a builder that passes `**options` on to `build_algorithm`.
+
+    Its signature then spells them out, so configs can set them, and any other keyword is refused.
+    """
     signature = inspect.signature(builder)
     own = {name: p for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
     shared = {name: p for name, p in inspect.signature(Options).parameters.items() if name not in own}
@@ -94,6 +100,11 @@ def build_algorithm(
         seed: Of the clients' random keys, as for dropout.
         per_client: Adds `per_client` to the training metrics: a dataset of each client's own, in the cohort's
             order. They reach the server through `federated_collect`, and not through `metrics_aggregator`.
+        client_settings: The type of each setting in which clients differ, by name, such as a
+            `ClientSelection`'s `settings_type`. Each client of a cohort is then a `ClientInput`. Rules read
+            `task.settings`, and all training obeys `epochs` and `steps`.
+        client_learning_rate_fn: The clients' rate for each `state.round_num`, which starts at 0, in place of
+            their optimizer's own. It is traced, so it branches with `np.where`.
     """
     return assemble(model, rule, optimizer_finalizer(server_optimizer), Options(**options))
 
@@ -134,10 +145,15 @@ def assemble(
         metrics_aggregator=options.metrics_aggregator,
         seed=options.seed,
         per_client=options.per_client,
+        client_settings=options.client_settings,
+        client_learning_rate_fn=options.client_learning_rate_fn,
     )
     output: Any = client_work.next.type_signature.result
     update_type = output.result.member.update
     aggregator = _create_aggregator(options, update_type)
+    if client_work.server_step is not None:
+        step_signature: Any = client_work.server_step.type_signature
+        update_type = step_signature.result[1]
     _warn_of_bypasses(options, client_work, aggregator)
     if mechanism_of(aggregator) and options.non_trainable is None:
         _warn_of_unfitted_statistics(model, options)

@@ -82,6 +82,7 @@ def compose_learning_process(
         *weight_accessors(state_type.member, signature.result),
         initialize_client=client_work.initialize_client,
         mechanism=mechanism,
+        personal_weights_fn=None if client_work.personalize is None else parts.get_personal_weights,
     )
 
 
@@ -114,8 +115,11 @@ class _Parts:
         mean = _step(
             "aggregator", self.aggregator, state.aggregator, update, *[weight] * self.aggregator.is_weighted
         )
+        work_state, step = work.state, mean.result
+        if self.client_work.server_step is not None:
+            work_state, step = ft.federated_map(self.client_work.server_step, (work_state, step, weights))
         extras = {"round_num": round_num, "train_metrics": work.measurements}
-        final = _step("finalizer", self.finalizer, state.finalizer, weights, mean.result, **extras)
+        final = _step("finalizer", self.finalizer, state.finalizer, weights, step, **extras)
 
         new_weights = final.result
         if self._averages_non_trainable():
@@ -123,13 +127,14 @@ class _Parts:
             new_weights = ft.federated_map(move_non_trainable, (new_weights, average))
         has_weight = at_server(True) if mechanism_of(self.aggregator) else _anyone_has(weight)
         has_weight = _unless_too_few(has_weight, mean.measurements)
-        (weights, finalizer_state), verdict = ft.federated_map(
-            accept_step, ((weights, state.finalizer), (new_weights, final.state), mean.result, has_weight)
+        old, new = (weights, state.finalizer, work.state), (new_weights, final.state, work_state)
+        (weights, finalizer_state, work_state), verdict = ft.federated_map(
+            accept_step, (old, new, step, has_weight)
         )
 
         round_num = ft.federated_map(lambda n: n + 1, round_num)
         state = LearningAlgorithmState(
-            weights, sent.state, work.state, mean.state, finalizer_state, round_num
+            weights, sent.state, work_state, mean.state, finalizer_state, round_num
         )
         finalizer_metrics = {**_named(verdict, "verdict"), **_named(final.measurements, "measurements")}
         metrics = {
@@ -142,6 +147,12 @@ class _Parts:
         if self.client_work.initialize_client is None:
             return LearningProcessOutput(at_server(state), at_server(metrics))
         return StatefulLearningProcessOutput(at_server(state), at_server(metrics), client_states)
+
+    def get_personal_weights(self, state: Any, client_data: Any, client_states: Any = None) -> Any:
+        assert self.client_work.personalize is not None
+        weights = ft.federated_broadcast(state.global_model_weights)
+        kept = [] if client_states is None else [client_states]
+        return self.client_work.personalize(state.client_work, weights, client_data, state.round_num, *kept)
 
     def _averages_non_trainable(self) -> bool:
         return not structs.is_empty(member_type(_output(self.client_work).result).non_trainable_update)

@@ -1,6 +1,5 @@
 """Weights that live on the clients and are never uploaded, as in FedPer and FedBN."""
 
-import fnmatch
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes import trees
-from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.learning import Model, ModelWeights
 
 
@@ -30,17 +28,7 @@ class LocalWeights:
     @staticmethod
     def select(model: Model, patterns: Iterable[str]) -> "LocalWeights":
         """Each pattern is a weight's name, a layer's name, or a glob such as `batch_normalization*`."""
-        if isinstance(patterns, Iterable):
-            patterns = [patterns] if isinstance(patterns, str) else list(patterns)
-        if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
-            raise FedtypesTypeError(f"`local_weights` must be a list of names, found {patterns!r}")
-        known = ft.tree_leaves(model.weight_names)
-        for pattern in patterns:
-            if not any(_matches(name, pattern) for name in known):
-                raise FedtypesValueError(f"no weight is called {pattern!r}", hint=f"the model has {known}")
-        return LocalWeights(
-            model, tuple(n for n in known if any(_matches(n, pattern) for pattern in patterns))
-        )
+        return LocalWeights(model, model._match_weights(patterns, "`local_weights`"))
 
     def initial_state(self) -> PersonalWeights:
         """The state of a client that has not trained yet."""
@@ -62,11 +50,3 @@ class LocalWeights:
             lambda name, x: () if name in self.names else x, self.model.weight_names, weights
         )
         return shared
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return (
-        name == pattern
-        or name.startswith((f"{pattern}/", f"{pattern}."))
-        or fnmatch.fnmatchcase(name, pattern)
-    )

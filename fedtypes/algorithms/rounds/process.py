@@ -1,5 +1,7 @@
 """`LearningProcess`, the shape that every training algorithm has."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import fedtypes as ft
@@ -59,6 +61,8 @@ class LearningProcess(ft.IterativeProcess):
         set_model_weights: `(<S,W> -> S)`.
         initialize_client: `( -> C)`, the state of a new client, or None if clients keep no state.
         mechanism: What `privacy_spent` needs to know, or None without differential privacy.
+        has_personal_weights: Whether clients have models of their own, which `personal_weights_fn` gives
+            from the placed arguments of `next`. It is traced when it is first needed.
     """
 
     def __init__(
@@ -70,15 +74,35 @@ class LearningProcess(ft.IterativeProcess):
         *,
         initialize_client: ft.Computation | None = None,
         mechanism: PrivacyMechanism | None = None,
+        personal_weights_fn: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(initialize_fn, next_fn)
         _check_round(self.state_type, next_fn.type_signature, initialize_client)
         check_accessors(member_type(self.state_type), get_model_weights, set_model_weights)
         self.get_model_weights, self.set_model_weights = get_model_weights, set_model_weights
         self.initialize_client, self.mechanism = initialize_client, mechanism
+        self._personal_weights_fn = personal_weights_fn
+        self.has_personal_weights = personal_weights_fn is not None
+
+    def get_personal_weights(self, state: Any, client_data: Any, *client_states: Any) -> Any:
+        """Each client's own `ModelWeights`, from the arguments of `next`, also inside a computation."""
+        return self._personalization(state, client_data, *client_states)
+
+    @functools.cached_property
+    def _personalization(self) -> ft.Computation:
+        if self._personal_weights_fn is None:
+            raise FedtypesTypeError(
+                "this process has no personal models", hint="all its clients use `get_model_weights(state)`"
+            )
+        parameter = self.next.type_signature.parameter
+        computation: ft.Computation = ft.federated_computation(self._personal_weights_fn, parameter)
+        computation._shared_arguments = self.next._shared_arguments
+        return computation
 
 
-def with_next(process: LearningProcess, next_fn: ft.Computation) -> LearningProcess:
+def with_next(
+    process: LearningProcess, next_fn: ft.Computation, personal_weights_fn: Callable[..., Any] | None = None
+) -> LearningProcess:
     """The same process around another `next`, which must release no more than its own does."""
     return type(process)(
         process.initialize,
@@ -87,6 +111,7 @@ def with_next(process: LearningProcess, next_fn: ft.Computation) -> LearningProc
         process.set_model_weights,
         initialize_client=process.initialize_client,
         mechanism=process.mechanism,
+        personal_weights_fn=personal_weights_fn or process._personal_weights_fn,
     )
 
 

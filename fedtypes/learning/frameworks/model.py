@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import fedtypes as ft
+from fedtypes import trees
 from fedtypes.core.containers import tree_like
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.graph.builder import note
@@ -20,6 +21,7 @@ from fedtypes.core.shared import same_bits
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning import labels
 from fedtypes.learning.batches import BatchLayout
+from fedtypes.learning.forward_pass import ExtraLoss, ForwardPass, HiddenPass, extra_term
 from fedtypes.learning.frameworks import counterparts
 from fedtypes.learning.frameworks.source import NativeForward, Source, Unconvertible
 from fedtypes.learning.frameworks.trials import check_conversion, try_out
@@ -134,8 +136,13 @@ class _OpaqueModel(FrameworkModel):
         computation: ft.Computation = ft.numpy_computation(cotangent, output.predictions, output.mask, y_type)
         return computation
 
+    def _watched(
+        self, weights: ModelWeights, batch: Any, training: bool, key: Array
+    ) -> tuple[ForwardOutput, ForwardPass]:
+        return self._run(weights, batch, training, key), HiddenPass(self.description)
+
     def loss_and_gradients(
-        self, weights: ModelWeights, batch: Any, *, key: Array = None
+        self, weights: ModelWeights, batch: Any, *, key: Array = None, extra_loss: ExtraLoss | None = None
     ) -> tuple[BatchOutput, Any]:
         source, graph = self._source, self._cotangent._graph
 
@@ -151,6 +158,13 @@ class _OpaqueModel(FrameworkModel):
         output, gradients = self._as_node(
             loss_and_gradients, gradients_type, weights, x, y, key_or_default(key)
         )
+        if extra_loss is not None:
+
+            def term(trainable: Any) -> Array:
+                current = ModelWeights(trainable, weights.non_trainable)
+                return extra_term(extra_loss, current, batch, HiddenPass(self.description))
+
+            gradients = trees.add(gradients, ft.grad(term)(weights.trainable))
         return self._score(output, batch), gradients
 
 

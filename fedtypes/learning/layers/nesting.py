@@ -10,7 +10,9 @@ from typing import Any
 import fedtypes as ft
 from fedtypes.core.containers import fields_of
 from fedtypes.core.errors import FedtypesTypeError, in_layer
+from fedtypes.core.spans import current_layer
 from fedtypes.core.tensor.array import Array
+from fedtypes.learning.features import record_features
 from fedtypes.learning.layers.base import Layer, LayerOutput, Weights, attributes_of
 from fedtypes.learning.layers.normalization import BatchNormalization
 
@@ -104,6 +106,7 @@ def apply_part(
     layer = layer if layer.trainable else frozen(layer)
     key = None if key is None else ft.ops.random.fold_in(key, index)
     with in_layer(name):
+        record_features(current_layer.get() or name, x)
         return LayerOutput(*layer.apply(weights, x, training=training, key=key, mask=mask))
 
 

@@ -14,7 +14,7 @@ from fedtypes.simulation.clock.pacing import Continuous, Quorum
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.clock.work import Workshop
 from fedtypes.simulation.data.selection import ClientSelection
-from fedtypes.simulation.training.cohorts import naming_clients
+from fedtypes.simulation.training.cohorts import check_settings, naming_clients
 from fedtypes.simulation.training.trainer import Tally, Trainer, as_dict
 
 
@@ -25,6 +25,8 @@ class AsynchronousTrainer(Trainer):
         if clock.over_selection:
             hint = "an asynchronous server waits for no straggler, so leave it at 0"
             raise FedtypesValueError("`over_selection` is for synchronous algorithms", hint=hint)
+        takes: Any = process.work.type_signature.parameter
+        check_settings(takes[1], selection)
         self._pacing = (Continuous if process.quorum is None else Quorum)(process, selection, clock)
         self._workshop, self._tally = Workshop(process, selection), Tally(selection)
         self._receive, self._conclude = _server(process)

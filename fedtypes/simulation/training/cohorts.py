@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from fedtypes.algorithms.rounds.settings import ClientInput, declared_settings
 from fedtypes.core.containers import fields_of
-from fedtypes.core.errors import Code, FedtypesError, name_client, warn
+from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, name_client, warn
 from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.types import SequenceType
+from fedtypes.simulation.data.selection import ClientSelection
 
 
 def ids_of(cohort: Any) -> list[Any] | None:
@@ -17,6 +20,27 @@ def ids_of(cohort: Any) -> list[Any] | None:
 def datasets_of(cohort: Any) -> Any:
     """A selected cohort as a process takes it."""
     return list(cohort.values()) if isinstance(cohort, Mapping) else cohort
+
+
+def shortened(member: Any, batches: int) -> Any:
+    """A member of a cohort with at most so many batches, and with its settings if it has any."""
+    if isinstance(member, ClientInput):
+        return member._replace(dataset=shortened(member.dataset, batches))
+    return member.take(batches) if batches else []
+
+
+def check_settings(data_type: Any, select: object) -> None:
+    """Raises unless a selection fills just the settings that a process takes with each client's data."""
+    wanted = declared_settings(data_type)
+    takes_batches = isinstance(getattr(data_type, "member", data_type), SequenceType)
+    if not isinstance(select, ClientSelection) or not (wanted or takes_batches):
+        return
+    for name in sorted(wanted.keys() - select.settings_type.keys()):
+        hint = f"give the `ClientSelection` `settings={{{name!r}: ...}}`"
+        raise FedtypesTypeError(f"the process needs the setting {name!r} of each client", hint=hint)
+    for name in sorted(select.settings_type.keys() - wanted.keys()):
+        hint = "give its builder `client_settings=selection.settings_type`"
+        raise FedtypesTypeError(f"the process does not take the clients' setting {name!r}", hint=hint)
 
 
 @contextlib.contextmanager

@@ -18,10 +18,12 @@ from fedtypes.simulation.data.census import count_examples
 from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.training.budget import Account, Budget
 from fedtypes.simulation.training.cohorts import (
+    check_settings,
     datasets_of,
     ids_of,
     keyed_by_client,
     naming_clients,
+    shortened,
     warn_of_strangers,
 )
 from fedtypes.simulation.training.divergence import count_dropped, search, training_metric
@@ -129,6 +131,9 @@ class ProcessTrainer(Trainer):
             raise FedtypesTypeError(
                 f"expected a function that selects a round's data, found {describe(select)}"
             )
+        takes = process.next.type_signature.parameter
+        if isinstance(takes, StructType) and len(takes) > 1:
+            check_settings(takes[1], select)
         self._initialize_client = getattr(process, "initialize_client", None)
         if self._initialize_client is None and client_states is not None:
             raise FedtypesTypeError("this process has no stateful clients, so it takes no `client_states`")
@@ -193,7 +198,9 @@ class ProcessTrainer(Trainer):
             return []
 
         def count_among(positions: Sequence[int]) -> int:
-            datasets: list[Any] = [given.datasets[i] if i in positions else [] for i in range(len(ids))]
+            datasets = [
+                each if i in positions else shortened(each, 0) for i, each in enumerate(given.datasets)
+            ]
             return count_dropped(dict(named_leaves(self._next(given._replace(datasets=datasets))[1])))
 
         # A process may refuse empty clients, or warn of them.

@@ -1,0 +1,189 @@
+"""A rule on one client: its task, its upload and its metrics, also if it is empty or diverges."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+import fedtypes as ft
+from fedtypes import trees
+from fedtypes.algorithms import structs
+from fedtypes.algorithms.rounds.local_weights import LocalWeights
+from fedtypes.algorithms.rounds.parts import ClientResult
+from fedtypes.algorithms.rounds.rules import ClientRule, defines
+from fedtypes.algorithms.rounds.settings import ClientInput, Settings, to_setting_types
+from fedtypes.algorithms.rounds.task import ClientTask, LocalResult, training_metrics
+from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
+from fedtypes.core.checks import check_function, check_instance
+from fedtypes.core.containers import fields_of
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.language.values import is_same
+from fedtypes.core.spans import return_span
+from fedtypes.learning import Model, ModelWeights
+
+
+@attrs.frozen
+class Client:
+    """A rule with its options: all that happens on one client, and what the server makes of the sums."""
+
+    model: Model
+    rule: ClientRule
+    weighting: Weighting
+    averages_non_trainable: bool
+    local: LocalWeights
+    settings: Mapping[str, ft.Type]
+    learning_rate_fn: Callable[[Any], Any] | None
+
+    @staticmethod
+    def of(
+        model: Model,
+        rule: ClientRule,
+        client_weighting: Weighting,
+        non_trainable: str,
+        local_weights: Iterable[str] = (),
+        *,
+        client_settings: Mapping[str, Any] | None = None,
+        client_learning_rate_fn: Callable[[Any], Any] | None = None,
+    ) -> "Client":
+        """From the arguments of `build_client_work`, which it checks."""
+        check_instance("model", model, Model)
+        check_instance("rule", rule, ClientRule)
+        if non_trainable not in ("average", "frozen"):
+            raise FedtypesValueError(
+                f'`non_trainable` must be "average" or "frozen", found {non_trainable!r}'
+            )
+        weighting = client_weighting if callable(client_weighting) else ClientWeighting(client_weighting)
+        local = LocalWeights.select(model, local_weights)
+        if client_learning_rate_fn is not None:
+            hint = "`ft.learning.optimizers` has schedules; a constant rate belongs in the optimizer"
+            check_function("client_learning_rate_fn", client_learning_rate_fn, "the round's number", hint)
+        settings = to_setting_types(client_settings)
+        averages = non_trainable == "average"
+        return Client(model, rule, weighting, averages, local, settings, client_learning_rate_fn)
+
+    @property
+    def data_type(self) -> ft.Type:
+        """What a cohort holds for each client: its batches, in a `ClientInput` if it has settings."""
+        batches = ft.SequenceType(self.model.input_type)
+        return ft.to_type(ClientInput(batches, dict(self.settings))) if self.settings else batches
+
+    @property
+    def has_personal_weights(self) -> bool:
+        return bool(self.local.names) or defines(self.rule, "personal_weights")
+
+    def message(self, rule_state: Any, round_num: Any) -> Any:
+        """The rule's message, in a pair with the round's rate if that has a schedule."""
+        message = self.rule.message(rule_state, round_num)
+        if self.learning_rate_fn is None:
+            return message
+        rate = ft.ops.asarray(self.learning_rate_fn(round_num), np.float32)
+        ft.ops.check(rate >= 0, "`client_learning_rate_fn` must give a rate that is 0 or more")
+        return message, rate
+
+    def task(self, weights: Any, data: Any, key: Any, message: Any, client_state: Any) -> ClientTask:
+        """The client's task, from the server's weights and the rule's message."""
+        dataset, settings = data if self.settings else (data, {})
+        if self.local.names:
+            weights = self.local.personalize(weights, client_state)
+        own = Settings(dict(settings))
+        return ClientTask(
+            self.model, weights, dataset, key, message, client_state, settings=own, weighting=self.weighting
+        )
+
+    def personal_weights(self, weights: Any, data: Any, key: Any, message: Any, client_state: Any) -> Any:
+        """The client's own model, from the arguments of `task`."""
+        own = self.rule.personal_weights(self.task(weights, data, key, message, client_state))
+        if not isinstance(own, ModelWeights):
+            raise FedtypesTypeError(
+                f"`personal_weights` must return ModelWeights, found {type(own).__name__}",
+                span=return_span(type(self.rule).personal_weights),
+            )
+        return own
+
+    def initializer(self) -> Any:
+        """The computation that gives a new client's state, or None."""
+        state = self.rule.initial_client_state(self.model)
+        if self.local.names:
+            if not self.rule.supports_local_weights:
+                raise FedtypesValueError(
+                    "this algorithm needs all weights at the server, so none can be local"
+                )
+            if state is not None:
+                raise FedtypesValueError(
+                    "this algorithm keeps a state on each client, so of its weights none can be local",
+                    hint="a rule that needs both keeps the personal weights in its `client_state`",
+                )
+            state = self.local.initial_state()
+        return None if state is None else ft.numpy_computation(lambda: state)
+
+    def work(self, weights: Any, data: Any, key: Any, message: Any, client_state: Any) -> Any:
+        """The `ClientResult`, and what the server adds up besides."""
+        rule = self.rule
+        if self.learning_rate_fn is not None:
+            message, rule = message[0], rule.with_learning_rate(message[1])
+        task = self.task(weights, data, key, message, client_state)
+        weights, done = task.weights, rule.run(task)
+        self._check_result(done, client_state)
+        update = (
+            trees.subtract(weights.trainable, done.weights.trainable) if done.update is None else done.update
+        )
+        fall = ft.tree_map(self._non_trainable_update, weights.non_trainable, done.weights.non_trainable)
+        shared = ModelWeights(update, fall)
+        if self.local.names or not defines(rule, "server_step"):  # Otherwise it may have any structure.
+            shared = self.local.leave_out(shared)
+        new_state = self.local.state_of(done.weights) if self.local.names else done.client_state
+        weight = task.weight_of(done)
+
+        metrics: dict[Any, Any] = dict(fields_of(done.metrics) or ())
+        if done.num_examples is not None:  # A rule may withhold its metrics, and still have data.
+            counted = ft.ops.asarray(metrics["num_examples"])
+            metrics["num_examples"] = np.where(
+                counted > 0, counted, ft.ops.asarray(done.num_examples).astype(counted.dtype)
+            )
+
+        has_data = metrics["num_examples"] > 0
+        is_sound = trees.all_finite((update, fall, done.report, weight, new_state)) & (weight >= 0)
+        counts = has_data & is_sound
+        result = trees.zero_unless(counts, ClientResult(shared.trainable, weight, shared.non_trainable))
+        result = result._replace(client_state=trees.where(counts, new_state, client_state))
+        sums = trees.zero_unless(counts, {"metrics": metrics, "report": done.report})
+        return result, {**sums, "non_finite": (has_data & ~is_sound).astype(np.int32)}
+
+    def conclude(self, rule_state: Any, sums: Any, weights: Any) -> Any:
+        """The rule's next state and the round's metrics, from the total of what `work` gave to add up."""
+        new_state, more = self.rule.conclude(self.model, rule_state, sums["report"], weights)
+        metrics = {**self.metrics(sums), **more}
+        return trees.where(sums["metrics"]["num_examples"] > 0, new_state, rule_state), metrics
+
+    def metrics(self, sums: Any) -> dict[str, Any]:
+        """The metrics of one client's sums, or of a total. Those that the rule has added stay sums."""
+        finalized = training_metrics(self.model, sums["metrics"])
+        added = {name: total for name, total in sums["metrics"].items() if name not in finalized}
+        return {**finalized, **added, "non_finite_clients": sums["non_finite"]}
+
+    def _check_result(self, done: Any, client_state: Any) -> None:
+        if not isinstance(done, LocalResult):
+            raise FedtypesTypeError(f"`run` must return a LocalResult, found {type(done).__name__}")
+        span, names = return_span(type(self.rule).run), dict(fields_of(done.metrics) or ())
+        if missing := [name for name in self.model.zero_metrics() if name not in names]:
+            hint = "to report none, give `task.model.zero_metrics()`, and set `num_examples`"
+            raise FedtypesTypeError(f"the `metrics` of the result lack {missing}", hint=hint, span=span)
+        kept = () if self.local.names else client_state
+        if structs.is_empty(done.client_state) != structs.is_empty(kept):
+            message, hint = (
+                ("a `client_state`, and clients keep none", "define `initial_client_state`")
+                if structs.is_empty(kept)
+                else ("no `client_state`, and clients keep one", "return `result._replace(client_state=...)`")
+            )
+            raise FedtypesTypeError(f"the result of `run` has {message}", hint=hint, span=span)
+        try:
+            ft.tree_map(lambda *_: (), kept, done.client_state)
+        except FedtypesTypeError as error:
+            error.message = f"the `client_state` of the result is unlike the initial one: {error.message}"
+            raise
+
+    def _non_trainable_update(self, old: Any, new: Any) -> Any:
+        if not self.averages_non_trainable or old.dtype.kind not in "iuf" or is_same(old, new):
+            return ()
+        return structs.difference(old, new, np.promote_types(old.dtype, np.float32))
