@@ -156,4 +156,4 @@ def shuffle(source: Stream, order: Callable[[int, int], np.ndarray]) -> Stream:
         known = concatenate(list(source.pieces(None, epoch))) if source.varies else source.finite()
         yield known.select(order(len(known), epoch))
 
-    return Lazy(make, source, shuffles=True)
+    return Lazy(make, source, varies=True)

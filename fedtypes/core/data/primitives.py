@@ -31,19 +31,19 @@ def _check_reads(params: Sequence[Var], sequence: SequenceType) -> None:
     check_assignable(expected, sequence, "the function does not take the elements of this sequence")
 
 
-def _same_type(source: SequenceType, *counts: Shaped) -> SequenceType:
+def same_type(source: SequenceType, *counts: Shaped) -> SequenceType:
     columns_of(source)
     check_types("a count", [_COUNT] * len(counts), counts)
     return source
 
 
-def _count(value: Any, what: str, least: int = 0) -> int:
+def as_count(value: Any, what: str, least: int = 0) -> int:
     if value < least:
         raise FedtypesValueError(f"{what} must be at least {least}, found {value}")
     return int(value)
 
 
-CONSTANT = Op("sequence_constant", lambda *, stream, type: _same_type(type), lambda *, stream, type: stream)
+CONSTANT = Op("sequence_constant", lambda *, stream, type: same_type(type), lambda *, stream, type: stream)
 
 
 def _slices_type(*columns: Shaped) -> SequenceType:
@@ -69,14 +69,14 @@ def _range(start: Any, stop: Any, step: Any) -> Stream:
 
 
 RANGE = Op(
-    "sequence_range", lambda *bounds: _same_type(flat_sequence([TensorType(np.int64)]), *bounds), _range
+    "sequence_range", lambda *bounds: same_type(flat_sequence([TensorType(np.int64)]), *bounds), _range
 )
-TAKE = Op("sequence_take", _same_type, lambda source, count: pipeline.take(source, _count(count, "a count")))
-SKIP = Op("sequence_skip", _same_type, lambda source, count: pipeline.skip(source, _count(count, "a count")))
+TAKE = Op("sequence_take", same_type, lambda source, count: pipeline.take(source, as_count(count, "a count")))
+SKIP = Op("sequence_skip", same_type, lambda source, count: pipeline.skip(source, as_count(count, "a count")))
 REPEAT = Op(
     "sequence_repeat",
-    _same_type,
-    lambda source, count=None: pipeline.repeat(source, None if count is None else _count(count, "a count")),
+    same_type,
+    lambda source, count=None: pipeline.repeat(source, None if count is None else as_count(count, "a count")),
 )
 
 
@@ -87,12 +87,14 @@ def batched(column: Any, rows: int | None) -> TensorType:
 def _batch_type(
     source: SequenceType, size: Shaped, *, drop_remainder: bool, rows: int | None
 ) -> SequenceType:
-    return flat_sequence(batched(column, rows) for column in columns_of(_same_type(source, size)))
+    return flat_sequence(batched(column, rows) for column in columns_of(same_type(source, size)))
 
 
 def _batch(source: Stream, size: Any, *, drop_remainder: bool, rows: int | None) -> Stream:
     # The type promises `rows`, so that is what counts.
-    return pipeline.batch(source, _count(rows or size, "a batch size", 1), drop_remainder or rows is not None)
+    return pipeline.batch(
+        source, as_count(rows or size, "a batch size", 1), drop_remainder or rows is not None
+    )
 
 
 BATCH = Op("sequence_batch", _batch_type, _batch)
@@ -100,11 +102,11 @@ BATCH = Op("sequence_batch", _batch_type, _batch)
 
 def _shuffle_type(source: SequenceType, key: Shaped, *buffer_size: Shaped) -> SequenceType:
     check_types("a key", [Shaped(np.dtype(np.uint64), ())], [key])
-    return _same_type(source, *buffer_size)
+    return same_type(source, *buffer_size)
 
 
 def _shuffle(source: Stream, key: Any, buffer_size: Any = None) -> Stream:
-    reach = None if buffer_size is None else _count(buffer_size, "the size of a buffer", 1)
+    reach = None if buffer_size is None else as_count(buffer_size, "the size of a buffer", 1)
 
     def order(length: int, epoch: int) -> np.ndarray:
         shuffled = random.epoch_order(key, length, epoch)
@@ -132,10 +134,15 @@ REORDER = Op(
 )
 
 
-def _map_type(source: SequenceType, *outer: VarType, body: Graph) -> SequenceType:
+def check_function(body: Graph, source: SequenceType, outer: Sequence[VarType]) -> None:
+    """Refuses a body that does not take an element of `source`, and then the `outer` values."""
     width = len(columns_of(source))
     _check_reads(body.params[:width], source)
     check_types("the outer values", types_of(body.params[width:]), outer)
+
+
+def _map_type(source: SequenceType, *outer: VarType, body: Graph) -> SequenceType:
+    check_function(body, source, outer)
     return flat_sequence(public_type(var.type) for var in body.outputs)
 
 

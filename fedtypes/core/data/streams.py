@@ -24,19 +24,24 @@ class Stream:
     Attributes:
         endless: It repeats for ever, unless it is empty.
         is_long: It may not fit in memory, and is better read piece by piece.
-        varies: Its order differs from one epoch of a `repeat` to the next.
+        varies: Its elements or their order differ from one epoch of a `repeat` to the next.
         steps: How many lazy steps its elements pass through.
+        parts: The streams that it runs through in turn, if it is their concatenation.
         native: What a backend has prepared for reading it.
     """
 
     endless = is_long = varies = False
     steps = 0
+    parts: Sequence[Stream] = ()
     native: Any = None
 
     @property
     @abc.abstractmethod
     def extent(self) -> tuple[float, int]:
-        """At most how many elements it has, and how many rows make up one."""
+        """At most how many elements it has, and how many rows make up one.
+
+        After a step that splits elements it is an estimate, which is 0 only if there are none.
+        """
 
     @abc.abstractmethod
     def pieces(self, limit: int | None = None, epoch: int = 0) -> Iterator[Finite]:
@@ -210,10 +215,10 @@ class Lazy(Stream):
         source: Stream | None,
         extent: tuple[float, int] | None = None,
         *,
-        shuffles: bool = False,
+        varies: bool = False,
     ) -> None:
         if source is not None:
-            self.varies, self.steps = shuffles or source.varies, source.steps + 1
+            self.varies, self.steps = varies or source.varies, source.steps + 1
             extent = extent or source.extent
         assert extent is not None
         self._make, self._extent = make, extent

@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NoReturn
 
 import numpy as np
 from typing_extensions import TypeVar
 
-from fedtypes.core.containers import build, container_of, fields_of, tree_map
-from fedtypes.core.data import pipeline, primitives
+from fedtypes.core.containers import describe, tree_leaves, tree_map
+from fedtypes.core.data import pipeline, primitives, regrouping_ops
 from fedtypes.core.data.streams import ENDLESS_HINT
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
-from fedtypes.core.graph.builder import emit, is_tracing, new_scope
+from fedtypes.core.graph.builder import Closure, emit, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import resolve
-from fedtypes.core.graph.nodes import Op, Var
+from fedtypes.core.graph.nodes import Op, Var, var_type
 from fedtypes.core.language import values
-from fedtypes.core.language.binding import call_with, signature_error, takes
+from fedtypes.core.language.binding import Parameters, call_with, name_of, signature_error, takes
+from fedtypes.core.language.padding import padded_types, padding_scalars
 from fedtypes.core.language.purity import watching
 from fedtypes.core.language.sequence_value import SequenceValue
-from fedtypes.core.language.tensors import cast_array
+from fedtypes.core.language.slicing import columns_and_row_type, lists_as_tensors
+from fedtypes.core.language.tensors import column_order
 from fedtypes.core.memo import memoize_by_identity
 from fedtypes.core.tensor import random
 from fedtypes.core.tensor.array import Array, TracedArray
-from fedtypes.core.tensor.creation import asarray
-from fedtypes.core.tensor.operands import dims_of, dtype_error, lift, operand, shape_error, to_numpy
+from fedtypes.core.tensor.operands import dims_of, dtype_error, lift, operand
 from fedtypes.core.tensor.promotion import convert, strong
-from fedtypes.core.types import SequenceType, StructType, TensorType, Type
-from fedtypes.core.types.classes import DTYPES, to_dtype
-from fedtypes.core.types.leaves import replace_leaves, unflatten
+from fedtypes.core.types import SequenceType, StructType, TensorType, Type, to_type
+from fedtypes.core.types.leaves import flat_sequence, replace_leaves, tensor_types, unflatten
 from fedtypes.core.types.relations import check_assignable
 
 Element_co = TypeVar("Element_co", covariant=True, default=Any)  # For annotations: `Dataset[Batch]`.
 
-_PLAIN_DTYPES = frozenset(DTYPES.values())
+# Far above the counters that rules and layers fold into a key, so that `map` may be given the same one.
+_MAP_KEYS = 2**61
 
 
 class Dataset(SequenceValue, Generic[Element_co]):
@@ -44,11 +45,11 @@ class Dataset(SequenceValue, Generic[Element_co]):
 
     @staticmethod
     def from_tensor_slices(tensors: Any) -> Dataset:
-        """The rows of an array, or of a struct of arrays of one length. The arrays are not copied."""
-        columns: list[Array] = []
-        element_type = _row_type(_outline(tensors, columns))
-        if not columns:
-            raise shape_error("a dataset needs at least one array")
+        """The rows of an array, or of a struct of arrays of one length. The arrays are not copied.
+
+        A list of like arrays is stacked if only that fits the other arrays. Otherwise it is a struct.
+        """
+        columns, element_type = columns_and_row_type(tensors)
         if not is_tracing():  # Here and in `batch`, a shortcut for lazy cohorts, which make millions.
             return Dataset(element_type, primitives.SLICES.reference(*columns))
         return _apply(primitives.SLICES, element_type, *columns)
@@ -58,6 +59,19 @@ class Dataset(SequenceValue, Generic[Element_co]):
         """The `int64` numbers of Python's `range`."""
         bounds = (0, start, step) if stop is None else (start, stop, step)
         return _apply(primitives.RANGE, TensorType(np.int64), *map(_as_count, bounds))
+
+    @staticmethod
+    def zip(*args: Any, datasets: Any = None) -> Dataset:
+        """Structs of the datasets' elements, until the shortest ends. Give several, or a struct of them."""
+        if (datasets is None) == (not args):
+            raise signature_error("`zip` takes either a struct of datasets, or several datasets")
+        tree = datasets if not args else args[0] if len(args) == 1 else args
+        sources = [_check_dataset(leaf, "what `zip` joins") for leaf in tree_leaves(tree)]
+        if not sources:
+            raise signature_error("`zip` needs at least one dataset")
+        element_type = to_type(tree_map(lambda source: source._element_type, tree))
+        endless = all(source._endless for source in sources)
+        return _apply(regrouping_ops.ZIP, element_type, *sources, endless=endless)
 
     def batch(self, batch_size: Array, drop_remainder: bool = False) -> Dataset:
         """Stacks elements. The last batch may be short, unless it is dropped."""
@@ -69,6 +83,53 @@ class Dataset(SequenceValue, Generic[Element_co]):
             return Dataset(element_type, batches, self._endless)
         params = {"drop_remainder": bool(drop_remainder), "rows": rows}
         return _apply(primitives.BATCH, element_type, self, size, endless=self._endless, **params)
+
+    def padded_batch(
+        self,
+        batch_size: Array,
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        drop_remainder: bool = False,
+    ) -> Dataset:
+        """As `batch`, for elements of different sizes, which are padded at the end of each axis.
+
+        Args:
+            padded_shapes: A struct like an element, with a list of sizes for each leaf. Where that has None
+                or -1, and by default, each batch has the size of its largest element. A larger one raises.
+            padding_values: One scalar, or such a struct of them. By default, zeros and empty strings.
+        """
+        size = _as_count(batch_size, 1)
+        rows = int(size) if drop_remainder and not isinstance(size, TracedArray) else None
+        leaves = padded_types(self._element_type, padded_shapes)
+        operands = self, size, *padding_scalars(self._element_type, padding_values)
+        if leaves == tensor_types(self._element_type) and all(None not in x.shape for x in leaves):
+            return self.batch(batch_size, drop_remainder)
+        element_type = _batch_type(_with_leaves(self._element_type, leaves), rows)
+        params = {"drop_remainder": bool(drop_remainder), "rows": rows, "type": flat_sequence(leaves)}
+        return _apply(regrouping_ops.PADDED_BATCH, element_type, *operands, endless=self._endless, **params)
+
+    def unbatch(self) -> Dataset:
+        """The rows of each element, in turn."""
+        rows = regrouping_ops.UNBATCH.infer(var_type(self.type_signature))
+        element_type = _with_leaves(self._element_type, rows.element)
+        return _apply(regrouping_ops.UNBATCH, element_type, self, endless=self._endless)
+
+    def enumerate(self, start: Array = 0) -> Dataset:
+        """Pairs of an `int64` position, counted from `start`, and an element."""
+        element_type = StructType([TensorType(np.int64), self._element_type], tuple)
+        return _apply(regrouping_ops.ENUMERATE, element_type, self, _as_count(start), endless=self._endless)
+
+    def concatenate(self, dataset: Dataset) -> Dataset:
+        """These elements and then those of `dataset`. A size in which the two differ becomes unknown."""
+        own, other = self._element_type, _check_dataset(dataset, "what `concatenate` adds")._element_type
+        if (order := column_order(own, other)) is None:
+            raise FedtypesTypeError(f"datasets of {own} and of {other} cannot be concatenated")
+        if order != sorted(order):
+            other = _with_leaves(own, [tensor_types(other)[i] for i in order])
+            dataset = _apply(primitives.REORDER, other, dataset, endless=dataset._endless, order=tuple(order))
+        leaves = map(regrouping_ops.common_type, tensor_types(own), tensor_types(other))
+        endless = self._endless or dataset._endless
+        return _apply(regrouping_ops.CONCATENATE, _with_leaves(own, leaves), self, dataset, endless=endless)
 
     def repeat(self, count: Array = None) -> Dataset:
         """The elements `count` times, or for ever."""
@@ -97,13 +158,45 @@ class Dataset(SequenceValue, Generic[Element_co]):
         buffer = [_as_count(size, 1) for size in given[:-1]]
         return _apply(primitives.SHUFFLE, self._element_type, self, random.key(given[-1]), *buffer)
 
-    def map(self, map_func: Callable[..., Any]) -> Dataset:
-        """`map_func` of each element. It is traced, and a list of numbers in its result is a tensor."""
-        return self._with_function(primitives.MAP, map_func)
+    def map(self, map_func: Callable[..., Any], *, key: Array = None) -> Dataset:
+        """`map_func` of each element. It is traced, and a list of numbers in its result is a tensor.
+
+        With a seed or a `key`, it is `map_func(element, key)`, with a key of its own for each element in each
+        pass of a later `repeat`. Give it one that differs by client and round, as a task's key does.
+        """
+        if key is None:
+            return self._mapped(map_func, call_with)
+        base, numbered = random.fold_in(random.key(key), _MAP_KEYS), self.enumerate()
+        element_type = StructType([TensorType(np.int64), *numbered._element_type])
+
+        def call(function: Callable[..., Any], counted: Any) -> Any:
+            epoch, position, element = counted
+            return _call_with_key(function, element, random.fold_in(random.fold_in(base, epoch), position))
+
+        return _apply(regrouping_ops.EPOCHS, element_type, numbered, endless=self._endless)._mapped(
+            map_func, call
+        )
+
+    def flat_map(self, map_func: Callable[..., Dataset]) -> Dataset:
+        """The elements of the datasets that `map_func` gives for each element, in turn. It is traced."""
+        with new_scope() as scope, watching(map_func, scope):
+            result = call_with(map_func, values.declare(scope, self._element_type))
+            inner = _check_dataset(result, "the result of the function of `flat_map`")
+            body = scope.finish([inner._variable])
+        params = {"body": body.graph, "cycles": inner._endless}
+        endless = self._endless or inner._endless
+        return _apply(
+            regrouping_ops.FLAT_MAP, inner._element_type, self, *body.captured, endless=endless, **params
+        )
 
     def filter(self, predicate: Callable[..., Any]) -> Dataset:
         """The elements for which `predicate` is true. It is traced."""
-        return self._with_function(primitives.FILTER, predicate)
+        result_type, body = self._traced(predicate, call_with)
+        check_assignable(TensorType(bool), result_type, "a filter must give one boolean")
+        operands = self, *body.captured
+        return _apply(
+            primitives.FILTER, self._element_type, *operands, endless=self._endless, body=body.graph
+        )
 
     def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
         """Folds `reduce_func(state, element)` over the elements. The state keeps its type and shape."""
@@ -127,17 +220,21 @@ class Dataset(SequenceValue, Generic[Element_co]):
         inputs = [self._variable, *initial, *step.captured]
         return state.final(body, emit(primitives.REDUCE, inputs, body=step.graph))
 
-    def _with_function(self, op: Op, function: Callable[..., Any]) -> Dataset:
+    def _mapped(self, function: Callable[..., Any], call: Callable[..., Any]) -> Dataset:
+        result_type, body = self._traced(function, call)
+        element_type = SequenceType(result_type).element
+        return _apply(
+            primitives.MAP, element_type, self, *body.captured, endless=self._endless, body=body.graph
+        )
+
+    def _traced(self, function: Callable[..., Any], call: Callable[..., Any]) -> tuple[Type, Closure]:
+        """The type and the graph of `call(function, element)`."""
         with new_scope() as scope, watching(function, scope):
-            result = call_with(function, values.declare(scope, self._element_type))
+            result = call(function, values.declare(scope, self._element_type))
             if not hasattr(function, "type_signature"):
-                result = _lists_as_tensors(result)
+                result = lists_as_tensors(result)
             result_type, outputs = values.flatten_result(result, function)
-            body = scope.finish(outputs)
-        if op is primitives.FILTER:
-            check_assignable(TensorType(bool), result_type, "a filter must give one boolean")
-        element_type = SequenceType(result_type).element if op is primitives.MAP else self._element_type
-        return _apply(op, element_type, self, *body.captured, endless=self._endless, body=body.graph)
+            return result_type, scope.finish(outputs)
 
     def __iter__(self) -> Iterator[Any]:
         # Copies, so that a caller who changes an element does not change the dataset.
@@ -195,55 +292,30 @@ def _as_count(value: Array, least: int | None = None) -> Array:
     raise FedtypesValueError("the count does not fit in int64", Code.OVERFLOW)
 
 
-def _is_list_of_numbers(value: Any) -> bool:
-    def is_number(item: Any) -> bool:
-        if type(item) in (list, tuple):
-            return all(map(is_number, item))
-        return isinstance(item, int | float | str | bytes | np.generic) or getattr(item, "ndim", None) == 0
-
-    return isinstance(value, list) and is_number(value)
-
-
-def _lists_as_tensors(element: Any) -> Any:
-    """In a dataset's elements, a list of numbers is a tensor and not a struct."""
-    if _is_list_of_numbers(element):
-        return asarray(element)
-    fields = fields_of(element)
-    if fields is None:
-        return element
-    return build(
-        container_of(element), [name for name, _ in fields], [_lists_as_tensors(x) for _, x in fields]
-    )
-
-
-def _outline(tensors: Any, columns: list[Array]) -> tuple[Any, ...]:
-    """A hashable description of one row. The arrays go into `columns`."""
-    if type(tensors) is np.ndarray and tensors.dtype in _PLAIN_DTYPES:
-        shape = tensors.shape
-    elif isinstance(tensors, list) and _is_list_of_numbers(tensors):
-        return _outline(asarray(tensors), columns)
-    elif (fields := fields_of(tensors)) is not None:
-        return container_of(tensors), *[(name, _outline(field, columns)) for name, field in fields]
-    elif isinstance(tensors, TracedArray):
-        shape = tensors.type_signature.shape
-    else:
-        array = to_numpy(tensors)
-        tensors = cast_array(array, to_dtype(array.dtype), "")
-        shape = tensors.shape
-    if not shape:
-        raise shape_error("a dataset is sliced from arrays that have a first axis, and this one has none")
-    columns.append(tensors)
-    return tensors.dtype, shape[1:]
-
-
-# A cohort may make a million datasets, which share their types through these two caches.
-@functools.lru_cache(maxsize=256)
-def _row_type(outline: tuple[Any, ...]) -> Type:
-    if isinstance(outline[0], np.dtype):
-        return TensorType(*outline)
-    return StructType([(name, _row_type(field)) for name, field in outline[1:]], outline[0])
-
-
 @memoize_by_identity
 def _batch_type(element_type: Type, rows: int | None) -> Type:
     return replace_leaves(lambda column: primitives.batched(column, rows), element_type)
+
+
+def _with_leaves(element_type: Type, leaves: Iterable[Type]) -> Type:
+    remaining = iter(leaves)
+    return replace_leaves(lambda _: next(remaining), element_type)
+
+
+def _check_dataset(value: Any, what: str) -> Dataset:
+    if not isinstance(value, Dataset):
+        hint = "make one with `Dataset.from_tensor_slices`"
+        raise FedtypesTypeError(f"{what} must be a dataset, found {describe(value)}", hint=hint)
+    return value
+
+
+def _call_with_key(function: Callable[..., Any], element: Any, key: Array) -> Any:
+    if not callable(function):
+        raise signature_error(f"expected a function, found {function!r}")
+    if takes(function, 2):
+        return function(element, key)
+    fields = Parameters.of(function).spread(element)
+    if not fields or not takes(function, len(fields) + 1):
+        hint = "write `map(lambda element, key: ..., key=key)`"
+        raise signature_error(f"`{name_of(function)}` must take an element and then a key", hint)
+    return function(*fields, key)

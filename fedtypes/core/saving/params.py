@@ -83,7 +83,9 @@ _POSITIVE = _plain(int, lambda saved: integer(saved, 1))
 FUNCTIONS = frozenset({"accumulate", "body", "condition", "if_false", "if_true", "merge"})
 CODECS: dict[str, Codec] = {
     **dict.fromkeys(["axis", "batch", "carries", "groups", "sliced", "summed", "values"], _COUNT),
-    **dict.fromkeys(["add", "drop_remainder", "once", "is_causal", "reverse", "secure", "wrap"], _FLAG),
+    **dict.fromkeys(
+        ["add", "cycles", "drop_remainder", "once", "is_causal", "reverse", "secure", "wrap"], _FLAG
+    ),
     **dict.fromkeys(["kind", "message", "text"], _TEXT),
     **dict.fromkeys(["length", "size"], _SIZE),
     **dict.fromkeys(["after", "before", "sizes", "starts"], _SIZES),
