@@ -12,7 +12,7 @@ from fedtypes.simulation.experiments.results.groups import Group, settings_of
 # A group's value of each setting that matters. It lacks those that its kinds of part do not have.
 Label = dict[str, Any]
 Settings = Mapping[str, Any]
-_LONGEST_LABEL = 70
+_LONGEST_SECTION = 70
 _UNSET = "none"
 
 
@@ -24,18 +24,19 @@ def label_groups(groups: Sequence[Group]) -> list[Label]:
     """No two labels are equal."""
     settings = [_with_kinds(group) for group in groups]
     columns = _variant_columns(groups)
-    for key in dict.fromkeys(key for own in settings for key in own):
+    keys = dict.fromkeys(key for own in settings for key in own)
+    for key in sorted(keys, key=lambda key: [_section(key) != "algorithm", _section(key)]):
         values = _values_of(key, settings)
         if _count(values) > 1 and not _follows_from_variants(key, values, groups):
             short = key.removesuffix(".kind")
             columns[key if short in columns else short] = _shortened(key, values)
-    labels = _labels(columns, len(groups))
-    while max(len(label_text(label)) for label in labels) > _LONGEST_LABEL:
-        if (folders := _folder_names(groups)) and not any("=" in name for name in folders):
-            return [{"folder": name} for name in folders]
-        if columns == (columns := _with_a_section_numbered(columns, labels)):
-            break
-        labels = _labels(columns, len(groups))
+    labels = [{key: x[i] for key, x in columns.items() if i in x} for i in range(len(groups))]
+    for section in dict.fromkeys(_section(key) for key in columns if "." in key):
+        texts = [label_text({k: x for k, x in label.items() if _section(k) == section}) for label in labels]
+        if max(map(len, texts)) > _LONGEST_SECTION:  # As for two models with other layers.
+            if (folders := _folder_names(groups)) and not any("=" in name for name in folders):
+                return [{"folder": name} for name in folders]
+            labels = _numbered(labels, section, texts)
     unclear = [x.is_ambiguous or labels.count(label) > 1 for x, label in zip(groups, labels)]
     places = iter(_places([group for group, is_unclear in zip(groups, unclear) if is_unclear]))
     labels = [x | {"folder": next(places)} if is_unclear else x for x, is_unclear in zip(labels, unclear)]
@@ -43,8 +44,13 @@ def label_groups(groups: Sequence[Group]) -> list[Label]:
 
 
 def label_text(label: Label) -> str:
-    """As it stands in a legend."""
-    return ", ".join(x if isinstance(x, Name) else f"{key}={value_text(x)}" for key, x in label.items())
+    """As it stands in a legend. A section is named once: `partition=dirichlet, alpha=0.1`."""
+    words, previous = [], None
+    for key, value in label.items():
+        short = key.removeprefix(f"{previous}.")
+        words.append(value if isinstance(value, Name) else f"{short}={value_text(value)}")
+        previous = _section(key)
+    return ", ".join(words)
 
 
 def value_text(value: Any) -> str:
@@ -90,6 +96,10 @@ def _count(values: Mapping[int, Any]) -> int:
     return sum(value not in listed[:index] for index, value in enumerate(listed))
 
 
+def _section(key: str) -> str:
+    return key.partition(".")[0]
+
+
 def _is_within(key: str, section: str) -> bool:
     return f"{key}.".startswith(f"{section}.")
 
@@ -122,29 +132,18 @@ def _shortened(key: str, values: dict[int, Any]) -> dict[int, Any]:
     return values
 
 
-def _labels(columns: Mapping[str, Mapping[int, Any]], count: int) -> list[Label]:
-    return [{key: column[i] for key, column in columns.items() if i in column} for i in range(count)]
-
-
-def _with_a_section_numbered(
-    columns: dict[str, dict[int, Any]], labels: Sequence[Label]
-) -> dict[str, dict[int, Any]]:
-    """The section that takes the most room becomes one column, `model=#1`, if that is any shorter."""
-
-    def texts(section: str) -> list[str]:
-        return [label_text({k: x for k, x in label.items() if _is_within(k, section)}) for label in labels]
-
-    sections = dict.fromkeys(key.partition(".")[0] for key in columns if "." in key)
-    if (
-        not sections
-        or max(map(len, texts(section := max(sections, key=lambda x: max(map(len, texts(x))))))) < 40
-    ):
-        return columns
-    distinct = list(dict.fromkeys(texts(section)))
-    numbers = {index: f"#{distinct.index(text) + 1}" for index, text in enumerate(texts(section))}
-    return {key: column for key, column in columns.items() if not _is_within(key, section)} | {
-        section: numbers
-    }
+def _numbered(labels: Sequence[Label], section: str, texts: Sequence[str]) -> list[Label]:
+    """With one number, as in `model=#1`, in place of all the settings of a section."""
+    distinct = list(dict.fromkeys(texts))
+    return [
+        {key: x for key, x in label.items() if _section(key) != section or isinstance(x, Name)}
+        | {
+            f"{section} settings"
+            if isinstance(label.get(section), Name)
+            else section: f"#{distinct.index(text) + 1}"
+        }
+        for label, text in zip(labels, texts)
+    ]
 
 
 def _folder_names(groups: Sequence[Group]) -> list[Name]:
