@@ -23,6 +23,7 @@ from fedtypes.runtime.cpu.vm.program import Options
 from fedtypes.runtime.memo import once
 from fedtypes.runtime.passes.cse import cse
 from fedtypes.runtime.passes.expansion import expand
+from fedtypes.runtime.passes.low_rank import reduce_from_factors
 from fedtypes.runtime.passes.manager import Pass, format_graphs, graph_pass, run_passes
 from fedtypes.runtime.passes.map_fusion import fuse_maps
 from fedtypes.runtime.passes.scan_hoisting import hoist_from_scans
@@ -42,6 +43,7 @@ PASSES = (
     graph_pass("sum_factoring", factor_sums),
     graph_pass("cse", cse),
     graph_pass("scan_hoisting", hoist_from_scans),
+    graph_pass("low_rank", reduce_from_factors),
     graph_pass("sparse_update", sparsify_updates),
     Pass("lowering", lambda unit, options: lower_unit(unit)),
     _loop_pass("dce", lambda block, options: dce(block)),

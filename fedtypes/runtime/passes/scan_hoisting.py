@@ -53,7 +53,7 @@ class _Step:
 
     def product(self, var: Var) -> Node | None:
         node = self.makers.get(var)
-        return node if node is not None and node.op is CONTRACT and node.params["batch"] == 0 else None
+        return node if node is not None and node.op is CONTRACT else None
 
     def added_to(self, carry: int) -> Var | None:
         """The term of which this part of the state is only the running sum."""
@@ -102,7 +102,7 @@ def _hoisted(inputs: list[Var], *, body: Graph, carries: int, sliced: int, **loo
     step = _Step(body, inputs, carries, sliced)
     projected = {}
     for var in step.makers:
-        if (node := step.product(var)) and node.inputs[0] in step.stacks:
+        if (node := step.product(var)) and node.params["batch"] == 0 and node.inputs[0] in step.stacks:
             weight, axes = step.untransposed(node.inputs[1])
             if weight in step.outer and step.reserve([var]):
                 factor = transpose(TracedArray(step.outer[weight]), axes).variable
@@ -139,9 +139,9 @@ def _hoisted(inputs: list[Var], *, body: Graph, carries: int, sliced: int, **loo
             axes = (0, *(axis + 1 for axis in node.params["axes"]))
             (total,) = emit(REDUCE, [stacked(node.inputs[0], 0)], kind="sum", axes=axes)
         else:
-            (a, b), summed = node.inputs, node.params["summed"]
-            factors = [stacked(a, len(a.type.shape) - summed), stacked(b, 0)]
-            (total,) = emit(CONTRACT, factors, batch=0, summed=summed + 1)
+            (a, b), batch, summed = node.inputs, node.params["batch"], node.params["summed"]
+            factors = [stacked(a, len(a.type.shape) - summed), stacked(b, batch)]
+            (total,) = emit(CONTRACT, factors, batch=batch, summed=summed + 1)
             total = transpose(TracedArray(total), step.untransposed(step.added_to(i) or total)[1]).variable
         state[i] = (TracedArray(inputs[i]) + reshape(TracedArray(total), inputs[i].type.shape)).variable
     return [*(state[i] for i in range(carries)), *results[len(kept) : len(results) - len(saved)]]

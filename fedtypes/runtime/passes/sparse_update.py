@@ -35,7 +35,7 @@ def _sparse(node: Node, producer: Producers) -> Sequence[Var] | None:
             if estimate_size(table.type.shape[0]) >= _ROWS_PER_INDEX * estimate_size(
                 dims.product(index.dims)
             ):
-                sums = _sums_by_row(table.type.shape[0], index, updates)
+                sums = apply(GATHER, *merged_updates(table.type.shape[0], index, updates))
                 rows = apply(
                     node.op, apply(GATHER, TracedArray(table), index), TracedArray(scale(sums.variable))
                 )
@@ -48,7 +48,7 @@ def _scaled_scatter(var: Var, producer: Producers) -> tuple[Node, Callable[[Var]
     if scatter := producer(var, "scatter"):
         return (
             (scatter, lambda rows: rows)
-            if scatter.params["add"] and _is_zeros(scatter.inputs[0], producer)
+            if scatter.params["add"] and is_zeros(scatter.inputs[0], producer)
             else None
         )
     node = producer(var, "multiply", "divide", "negative")
@@ -62,16 +62,19 @@ def _scaled_scatter(var: Var, producer: Producers) -> tuple[Node, Callable[[Var]
     ]
 
 
-def _is_zeros(var: Var, producer: Producers) -> bool:
+def is_zeros(var: Var, producer: Producers) -> bool:
     while node := producer(var, "broadcast", "reshape"):
         var = node.inputs[0]
     constant = producer(var, "constant")
     return constant is not None and not var.type.shape and constant.params["value"] == 0
 
 
-def _sums_by_row(rows: dims.Dim, index: Array, updates: Array) -> Array:
-    """For each update, the sum of all that go to its row. The last of them lends its place to that sum."""
+def merged_updates(rows: dims.Dim, index: Array, updates: Array) -> tuple[Array, Array]:
+    """The updates in one list, where the last that goes to a row has the sum of all that do, and others 0.
+
+    Also gives, for each update, the place of its sum.
+    """
     count = dims.product(index.dims)
     last = apply(SCATTER, broadcast(np.int64(0), (rows,)), index, reshape(iota(count), index.dims), add=False)
     places, flat = apply(GATHER, last, index), reshape(updates, (count, *updates.dims[index.ndim :]))
-    return apply(GATHER, apply(SCATTER, zeros_as(flat), places, updates, add=True), places)
+    return apply(SCATTER, zeros_as(flat), places, updates, add=True), places

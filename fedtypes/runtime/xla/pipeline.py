@@ -15,6 +15,7 @@ from fedtypes.core.graph.nodes import OPS, Graph, Node, Shaped, Var, public_type
 from fedtypes.core.graph.replay import inline
 from fedtypes.core.types import SequenceType
 from fedtypes.runtime.passes.expansion import expand
+from fedtypes.runtime.passes.low_rank import reduce_from_factors
 from fedtypes.runtime.passes.manager import graph_pass
 from fedtypes.runtime.passes.map_fusion import fuse_maps
 from fedtypes.runtime.passes.rewriting import Producers, rewrite
@@ -42,6 +43,7 @@ PASSES = (
     graph_pass("expansion", _expand),
     graph_pass("map_fusion", fuse_maps),
     graph_pass("scan_hoisting", hoist_from_scans),
+    graph_pass("low_rank", reduce_from_factors),
 )
 
 

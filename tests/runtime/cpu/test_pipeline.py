@@ -83,6 +83,14 @@ def updates_before_the_last_product(ir):
     return count(step[: step.rindex("product(")], r"(b\d+\[256\]) = \1 -")
 
 
+def clipped(loss, total):
+    return lambda w, x: total(ft.vmap(ft.grad(loss), (None, 0))(w, x))
+
+
+def each_by_its_norm(norm):
+    return lambda stack: np.sum(ft.vmap(lambda g: g / np.maximum(1, norm(g)))(stack), 0)
+
+
 SGD_STEPS = {
     "minus": trained(descend, dense),
     "plus": trained(lambda w, g: w + g * -0.1, dense),
@@ -177,6 +185,44 @@ PINS = [
             "transposed": scanned(lambda s, x: s + (np.tanh(x).T @ x).T),
             "right": scanned(lambda s, x: np.tanh(x).T @ x + s),
         },
+    ),
+    Pin(
+        "scan_hoisting",
+        "so is each example's sum of products",
+        lambda ir: not count(inside(ir), r"loop 1024\*"),
+        ("float32[32,32]", "float32[?,9,32]"),
+        {
+            "a recurrent weight": ft.vmap(
+                ft.grad(lambda w, xs: np.sum(scanned(lambda h, x: np.tanh(h @ w + x))(xs[0], xs))), (None, 0)
+            )
+        },
+    ),
+    Pin(
+        "low_rank",
+        "a dense layer's per-example gradients are clipped and summed without being made",
+        lambda ir: not count(ir, rf"loop {256 * 128}\*"),
+        ("float32[256,128]", "float32[?,256]"),
+        {
+            "norm": clipped(dense, each_by_its_norm(np.linalg.norm)),
+            "a power": clipped(dense, each_by_its_norm(lambda g: np.sum(g**2) ** 0.5)),
+            "in float64": clipped(dense, each_by_its_norm(lambda g: np.sqrt(np.sum(g * g, dtype=float)))),
+            "products": clipped(
+                dense, lambda g: np.einsum("n,nio", np.einsum("nio,nio->n", g, g) ** -0.5, g)
+            ),
+            "flattened": clipped(
+                dense, lambda g: np.linalg.norm(g.reshape(g.shape[0], -1), axis=1) @ g.reshape(g.shape[0], -1)
+            ),
+            "in PyTorch's order": lambda w, x: clipped(
+                lambda w, x: dense(w.T, x), each_by_its_norm(np.linalg.norm)
+            )(w.T, x),
+        },
+    ),
+    Pin(
+        "low_rank",
+        "so are an embedding's",
+        lambda ir: not count(ir, rf"loop {5000 * 16}\*"),
+        TABLE,
+        {"norm": clipped(embedding, each_by_its_norm(np.linalg.norm))},
     ),
     Pin(
         "sparse_update",
