@@ -9,6 +9,7 @@ NAMES = (
     "papers",
     "spellings",
     "lora",
+    "per_example",
     "xla",
     "compile_time",
     "devices",

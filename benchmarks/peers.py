@@ -14,6 +14,7 @@ from workloads import WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 PEERS = {"jax": ["jax"], "torch": ["torch==2.13.0", "numpy"]}
+PACKAGES = PEERS | {"opacus": [*PEERS["torch"], "opacus"]}  # Opacus is a peer of per_example.py alone.
 REPEATS, ROUNDS = 3, 6
 # Overrides of OpenBLAS's choice of kernels would slow the peers.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
@@ -21,13 +22,13 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.sta
 
 def python_of(system):
     """Each peer has an environment of its own, which is made on first use."""
-    if system not in PEERS:
+    if system not in PACKAGES:
         return sys.executable
     folder = HERE.parent / f".venv-{system}"
     python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
     if not (folder / "ready").exists():
         venv.create(folder, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS[system]], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PACKAGES[system]], check=True)
         (folder / "ready").touch()
     return python
 
