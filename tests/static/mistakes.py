@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 import fedtypes as ft
+from fedtypes.algorithms import aggregators
 
 Scalar = Annotated[ft.Array, "float32"]
 
@@ -98,5 +99,6 @@ def misspells(x: ft.Array, model: ft.learning.Model) -> None:
     print(square.type_signatur)  # wrong
     print(pull.type_signatur)  # wrong
     print(ft.python_computation(abs, "int32", returns="int32").type_signatur)  # wrong
+    print(aggregators.clipping_factory(1.0, aggregators.SumFactory()).creat)  # wrong
     print(x.shap)  # wrong
     print(ft.algorithms.build_fed_sgd(model).nxt)  # wrong

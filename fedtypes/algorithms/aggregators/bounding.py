@@ -1,7 +1,7 @@
 """Clipping and zeroing: bounds on each client's norm. The bound comes from the state, so both stream."""
 
 import math
-from typing import Any
+from typing import Any, overload
 
 import attrs
 import numpy as np
@@ -102,6 +102,16 @@ def _zero(value: Any, norm: Any, bound: Any) -> Any:
     return trees.zero_unless(norm <= bound, value), ~(norm <= bound)
 
 
+@overload
+def clipping_factory(
+    clipping_norm: float | ft.EstimationProcess, inner: WeightedAggregationFactory
+) -> WeightedAggregationFactory: ...
+@overload
+def clipping_factory(
+    clipping_norm: float | ft.EstimationProcess, inner: UnweightedAggregationFactory
+) -> UnweightedAggregationFactory: ...
+@overload
+def clipping_factory(clipping_norm: float | ft.EstimationProcess, inner: object) -> Any: ...
 def clipping_factory(clipping_norm: float | ft.EstimationProcess, inner: Any) -> Any:
     """Scales each client's value down to an L2 norm of at most `clipping_norm`, then aggregates by `inner`.
 
@@ -112,6 +122,18 @@ def clipping_factory(clipping_norm: float | ft.EstimationProcess, inner: Any) ->
     return _bounding("clipping", "clipped_count", _clip, clipping_norm, 2, inner)
 
 
+@overload
+def zeroing_factory(
+    zeroing_norm: float | ft.EstimationProcess, inner: WeightedAggregationFactory, norm_order: float = ...
+) -> WeightedAggregationFactory: ...
+@overload
+def zeroing_factory(
+    zeroing_norm: float | ft.EstimationProcess, inner: UnweightedAggregationFactory, norm_order: float = ...
+) -> UnweightedAggregationFactory: ...
+@overload
+def zeroing_factory(
+    zeroing_norm: float | ft.EstimationProcess, inner: object, norm_order: float = ...
+) -> Any: ...
 def zeroing_factory(
     zeroing_norm: float | ft.EstimationProcess, inner: Any, norm_order: float = math.inf
 ) -> Any:

@@ -27,6 +27,7 @@ from fedtypes.cli.check.retracing import impurities
 from fedtypes.cli.check.sites import Site, Unchecked, as_unchecked, find_sites
 from fedtypes.cli.sources import Source, import_source
 from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError, FedtypesWarning
+from fedtypes.core.language.computation import POLYMORPHIC_HINT
 from fedtypes.core.language.executor import GraphExecutor
 from fedtypes.core.language.recovery import Failure, Origin, recording
 from fedtypes.core.modules import importable
@@ -122,7 +123,7 @@ def _unchecked(files: Sequence[Path], progress: Progress) -> Iterator[Unchecked]
     untraced = [(each.__name__, span) for each, span in progress.record.polymorphic.items() if span]
     for file in files:
         polymorphic = {span.line: name for name, span in untraced if Path(span.file).resolve() == file}
-        hint = "give its decorator a type for each parameter, or call it from a computation that has types"
+        hint = f"{POLYMORPHIC_HINT}, or call it from a computation that has types"
         for line, name in polymorphic.items():
             yield Unchecked(
                 name, "it is polymorphic, and importing never calls it", hint, Span(str(file), line)

@@ -18,11 +18,7 @@ from fedtypes.core.federated.intrinsics import (
 )
 from fedtypes.core.graph.builder import Closure, emit, new_scope, share_captures
 from fedtypes.core.language.placed import AtClients, AtServer, Placed
-from fedtypes.core.language.static import (
-    ClientsValue,
-    NotPlaced,
-    T,
-)
+from fedtypes.core.language.static import ClientsValue, NotPlaced, T
 from fedtypes.core.language.values import check_returned, declare, to_vars, type_of
 from fedtypes.core.tensor.creation import full
 from fedtypes.core.tensor.primitives.effects import check

@@ -16,10 +16,7 @@ from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.evaluator import PerClient
 from fedtypes.core.graph.nodes import Op, VarType
 from fedtypes.core.language.placed import AtClients
-from fedtypes.core.language.static import (
-    ClientsValue,
-    T,
-)
+from fedtypes.core.language.static import ClientsValue, T
 from fedtypes.core.types import CLIENTS, FederatedType, StructType, TensorType, Type
 
 _BLOCK = 1 << 16  # How many elements are mixed at once, so that the temporaries stay in the cache.

@@ -11,13 +11,13 @@ from fedtypes.core.graph.nodes import Var
 from fedtypes.core.language.binding import call_with, name_of, signature_error, takes
 from fedtypes.core.language.placed import AtClients, AtServer, Placed
 from fedtypes.core.language.static import (
+    AtOnePlacement,
     ClientsStruct,
     ClientsValue,
     NotPlaced,
     ServerStruct,
     ServerValue,
     T,
-    Undecided,
 )
 from fedtypes.core.language.values import flatten, flatten_result, from_vars, type_of
 from fedtypes.core.tensor import random
@@ -98,7 +98,7 @@ def _check_placement(placement: Any) -> None:
 
 
 @overload
-def federated_zip(value: Undecided) -> Any: ...
+def federated_zip(value: AtOnePlacement) -> Any: ...
 @overload
 def federated_zip(value: ClientsStruct) -> AtClients: ...  # type: ignore[overload-overlap]
 @overload
@@ -214,7 +214,7 @@ def require_binary(function: Any, name: str, role: str, operands: str) -> None:
 
 
 @overload
-def federated_map(fn: Callable[..., Any], arg: Undecided) -> Any: ...
+def federated_map(fn: Callable[..., Any], arg: AtOnePlacement) -> Any: ...
 @overload
 def federated_map(fn: Callable[..., Any], arg: ClientsValue) -> AtClients: ...  # type: ignore[overload-overlap]
 @overload

@@ -12,11 +12,7 @@ from fedtypes.core.federated import totals
 from fedtypes.core.federated.aggregation import finish, fold
 from fedtypes.core.federated.intrinsics import zipped
 from fedtypes.core.language.placed import AtServer
-from fedtypes.core.language.static import (
-    ClientsValue,
-    NotPlaced,
-    T,
-)
+from fedtypes.core.language.static import ClientsValue, NotPlaced, T
 from fedtypes.core.language.values import type_of
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.creation import zeros

@@ -22,9 +22,7 @@ from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.evaluator import PerClient, Subgraph
 from fedtypes.core.graph.nodes import Graph, Op, VarType, public_type
 from fedtypes.core.language.placed import AtClients, AtServer
-from fedtypes.core.language.static import (
-    ServerValue,
-)
+from fedtypes.core.language.static import ServerValue
 from fedtypes.core.language.values import declare, flatten_result
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, SequenceType, TensorType, Type
 from fedtypes.core.types.leaves import flat_sequence

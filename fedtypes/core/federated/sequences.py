@@ -13,10 +13,7 @@ from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Op, VarType
 from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.language.placed import AtClients, AtServer
-from fedtypes.core.language.static import (
-    ClientsValue,
-    NotPlaced,
-)
+from fedtypes.core.language.static import ClientsValue, NotPlaced, Record, Unplaced
 from fedtypes.core.language.values import type_of
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, SequenceType, Type
 from fedtypes.core.types.classes import contains
@@ -68,7 +65,9 @@ def sequence_sum(value: Any) -> Any:
 
 
 @overload
-def sequence_reduce(value: NotPlaced, zero: NotPlaced, op: Callable[..., Any]) -> Any: ...
+def sequence_reduce(value: NotPlaced, zero: Record, op: Callable[..., Any]) -> Record: ...
+@overload
+def sequence_reduce(value: NotPlaced, zero: Unplaced, op: Callable[..., Any]) -> Any: ...
 @overload
 def sequence_reduce(value: AtClients, zero: AtClients | NotPlaced, op: Callable[..., Any]) -> AtClients: ...
 @overload

@@ -1,6 +1,7 @@
 """What the annotations of a function say of its computation."""
 
 import functools
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,9 +14,11 @@ from fedtypes.core.containers import Struct
 from fedtypes.core.language.binding import Parameters, Tracer, name_of
 from fedtypes.core.spans import definition_span, return_span, user_code
 from fedtypes.core.types import StructType, Type
-from fedtypes.core.types.annotations import Reader, disagreements, is_full
+from fedtypes.core.types.annotations import FULL_TYPE_HINT, Reader, disagreements, is_full
 from fedtypes.core.types.classes import invalid
 from fedtypes.core.types.relations import mismatch
+
+_OUR_NAMES = re.compile(r"\b(AtServer|AtClients|ft\.Array)\b")
 
 
 @attrs.frozen
@@ -47,9 +50,9 @@ class Annotations:
             return Annotations(dict(zip(parameters.names, types)), result)
 
         found = read(reader := Reader(local_names, defines=not has_types))
-        is_meant = reader.is_marked or any("AtServer" in f or "AtClients" in f for f in reader.failures)
+        is_meant = reader.is_marked or any(map(_OUR_NAMES.search, reader.failures))
         if is_meant and reader.failures and not has_types:
-            hint = "define or import its names above the function, or give the decorator types"
+            hint = f"define or import its names above the function, and {FULL_TYPE_HINT}"
             raise invalid(f"cannot evaluate the annotation {reader.failures[0]}", hint)
         if not reader.is_marked:
             return None

@@ -30,7 +30,7 @@ from fedtypes.core.types.annotations import is_annotation
 from fedtypes.core.types.classes import beyond_limit, contains, identity
 
 MAX_NESTING = 32  # Of loops, branches and mapped functions inside one another.
-POLYMORPHIC_HINT = "give its decorator a type for each parameter, or annotate each with a full type"
+POLYMORPHIC_HINT = "give its decorator a type for each parameter, or annotate each in full"
 
 # To a checker, a computation has the type of its federated function, or None if it is local.
 Function_co = TypeVar("Function_co", covariant=True, default=Any)

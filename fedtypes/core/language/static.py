@@ -39,12 +39,17 @@ class _AttrsClass(Protocol):
     __attrs_attrs__: ClassVar[Any]
 
 
-Opaque: TypeAlias = _NamedTuple | _Dataclass | _AttrsClass | Mapping[str, Hashable]
+_Record: TypeAlias = _NamedTuple | _Dataclass | _AttrsClass
+Record = TypeVar("Record", bound=_Record)
+Unplaced = TypeVar("Unplaced", bound=NotPlaced)
+
+Opaque: TypeAlias = _Record | Mapping[str, Hashable]
 """A struct whose class does not say where its fields are. The mapping is a `TypedDict`, or a nested dict,
 whose values mypy takes for `object`: that is hashable, and a placed value is not."""
 
-Undecided: TypeAlias = "Opaque | Sequence[Undecided] | Mapping[str, Undecided]"
-"""A struct that shows no placement, as one of `Any` does. Its overload is first, or pyright guesses."""
+AtOnePlacement: TypeAlias = "Opaque | Sequence[AtOnePlacement] | Mapping[str, AtOnePlacement]"
+"""A struct that shows no placement, as one of `Any` does, and so is taken to have one. Its overload comes
+first, or pyright would guess which. mypy gives this name as what it expected of a mixed struct."""
 
 _ServerField: TypeAlias = "AtServer[Any] | ServerStruct"
 _ClientsField: TypeAlias = "AtClients[Any] | ClientsStruct"
@@ -69,7 +74,7 @@ class FederatedDecorator(Protocol):
     @overload
     def __call__(self, first: Unknowable, /, *types: Any, returns: Any = None) -> Computation: ...
     @overload
-    def __call__(
+    def __call__(  # type: ignore[overload-overlap]  # A class is callable, and is a type here.
         self, first: Class, /, *types: Any, returns: Any = None
     ) -> Callable[[F], Computation[F]]: ...
     @overload

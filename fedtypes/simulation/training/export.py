@@ -31,7 +31,9 @@ def save_weights(
     write_tensors(file, model.weights_by_name(weights))
 
 
-def load_weights(path: str | PathLike[str], model: Model, *, client_id: str | int | None = None) -> Any:
+def load_weights(
+    path: str | PathLike[str], model: Model, *, client_id: str | int | None = None
+) -> ModelWeights:
     """The `ModelWeights` in a safetensors file that has them by name, with a client's own if one is named."""
     file = check_path("path", path)
     named = _read(file)
