@@ -85,6 +85,10 @@ class Subgraph:
     def __call__(self, *args: Any) -> list[Any]:
         return self._call(args)
 
+    def with_call(self, function: Callable[..., list[Any]]) -> "Subgraph":
+        """One that runs `function`, whose results must have the types of this graph's."""
+        return Subgraph(self.graph, lambda args: function(*args), self._sizes)
+
     def shape_of(self, var: Var) -> tuple[int, ...]:
         """The shape of one of its variables, for results that must exist although it never ran."""
         return tuple(size_of(size, self._sizes) for size in var.type.shape)

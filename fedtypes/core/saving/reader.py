@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedtypes.core.data import primitives as sequence_ops
+from fedtypes.core.data import scan as sequence_scan
 from fedtypes.core.data.streams import Finite, Table
 from fedtypes.core.federated.primitives import AGGREGATE, MAP
 from fedtypes.core.federated.selection import SELECT
@@ -141,6 +142,8 @@ def _check_node(node: Node) -> None:
         inspect.signature(node.op.reference).bind(*node.inputs, **node.params)
     if node.op is SCAN and node.params["carries"] + node.params["sliced"] > len(node.inputs):
         raise invalid("a scan has too few inputs")
+    if node.op is sequence_scan.SCAN and node.params["carries"] + node.params["sliced"] >= len(node.inputs):
+        raise invalid("a scan has too few inputs")
     if node.op is sequence_ops.CONSTANT:
         _check_elements(node.params["stream"], node.params["type"])
     for name in FUNCTIONS.intersection(node.params):
@@ -170,6 +173,10 @@ def _arguments(node: Node, name: str) -> Sequence[Var | None]:
         outer = inputs[{MAP: 0, SELECT: 2}.get(node.op, 1) :]
     elif node.op is AGGREGATE:
         outer = inputs[len(node.outputs) + node.params["values"] :]
+    elif node.op is sequence_scan.SCAN:
+        params, carries = node.params[name].params, node.params["carries"]
+        stop = carries + len(sequence_ops.columns_of(inputs[0].type))
+        return [*params[:carries], *[None] * (stop - carries)]  # The type rule compares all but the element.
     elif node.op is sequence_ops.REDUCE:
         state, outer = inputs[1 : 1 + len(node.outputs)], inputs[1 + len(node.outputs) :]
         return [*state, *[None] * (count - len(state) - len(outer)), *outer]

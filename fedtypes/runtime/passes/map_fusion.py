@@ -1,38 +1,34 @@
-"""Joins a dataset's `map` with the `reduce` that reads it, so that the map runs inside the native loop."""
+"""Joins a dataset's `map` with the loop that reads it, so that the map runs inside the native loop."""
 
 from collections.abc import Sequence
 
-from fedtypes.core.data import primitives as sequences
-from fedtypes.core.graph.builder import emit, new_scope
-from fedtypes.core.graph.nodes import Graph, Node, Var, public_type
+from fedtypes.core.data.loops import Loop
+from fedtypes.core.data.primitives import REDUCE
+from fedtypes.core.data.scan import POSITIONS, SCAN
+from fedtypes.core.graph.builder import emit
+from fedtypes.core.graph.nodes import Graph, Node, Var
 from fedtypes.core.graph.replay import inline
 from fedtypes.runtime.passes.rewriting import Producers, rewrite
 
 
 def fuse_maps(graph: Graph) -> Graph:
     has_maps = any(node.op.name == "sequence_map" for node in graph.walk())
-    return rewrite(graph, _fused, lambda node: has_maps and node.op is sequences.REDUCE)
+    return rewrite(graph, _fused, lambda node: has_maps and node.op in (REDUCE, SCAN, POSITIONS))
 
 
-def _fused(node: Node, producer: Producers) -> Sequence[Var]:
-    inputs, body = list(node.inputs), node.params["body"]
-    while source := producer(inputs[0], "sequence_map"):
-        inputs, body = _absorb_map(list(source.inputs), source.params["body"], inputs[1:], body)
-    return emit(node.op, inputs, body=body)
+def _fused(node: Node, producer: Producers) -> Sequence[Var] | None:
+    source, maps = node.inputs[0], []
+    while mapping := producer(source, "sequence_map"):
+        source = mapping.inputs[0]
+        maps.append(mapping)
+    if not maps:
+        return None
 
+    def mapped(element: list[Var]) -> list[Var]:
+        for each in reversed(maps):
+            element = inline(each.params["body"], [*element, *each.inputs[1:]])
+        return element
 
-def _absorb_map(
-    map_inputs: list[Var], mapping: Graph, rest: list[Var], body: Graph
-) -> tuple[list[Var], Graph]:
-    """A reduction over a mapped sequence, as one over its source."""
-    source, carries = map_inputs[0], len(body.outputs)
-    with new_scope() as scope:
-        state = [scope.param(var.type) for var in rest[:carries]]
-        element = [
-            scope.declare(public_type(p.type))
-            for p in mapping.params[: len(sequences.columns_of(source.type))]
-        ]
-        step = scope.finish(
-            inline(body, [*state, *inline(mapping, element + map_inputs[1:]), *rest[carries:]])
-        )
-    return [source, *rest[:carries], *step.captured], step.graph
+    if node.op is POSITIONS:
+        return emit(POSITIONS, [source])
+    return Loop.of(node.op, node.inputs, node.params).reading(source, mapped).emit()

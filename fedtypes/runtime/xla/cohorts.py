@@ -151,8 +151,9 @@ class CohortProgram:
         bounds, environment = self._environment.arguments(sizes)
         _, turns, self.lanes = layout.slots.shape
         with devices.lock:
-            stores = dict(zip(sequences, stores_of([*sequences.values()], devices, self._capacities)))
-            common = Common(environment, values, stores, np.int64(turns))
+            bounded = self._environment.counts_elements
+            stores = stores_of([*sequences.values()], devices, self._capacities, bounded=bounded)
+            common = Common(environment, values, dict(zip(sequences, stores)), np.int64(turns))
             return self._function((bounds,), common, layout.clients)
 
     def _finish(self, running: _Running, shared: Sequence[Any]) -> list[Any]:

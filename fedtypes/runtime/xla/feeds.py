@@ -47,6 +47,7 @@ class Indexed:
         offsets: Where in `rows` each element starts.
         batch: The bound of a batch's size, or None for single rows.
         is_full: Whether all batches have that size.
+        longest: The bound of a sequence's length, if the program needs one.
     """
 
     columns: tuple[Any, ...]
@@ -54,6 +55,7 @@ class Indexed:
     offsets: Any
     batch: int | None = dataclasses.field(metadata=_STATIC)
     is_full: bool = dataclasses.field(metadata=_STATIC)
+    longest: int = dataclasses.field(default=0, metadata=_STATIC)
 
     def element(self, index: Any) -> list[tuple[Any, Extent]]:
         start, stop = lax.dynamic_slice(self.offsets, [index], [2], allow_negative_indices=False)
@@ -74,6 +76,7 @@ class Stacked:
 
     leaves: tuple[tuple[Any, Any], ...]
     declared: tuple[Any, ...] = dataclasses.field(metadata=_STATIC)
+    longest: int = dataclasses.field(default=0, metadata=_STATIC)
 
     def element(self, index: Any) -> list[tuple[Any, Extent]]:
         rows = [(take(stack, index), take(shapes, index)) for stack, shapes in self.leaves]
@@ -90,6 +93,10 @@ class Feed:
     @property
     def length(self) -> Any:
         return self.span[1]
+
+    @property
+    def longest(self) -> int:
+        return self.store.longest
 
     def element(self, index: Any) -> list[tuple[Any, Extent]]:
         return self.store.element(self.span[0] + index)
@@ -186,9 +193,12 @@ def _indices(placed: Sequence[tuple[int, Table]], lengths: np.ndarray) -> tuple[
 
 
 def stores_of(
-    group: Sequence[Sequences], devices: Devices, capacities: Capacities
+    group: Sequence[Sequences], devices: Devices, capacities: Capacities, *, bounded: bool
 ) -> list[Indexed | Stacked]:
-    """What one program reads. Rows of one layout are placed together, so that none pushes another out."""
+    """What one program reads. Rows of one layout are placed together, so that none pushes another out.
+
+    Only `bounded` stores tell the longest length, since each new bound compiles the program again.
+    """
     pools = {}
     for layout in dict.fromkeys(each.layout for each in group if each.layout):
         pool, alike = pool_of(devices, layout), [each for each in group if each.layout == layout]
@@ -198,4 +208,7 @@ def stores_of(
             placed = iter(pool.place([table for each in alike for table in each.streams]))
             for each in alike:
                 each.upload_indices([next(placed) for _ in each.streams], pool, devices, capacities)
-    return [each.indexed(pools[each.layout]) if each.layout else each.stacked(capacities) for each in group]
+    stores = [each.indexed(pools[each.layout]) if each.layout else each.stacked(capacities) for each in group]
+    if not bounded:
+        return stores
+    return [dataclasses.replace(x, longest=bucket(int(each.lengths.max()))) for x, each in zip(stores, group)]

@@ -27,6 +27,9 @@ class Elements(Protocol):
     @property
     def length(self) -> Any: ...
 
+    @property
+    def longest(self) -> int: ...
+
     def element(self, index: Any) -> list[tuple[Any, Extent]]: ...
 
 
@@ -69,6 +72,10 @@ class Frame:
             self._evaluated[dim] = evaluate_size(dim, self._sizes)
         return self._evaluated[dim]
 
+    def bind(self, var: Var, extent: Extent) -> None:
+        """Gives the sizes that `var` introduces their values."""
+        bind_sizes(var.type, extent, self._sizes)  # type: ignore[arg-type]
+
     def extent(self, var: Var) -> Extent:
         return tuple(map(self.size, var.type.shape)) if isinstance(var.type, Shaped) else ()
 
@@ -101,7 +108,7 @@ class Frame:
         for symbol in graph.binds:
             self._sizes.pop(symbol, None)
         for param, extent in zip(graph.params, extents, strict=True):
-            bind_sizes(param.type, extent, self._sizes)  # type: ignore[arg-type]
+            self.bind(param, extent)
         self._store(graph.params, args)
         for node in graph.nodes:
             self._store(node.outputs, self._results(node))

@@ -12,7 +12,16 @@ _LANES_SHARE = 0.5  # Of a device's memory. The rest is for the examples and the
 _CACHE_BYTES = 2**20  # A CPU gains from more lanes only while they fit into its cache.
 _MOST_LANES = 4096
 # XLA stores the results of these ops. Those of others are mostly fused away, and a factor stands for them.
-_STORED = ("contract", "gather", "scatter", "scan", "sequence_reduce", "while_loop", *CONVOLUTIONS)
+_STORED = (
+    "contract",
+    "gather",
+    "scatter",
+    "scan",
+    "sequence_reduce",
+    "sequence_scan",
+    "while_loop",
+    *CONVOLUTIONS,
+)
 _COPIES = 2
 
 

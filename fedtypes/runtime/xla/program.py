@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedtypes.core.data.scan import POSITIONS
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.evaluator import bind_shapes, run_node, size_of
@@ -50,7 +51,11 @@ class Scope:
 
 
 class Environment:
-    """The constants and the outer sizes of a program's graphs."""
+    """The constants and the outer sizes of a program's graphs.
+
+    Attributes:
+        counts_elements: Whether the length of a sequence is one of their sizes.
+    """
 
     def __init__(
         self, sources: Iterable[Graph], graphs: Sequence[Graph], devices: Devices, precision: str
@@ -59,6 +64,7 @@ class Environment:
         # Their order must not depend on their names, which differ from one trace of a function to the next.
         free = frozenset().union(*(graph.free_symbols for graph in graphs)) - {POSITION}
         self._symbols = sorted(free, key=lambda symbol: (len(symbol.name), symbol.name))
+        self.counts_elements = any(node.op is POSITIONS for graph in graphs for node in graph.walk())
 
     @functools.cached_property
     def _arrays(self) -> list[Any]:
@@ -133,7 +139,9 @@ class GraphProgram:
             given.append(sequences[-1].spans[0] if is_sequence(var) else as_argument(var, arg, self._devices))
         bounds, environment = self._environment.arguments(sizes)
         with self._devices.lock:
-            stores = stores_of(sequences, self._devices, self._capacities)
+            stores = stores_of(
+                sequences, self._devices, self._capacities, bounded=self._environment.counts_elements
+            )
             return self._function((bounds,), environment, given, stores)
 
     def finish(self, results: Sequence[Any]) -> list[Any]:

@@ -2,15 +2,17 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from fedtypes.core.data.primitives import columns_of
+from fedtypes.core.data.scan import wrong_length
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var
 from fedtypes.core.types import SequenceType
 from fedtypes.runtime.cpu.codegen import elementwise
 from fedtypes.runtime.cpu.ir.statements import (
+    Bind,
     Branch,
     Fence,
     Handle,
@@ -19,7 +21,7 @@ from fedtypes.runtime.cpu.ir.statements import (
     Tensor,
     While,
 )
-from fedtypes.runtime.cpu.ir.views import Buffer
+from fedtypes.runtime.cpu.ir.views import Buffer, View
 from fedtypes.runtime.cpu.lowering import user_code
 from fedtypes.runtime.cpu.lowering.emitter import Emitter
 from fedtypes.runtime.cpu.lowering.fallbacks import run_in_python
@@ -37,6 +39,8 @@ from fedtypes.runtime.cpu.lowering.tensors import (
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm import sequences
+
+SEQUENCE_READERS = ("sequence_positions", "sequence_reduce", "sequence_scan")  # They read a descriptor.
 
 
 def lower(e: Emitter, graph: Graph, args: Sequence[Lowered]) -> list[Any]:
@@ -56,7 +60,7 @@ def lower(e: Emitter, graph: Graph, args: Sequence[Lowered]) -> list[Any]:
 def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Lowered]:
     if node.op.name == "note":
         return []
-    if reason := _why_not_native(node):
+    if reason := why_not_native(node):
         return run_in_python(e, node, inputs, reason)
     name = node.op.name
     if name in _CONTROL:
@@ -76,17 +80,20 @@ def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Lowered]:
     return result if node.op.multiple else [result]
 
 
-def _why_not_native(node: Node) -> str | None:
+def why_not_native(node: Node) -> str | None:
     """This depends on the program alone."""
     name = node.op.name
     if name == "opaque" and (reason := user_code.why_not_native(node)):
         return reason
-    if name.startswith("sequence_") and name != "sequence_reduce":
+    if name.startswith("sequence_") and name not in SEQUENCE_READERS:
         return "it is a step of a dataset's pipeline"
     types = [var.type for var in node.outputs]
-    if name == "sequence_reduce":
+    if name in SEQUENCE_READERS:
         types += [Shaped(x.dtype, (), x.shape is not None) for x in columns_of(node.inputs[0].type)]
-        types += [var.type for var in node.params["body"].params[len(node.outputs) : len(types)]]
+        for body in node.subgraphs:
+            carries = node.params.get("carries", len(node.outputs))
+            own = len(columns_of(node.inputs[0].type)) + node.params.get("sliced", 0)
+            types += [var.type for var in body.params[carries : carries + own]]
     elif name == "scan":
         types += [var.type for var in node.inputs[: node.params["carries"] + node.params["sliced"]]]
     elif name not in _CONTROL:
@@ -110,6 +117,7 @@ def _scan(
     sliced: int,
     length: Dim,
     reverse: bool,
+    element: Callable[[Dim], list[Tensor]] = lambda step: [],
 ) -> list[Tensor]:
     state, index = start_state(e, body, inputs[:carries]), Symbol()
     step = length - 1 - dims.of(index) if reverse else dims.of(index)
@@ -122,7 +130,7 @@ def _scan(
             else allocate(x.expression.dtype, x.shape[1:])
             for x in sources
         ]
-        results = lower(e, body, [*state, *rows, *inputs[carries + sliced :]])
+        results = lower(e, body, [*state, *element(step), *rows, *inputs[carries + sliced :]])
         for stack, row in zip(stacks, results[carries:]):
             e.store(view_of(in_buffer(buffer_of(stack), row.shape, step * row.count)), row)
         commit(e, state, results)
@@ -167,36 +175,50 @@ def is_native_sequence(var: Var) -> bool:
     )
 
 
-def _open(e: Emitter, sequence: Handle, type_: SequenceType) -> Buffer:
-    """The descriptor for one pass over a sequence."""
+def _open(e: Emitter, sequence: Handle, type_: SequenceType, *, whole: bool = False) -> Buffer:
+    """The descriptor for one pass over a sequence. Unless it is `whole`, a long one comes in pages."""
+    open_stream = sequences.open_whole if whole else sequences.open_stream
+    reopen = sequences.reopen_whole if whole else sequences.reopen
     if sequence.descriptor is None:
         descriptor = Buffer(WORD)
-        e.host(lambda job, stream: [sequences.open_stream(stream, type_)], [sequence], [descriptor], "open")
+        e.host(lambda job, stream: [open_stream(stream, type_)], [sequence], [descriptor], "open")
         return descriptor
     descriptor = e.pointed(WORD, sequence.descriptor)
     # A paged descriptor moves through its sequence, so passes that nest cannot share one.
     with e.when(token := e.read_word(descriptor, abi.TOKEN)):
-        e.host(lambda job, token: [sequences.reopen(token)], [token], [descriptor], "reopen")
+        e.host(lambda job, token: [reopen(token)], [token], [descriptor], "reopen")
     return descriptor
+
+
+def _element(
+    e: Emitter, descriptor: Buffer, scratch: Tensor, index: Dim, columns: Sequence[Shaped], body: Graph
+) -> list[Tensor]:
+    """The leaves of one element, whose sizes bind those of `body`."""
+    words = allocate(WORD, (sum(1 + len(column.shape) for column in columns),))
+    operands = view_of(words), view_of(scratch), view_of(in_buffer(descriptor, ())), index
+    e.call(ScalarKernel("feeding", "next_element"), *operands, changes=2)
+    element, unbound, at = [], set(body.binds), 0
+    for column in columns:
+        element.append(e.read_tensor(column, buffer_of(words), at, unbound))
+        at += 1 + len(column.shape)
+    return element
+
+
+def _element_types(node: Node, carries: int) -> list[Shaped]:
+    params = node.params["body"].params[carries : carries + len(columns_of(node.inputs[0].type))]
+    return [param.type for param in params]
 
 
 def _reduce(e: Emitter, node: Node, inputs: list[Any], *, body: Graph) -> list[Tensor]:
     carries, descriptor, index = len(node.outputs), _open(e, inputs[0], node.inputs[0].type), Symbol()
     state = start_state(e, body, inputs[1 : 1 + carries])
-    columns = [param.type for param in body.params[carries : carries + len(columns_of(node.inputs[0].type))]]
     with e.block() as page:
         length, scratch = (
             e.read_word(descriptor, abi.LENGTH),
             allocate(WORD, (e.read_word(descriptor, abi.SCRATCH),)),
         )
         with e.block() as block:
-            words = allocate(WORD, (sum(1 + len(column.shape) for column in columns),))
-            operands = view_of(words), view_of(scratch), view_of(in_buffer(descriptor, ())), dims.of(index)
-            e.call(ScalarKernel("feeding", "next_element"), *operands, changes=2)
-            element, unbound, at = [], set(body.binds), 0
-            for column in columns:
-                element.append(e.read_tensor(column, buffer_of(words), at, unbound))
-                at += 1 + len(column.shape)
+            element = _element(e, descriptor, scratch, dims.of(index), _element_types(node, carries), body)
             commit(e, state, lower(e, body, [*state, *element, *inputs[1 + carries :]]))
         e.add(Repeat(index, length, (tuple(block),)))
         e.add(Fence(frozenset([buffer_of(scratch)])))  # The element may lie in it.
@@ -207,9 +229,37 @@ def _reduce(e: Emitter, node: Node, inputs: list[Any], *, body: Graph) -> list[T
     return state
 
 
+def _positions(e: Emitter, node: Node, inputs: list[Any]) -> list[Tensor]:
+    (length,) = node.outputs[0].type.shape
+    (symbol,) = dims.symbols(length)
+    e.add(Bind(symbol, _open(e, inputs[0], node.inputs[0].type, whole=True), abi.LENGTH))
+    return [Tensor((length,), View(None, WORD, 0, ((length, 1),)))]
+
+
+def _raise_wrong_length(job: Any, found: int, length: int) -> NoReturn:
+    raise wrong_length(found, length)
+
+
+def _sequence_scan(e: Emitter, node: Node, inputs: list[Any], **loop: Any) -> list[Tensor]:
+    descriptor = _open(e, inputs[0], node.inputs[0].type, whole=True)
+    found, length = e.read_word(descriptor, abi.LENGTH), loop["length"]
+    with e.when(dims.maximum(found - length, length - found)):
+        e.host(_raise_wrong_length, [found, length], name="raise")
+    scratch = allocate(WORD, (e.read_word(descriptor, abi.SCRATCH),))
+
+    def element(step: Dim) -> list[Tensor]:
+        return _element(e, descriptor, scratch, step, _element_types(node, loop["carries"]), loop["body"])
+
+    results = _scan(e, node, inputs[1:], element=element, **loop)
+    e.add(Fence(frozenset([buffer_of(scratch)])))  # The element may lie in it.
+    return results
+
+
 _CONTROL: dict[str, Callable[..., list[Tensor]]] = {
     "scan": _scan,
     "cond": _cond,
     "while_loop": _while,
+    "sequence_positions": _positions,
     "sequence_reduce": _reduce,
+    "sequence_scan": _sequence_scan,
 }

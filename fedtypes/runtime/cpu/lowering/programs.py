@@ -15,7 +15,7 @@ from fedtypes.runtime.backend import Unit
 from fedtypes.runtime.cpu.ir.statements import Block, Fence, Handle, Host, Lowered, Repeat, Tensor, While
 from fedtypes.runtime.cpu.ir.views import Buffer, View
 from fedtypes.runtime.cpu.lowering.emitter import Emitter
-from fedtypes.runtime.cpu.lowering.graphs import is_native_sequence, lower
+from fedtypes.runtime.cpu.lowering.graphs import SEQUENCE_READERS, is_native_sequence, lower, why_not_native
 from fedtypes.runtime.cpu.lowering.loop_carry import commit
 from fedtypes.runtime.cpu.lowering.tensors import (
     WORD,
@@ -97,14 +97,14 @@ class _ClientLowering:
         self.per_client = self.accumulate.params[len(self.state_vars) + len(stage.shared) :]
         self.kept = self.accumulate.outputs[len(self.state_vars) :]
         reads = [(node, i, var) for node in self.accumulate.nodes for i, var in enumerate(node.inputs)]
-        reduced = {var for node, i, var in reads if node.op.name == "sequence_reduce" and i == 0}
+        reduced = {var for node, i, var in reads if node.op.name in SEQUENCE_READERS and i == 0}
         self.in_row = [
             is_native(var.type) or (var in reduced and is_native_sequence(var)) for var in self.per_client
         ]
         other_reads = {
             var
             for node, i, var in reads
-            if node.op.name != "sequence_reduce" or i != 0 or not all(is_native(x.type) for x in node.outputs)
+            if node.op.name not in SEQUENCE_READERS or i != 0 or why_not_native(node)
         }
         other_reads.update(self.kept)
         self.as_object = [

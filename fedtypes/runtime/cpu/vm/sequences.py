@@ -124,6 +124,15 @@ def reopen(token: int) -> SequenceDescriptor:
     return _PagedDescriptor(_paged[token]._stream, _paged[token]._type)
 
 
+def open_whole(stream: Stream, type_: SequenceType) -> SequenceDescriptor:
+    """A descriptor of all elements at once, however many they are."""
+    return SequenceDescriptor(stream.finite()) if stream.is_long else open_stream(stream, type_)
+
+
+def reopen_whole(token: int) -> SequenceDescriptor:
+    return open_whole(_paged[token]._stream, _paged[token]._type)
+
+
 def advance(token: int) -> list[Any]:
     _paged[token].advance()
     return []

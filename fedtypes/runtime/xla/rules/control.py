@@ -14,6 +14,7 @@ from jax import lax
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Graph, Node
 from fedtypes.runtime.xla.frame import Elements, Frame, Rule
+from fedtypes.runtime.xla.sizes import Size
 
 
 def _cond(frame: Frame, node: Node, predicate: Any, *outer: Any, if_true: Graph, if_false: Graph) -> Any:
@@ -28,22 +29,37 @@ def _cond(frame: Frame, node: Node, predicate: Any, *outer: Any, if_true: Graph,
 
 
 def _scan(
-    frame: Frame, node: Node, *inputs: Any, body: Graph, carries: int, sliced: int, length: Dim, reverse: bool
+    frame: Frame,
+    node: Node,
+    *inputs: Any,
+    body: Graph,
+    carries: int,
+    sliced: int,
+    length: Dim,
+    reverse: bool,
+    source: Elements | None = None,
 ) -> list[Any]:
-    own, steps, extents = carries + sliced, frame.size(length), list(map(frame.extent, node.inputs))
+    own, steps = carries + sliced, frame.size(length)
+    extents = list(map(frame.extent, node.inputs if source is None else node.inputs[1:]))
     extents[carries:own] = [extent[1:] for extent in extents[carries:own]]
     frame.require(True if steps.is_exact else steps.value >= 0)
 
     def step(carry: Any, taken: Any) -> Any:
         (state, failed), (index, rows) = carry, taken
         is_live = True if steps.is_exact else index < steps.value
-        results, fails = frame.call(body, [*state, *rows, *inputs[own:]], extents, is_live & ~failed)
+        leaves = [] if source is None else source.element(index.astype(np.int32))
+        args = [*state, *(leaf for leaf, _ in leaves), *rows, *inputs[own:]]
+        shapes = [*extents[:carries], *(extent for _, extent in leaves), *extents[carries:]]
+        results, fails = frame.call(body, args, shapes, is_live & ~failed)
         new = results[:carries]
         if not steps.is_exact:
             new, fails = [lax.select(is_live, *pair) for pair in zip(new, state)], fails & is_live
         return (new, failed | fails), results[carries:]
 
-    taken = None if steps.is_exact else lax.iota(np.int64, steps.bound), inputs[carries:own]
+    taken = (
+        None if steps.is_exact and source is None else lax.iota(np.int64, steps.bound),
+        inputs[carries:own],
+    )
     first = list(inputs[:carries]), jnp.asarray(frame.failed)
     (state, frame.failed), stacks = lax.scan(step, first, taken, steps.bound, reverse)
     return [*state, *stacks]
@@ -81,9 +97,21 @@ def _sequence_reduce(frame: Frame, node: Node, source: Elements, *inputs: Any, b
     return state
 
 
+def _sequence_positions(frame: Frame, node: Node, source: Elements) -> Any:
+    frame.bind(node.outputs[0], (Size(source.longest, source.length.astype(np.int64)),))
+    return lax.iota(np.int64, source.longest)
+
+
+def _sequence_scan(frame: Frame, node: Node, source: Elements, *inputs: Any, **loop: Any) -> Any:
+    frame.require(source.length == frame.size(loop["length"]).value)
+    return _scan(frame, node, *inputs, source=source, **loop)
+
+
 RULES: dict[str, Rule] = {
     "cond": _cond,
     "scan": _scan,
+    "sequence_positions": _sequence_positions,
     "sequence_reduce": _sequence_reduce,
+    "sequence_scan": _sequence_scan,
     "while_loop": _while,
 }
