@@ -118,6 +118,11 @@ def _decayed(direction: Any, weights: Any, weight_decay: float | None) -> Any:
     return ft.tree_map(lambda d, w: d + weight_decay * w, direction, weights)
 
 
+def _root(squares: Array) -> Array:
+    """`np.sqrt`, but flat at 0. Otherwise one dead unit would make a gradient through the training NaN."""
+    return np.sqrt(np.maximum(squares, 0))
+
+
 def _moving_average(decay: float, average: Array, value: Array) -> Array:
     return decay * average + (1 - decay) * value
 
@@ -166,7 +171,7 @@ class _RmsProp(_Descent):
         v = ft.tree_map(
             lambda v, g: _moving_average(self.decay, v, g * g), state["preconditioner"], gradients
         )
-        direction = ft.tree_map(lambda g, v: ft.ops.divide_no_nan(g, np.sqrt(v) + self.epsilon), gradients, v)
+        direction = ft.tree_map(lambda g, v: ft.ops.divide_no_nan(g, _root(v) + self.epsilon), gradients, v)
         return {"preconditioner": v}, direction
 
 
@@ -200,7 +205,7 @@ class _Adam(_Descent):
         t = ft.ops.asarray(step, np.result_type(np.float32, *(w.dtype for w in ft.tree_leaves(weights))))
         correction = np.sqrt(_one_minus_power(self.beta_2, t)) / _one_minus_power(self.beta_1, t)
         direction = ft.tree_map(
-            lambda m, v: ft.ops.divide_no_nan(correction.astype(m.dtype) * m, np.sqrt(v) + self.epsilon), m, v
+            lambda m, v: ft.ops.divide_no_nan(correction.astype(m.dtype) * m, _root(v) + self.epsilon), m, v
         )
         state = {"step": step, "accumulator": m, "preconditioner": v}
         return state, _decayed(direction, weights, self.weight_decay)
