@@ -30,6 +30,7 @@ from fedtypes.core.federated.secure import (
 )
 from fedtypes.core.federated.selection import federated_secure_select, federated_select
 from fedtypes.core.federated.sequences import federated_collect, sequence_map, sequence_reduce, sequence_sum
+from fedtypes.core.gradients.transforms import grad, value_and_grad
 from fedtypes.core.language.array import Array
 from fedtypes.core.language.computation import Computation, federated_computation, numpy_computation
 from fedtypes.core.language.context import set_default_executor
@@ -39,7 +40,6 @@ from fedtypes.core.language.jax_functions import jax_computation
 from fedtypes.core.language.nans import debug_nans
 from fedtypes.core.language.opaque import numba_computation, python_computation
 from fedtypes.core.language.placed import AtClients, AtServer
-from fedtypes.core.language.transforms import grad, value_and_grad
 from fedtypes.core.language.values import type_of as type_from_tensors
 from fedtypes.core.language.vectorization import vmap
 from fedtypes.core.saving import load, save

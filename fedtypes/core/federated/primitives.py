@@ -90,7 +90,7 @@ POSITIONS = Op(
 
 
 def _map_type(
-    *inputs: VarType, body: Graph, placement: Placement, clients: Dim | None
+    *inputs: VarType, body: Graph, placement: Placement, clients: Dim | None, recompute: bool = False
 ) -> list[FederatedType]:
     check_takes(body.params, seen_at(placement, inputs))
     if clients != (COHORT if placement is CLIENTS else None):
@@ -98,7 +98,9 @@ def _map_type(
     return [FederatedType(public_type(var.type), placement) for var in body.outputs]
 
 
-def _map(*inputs: Any, body: Subgraph, placement: Placement, clients: int | None) -> list[Any]:
+def _map(
+    *inputs: Any, body: Subgraph, placement: Placement, clients: int | None, recompute: bool = False
+) -> list[Any]:
     if clients is None:
         return body(*inputs)
     results = []
@@ -108,6 +110,8 @@ def _map(*inputs: Any, body: Subgraph, placement: Placement, clients: int | None
     return [PerClient([result[i] for result in results]) for i in range(len(body.graph.outputs))]
 
 
+# With `recompute`, as in a gradient, the clients run this map and those before it again in each round that
+# reads the results, so that none are kept for the whole cohort. It has no bearing on the result.
 MAP = Op("federated_map", _map_type, _map, multiple=True)
 
 
@@ -131,7 +135,7 @@ def _aggregate_type(
     check_cohort(clients)
     state = [public_type(param.type) for param in accumulate.params[:width]]
     members = [member_at(CLIENTS, value) for value in inputs[width : width + values]]
-    zero, outer = ([member_at(None, x) for x in part] for part in (inputs[:width], inputs[width + values :]))
+    zero, outer = (seen_at(SERVER, part) for part in (inputs[:width], inputs[width + values :]))
     check_takes(accumulate.params, [*zero, *members, *outer])
     check_takes(merge.params, [*state, *state, *outer])
     for graph in (accumulate, merge):
@@ -151,5 +155,6 @@ def _aggregate(
 
 
 # The inputs are the zero, `values` leaves at the clients, and the outer values that the two graphs read.
+# The zero and the outer values are unplaced, or at the server.
 # `kind` names the intrinsic, for the checker: it has no bearing on the result.
 AGGREGATE = Op("federated_aggregate", _aggregate_type, _aggregate, multiple=True)

@@ -1,4 +1,4 @@
-"""Gradients and control flow: the functions that take functions. They also work on ordinary arrays."""
+"""Control flow: the functions that take functions. They also work on ordinary arrays."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,14 +15,13 @@ from fedtypes.core.graph.nodes import Shaped, Var
 from fedtypes.core.language.binding import signature_error
 from fedtypes.core.language.values import LoopState, flatten, from_vars, match_shapes, to_vars, type_of
 from fedtypes.core.tensor.array import Array, TracedArray, as_dim
-from fedtypes.core.tensor.backward import is_float, linearize
 from fedtypes.core.tensor.control import COND, SCAN, WHILE
 from fedtypes.core.tensor.operands import lift, shape_error
 from fedtypes.core.tensor.primitives.effects import check
-from fedtypes.core.tensor.primitives.layout import ensure_shape, zeros_as
+from fedtypes.core.tensor.primitives.layout import ensure_shape
 from fedtypes.core.tensor.promotion import common_size, default_dtype, is_weak, strong
 from fedtypes.core.tensor.refusals import unmasked_refusals
-from fedtypes.core.types import FederatedType, TensorType
+from fedtypes.core.types import TensorType
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,7 +43,7 @@ def _as_ordinary(traced: TracedArray, value: np.ndarray) -> Any:
     return np.array(value, default_dtype(traced))[()]
 
 
-def _staged(function: F) -> F:
+def staged(function: F) -> F:
     """Outside a computation, traces `function` and evaluates the graph at once."""
 
     @functools.wraps(function)
@@ -57,77 +56,6 @@ def _staged(function: F) -> F:
         return _replace_traced(result, _as_ordinary, evaluate(graph, []))
 
     return wrapper  # type: ignore[return-value]
-
-
-def value_and_grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
-    """A function that gives the value of `function` and its gradient for the arguments at `argnums`.
-
-    They may be structs, whose leaves that are not floats get zeros. The value must be a float scalar,
-    or with `has_aux` a pair of that and anything else.
-    """
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
-
-    @functools.wraps(function, updated=())
-    @_staged
-    def differentiate(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= i < len(args) for i in positions):
-            raise signature_error(f"cannot differentiate by argument {argnums} of {len(args)}")
-        type_, inputs = flatten([args[i] for i in positions])
-        is_arrays = all(isinstance(var.type, Shaped) for var in inputs)
-        if inputs and not (is_arrays and any(map(is_float, inputs))):
-            raise FedtypesTypeError(f"a gradient needs arrays of floats, found {type_[0]}", Code.GRADIENT)
-        with new_scope() as scope:
-            given = list(args)
-            for i, traced in zip(positions, from_vars(type_, [scope.param(var.type) for var in inputs])):
-                given[i] = traced
-            value = function(*given, **kwargs)
-            value = (_scalar(value[0]), value[1]) if has_aux and _is_pair(value) else _scalar(value)
-            closure = scope.finish(leaf.variable for leaf in _traced_arrays(value))
-        active = [*map(is_float, inputs), *[False] * len(closure.captured)]
-        wanted = [i == 0 for i in range(len(closure.graph.outputs))]
-        outputs, pull_back = linearize(closure.graph, [*inputs, *closure.captured], active, wanted)
-        found = pull_back([lift(1, outputs[0].type.dtype).variable, *[None] * (len(outputs) - 1)])
-        gradients = from_vars(
-            type_, [g or zeros_as(TracedArray(var)).variable for g, var in zip(found, inputs)]
-        )
-        value = _replace_traced(value, lambda old, new: TracedArray(new, old.weak), outputs)
-        return value, gradients[0] if isinstance(argnums, int) else tuple(gradients)
-
-    return differentiate
-
-
-def _is_pair(value: Any) -> bool:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise FedtypesTypeError("with `has_aux` the function must return a pair", Code.GRADIENT)
-    return True
-
-
-def _scalar(value: Any) -> TracedArray:
-    found = type_of(value)
-    if not (isinstance(found, TensorType) and found.shape == () and found.dtype.kind == "f"):
-        hint = "reduce it with `np.mean` or `np.sum`, and return other values with `has_aux=True`"
-        if isinstance(found, FederatedType):
-            hint = "take each client's gradient inside `federated_map`, and aggregate those"
-        elif isinstance(found, TensorType) and found.shape == ():
-            hint = "compute it from floats: integers and booleans have no gradient"
-        raise FedtypesTypeError(f"a gradient needs a float scalar, found {found}", Code.GRADIENT, hint=hint)
-    return lift(strong(value))
-
-
-def grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
-    """As `value_and_grad`, without the value: the gradient, or with `has_aux` the pair `(gradient, aux)`."""
-    both = value_and_grad(function, argnums, has_aux)
-
-    @functools.wraps(function, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, found = both(*args, **kwargs)
-        return (found, value[1]) if has_aux else found
-
-    return gradient
 
 
 def _count_steps(stacks: Sequence[TracedArray], length: Array) -> Dim:
@@ -144,7 +72,7 @@ def _count_steps(stacks: Sequence[TracedArray], length: Array) -> Dim:
     return steps
 
 
-@_staged
+@staged
 def scan(
     function: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -192,7 +120,7 @@ def _branch_type(first: Any, second: Any) -> Any:
         return type_of(first)  # Binding `second` to it will say where the two differ.
 
 
-@_staged
+@staged
 def cond(predicate: Array, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """`if_true(*operands)` or `if_false(*operands)`. Only one runs, and both must give one type."""
     condition, message = _predicate(predicate), "the branches of a `cond` must give one type"
@@ -209,7 +137,7 @@ def cond(predicate: Array, if_true: Callable[..., Any], if_false: Callable[..., 
     return from_vars(type_, emit(COND, [condition, *captured], if_true=graphs[0], if_false=graphs[1]))
 
 
-@_staged
+@staged
 def while_loop(condition: Callable[[Any], Array], body: Callable[[Any], Any], init: Any) -> Any:
     """Runs `state = body(state)` while `condition(state)`. It has no gradient."""
     state = LoopState.of(init)

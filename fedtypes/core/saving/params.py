@@ -84,7 +84,8 @@ FUNCTIONS = frozenset({"accumulate", "body", "condition", "if_false", "if_true",
 CODECS: dict[str, Codec] = {
     **dict.fromkeys(["axis", "batch", "carries", "groups", "sliced", "summed", "values"], _COUNT),
     **dict.fromkeys(
-        ["add", "cycles", "drop_remainder", "once", "is_causal", "reverse", "secure", "wrap"], _FLAG
+        ["add", "cycles", "drop_remainder", "once", "is_causal", "recompute", "reverse", "secure", "wrap"],
+        _FLAG,
     ),
     **dict.fromkeys(["kind", "message", "text"], _TEXT),
     **dict.fromkeys(["length", "size"], _SIZE),

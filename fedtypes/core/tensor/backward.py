@@ -11,12 +11,17 @@ from fedtypes.core.spans import Span
 from fedtypes.core.tensor.array import TracedArray
 from fedtypes.core.tensor.primitives.elementwise import STOP_GRADIENT
 from fedtypes.core.tensor.primitives.layout import zeros_as
+from fedtypes.core.types import SequenceType
+from fedtypes.core.types.leaves import tensor_types
 
 Flags = Sequence[bool]
 Cotangents = Sequence[Var | None]  # None stands for zeros.
 PullBack = Callable[[Cotangents], Cotangents]
 
 IDENTITY = Op("identity", lambda x: x, lambda x: x, lambda g, out, x: [g])
+
+# Rules as `Op.linearize` has them, for ops whose backward pass is made of ops that are defined after them.
+RULES: dict[Op, Callable[..., tuple[Sequence[Var], PullBack]]] = {}
 
 
 def is_float(var: Var) -> bool:
@@ -32,13 +37,15 @@ def or_zeros(cotangents: Cotangents, primals: Sequence[Var]) -> list[Var]:
     ]
 
 
-def _carries_gradient(var: Var) -> bool:
-    # A sequence has no cotangent, but counts, so that a gradient through one is refused and not zero.
-    return is_float(var) or not isinstance(var.type, Shaped)
+def carries_gradient(var: Var) -> bool:
+    """A sequence of floats has no cotangent, but counts, so that a gradient through one is never lost."""
+    if isinstance(var.type, SequenceType):
+        return any(column.dtype.kind == "f" for column in tensor_types(var.type.element))
+    return is_float(var)
 
 
 def _flagged(variables: Sequence[Var], flags: Flags) -> set[Var]:
-    return {var for var, flag in zip(variables, flags, strict=True) if flag and _carries_gradient(var)}
+    return {var for var, flag in zip(variables, flags, strict=True) if flag and carries_gradient(var)}
 
 
 def downstream(graph: Graph, params: Flags) -> set[Var]:
@@ -46,7 +53,7 @@ def downstream(graph: Graph, params: Flags) -> set[Var]:
     found = _flagged(graph.params, params)
     for node in graph.nodes:
         if node.op is not STOP_GRADIENT and not found.isdisjoint(node.inputs):
-            found.update(filter(_carries_gradient, node.outputs))
+            found.update(filter(carries_gradient, node.outputs))
     return found
 
 
@@ -55,7 +62,7 @@ def upstream(graph: Graph, outputs: Flags) -> set[Var]:
     found = _flagged(graph.outputs, outputs)
     for node in reversed(graph.nodes):
         if node.op is not STOP_GRADIENT and not found.isdisjoint(node.outputs):
-            found.update(filter(_carries_gradient, node.inputs))
+            found.update(filter(carries_gradient, node.inputs))
     return found
 
 
@@ -74,8 +81,8 @@ def linearize(graph: Graph, args: Sequence[Var], active: Flags, wanted: Flags) -
         needed = [var in on_path for var in node.outputs]
         if not any(needed):
             return emit(node.op, inputs, **params)
-        if node.op.linearize is not None:
-            outputs, pull_back = node.op.linearize(inputs, [v in depends for v in inputs], needed, **params)
+        if rule := RULES.get(node.op, node.op.linearize):
+            outputs, pull_back = rule(inputs, [v in depends for v in inputs], needed, **params)
         elif node.op.gradient is None and node.op.expand is not None:
             expansion = build_graph([v.type for v in inputs], lambda *own: expand(node.op, own, params)).graph
             outputs, pull_back = linearize(expansion, inputs, [v in depends for v in inputs], needed)

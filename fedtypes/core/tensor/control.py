@@ -1,6 +1,6 @@
 """Loops and branches. The last inputs of each are the outer values that its graphs read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import attrs
@@ -71,7 +71,7 @@ def _scan(*inputs: Any, body: Subgraph, carries: int, sliced: int, length: int, 
     return [*state, *map(np.stack, zip(*(steps[::-1] if reverse else steps)))]
 
 
-def _spread_over_steps(flags: Flags, carries: int, one_step: Callable[[Flags], Flags]) -> list[bool]:
+def spread_over_steps(flags: Flags, carries: int, one_step: Callable[[Flags], Flags]) -> list[bool]:
     """Flags each part of the state that any number of steps can reach from what is flagged."""
     flags = list(flags)
     while True:
@@ -81,7 +81,7 @@ def _spread_over_steps(flags: Flags, carries: int, one_step: Callable[[Flags], F
         flags[:carries] = state
 
 
-def _on_gradient_path(body: Graph, carries: int, active: Flags, wanted: Flags) -> tuple[Flags, Flags]:
+def on_gradient_path(body: Graph, carries: int, active: Flags, wanted: Flags) -> tuple[Flags, Flags]:
     """Flags the params and the outputs of a step that lie between the active inputs and wanted results."""
 
     def forward(flags: Flags) -> Flags:
@@ -91,8 +91,8 @@ def _on_gradient_path(body: Graph, carries: int, active: Flags, wanted: Flags) -
         return list(map(upstream(body, flags).__contains__, body.params))
 
     active, wanted = (
-        _spread_over_steps(active, carries, forward),
-        _spread_over_steps(wanted, carries, backward),
+        spread_over_steps(active, carries, forward),
+        spread_over_steps(wanted, carries, backward),
     )
     state = [a and w for a, w in zip(active[:carries], wanted)]
     params = [a and w for a, w in zip(active, backward(wanted))]
@@ -112,7 +112,7 @@ def _scan_linearize(
 ) -> tuple[Sequence[Var], PullBack]:
     """Scans forward, saving what the backward step reads, and then scans that step in reverse."""
     own = carries + sliced
-    active, wanted = _on_gradient_path(body, carries, active, wanted)
+    active, wanted = on_gradient_path(body, carries, active, wanted)
     moving = [i for i in range(carries) if active[i]]
     active_rows = [i for i in range(carries, own) if active[i]]
     active_outer = [i for i in range(own, len(inputs)) if active[i]]
@@ -192,7 +192,7 @@ def _with_mapped_state(
     body: Graph, carries: int, mapped: Flags, inputs: Sequence[Array]
 ) -> tuple[list[bool], list[Array]]:
     """The flags and inputs of a loop, with the mapped axis in all of the state that a step can give it to."""
-    flags = _spread_over_steps(mapped, carries, lambda known: mapped_outputs(body, known))
+    flags = spread_over_steps(mapped, carries, lambda known: mapped_outputs(body, known))
     size = batch_size(mapped, inputs)
     return flags, [x if was == now else repeated(x, size) for x, was, now in zip(inputs, mapped, flags)]
 
@@ -229,14 +229,14 @@ def _emit_cond(predicate: Var, if_true: Callable[[], Any], if_false: Callable[[]
     return emit(COND, [predicate, *captured], if_true=graphs[0], if_false=graphs[1])
 
 
-def _silenced(graph: Graph) -> Graph:
-    """`graph` without what it prints."""
+def without(graph: Graph, ops: Container[Op]) -> Graph:
+    """`graph` without the nodes of these ops, which have no results."""
 
     def copy(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
-        quiet = {name: _silenced(x) if isinstance(x, Graph) else x for name, x in params.items()}
-        return () if node.op is DEBUG_PRINT else emit(node.op, inputs, **quiet)
+        inner = {name: without(x, ops) if isinstance(x, Graph) else x for name, x in params.items()}
+        return () if node.op in ops else emit(node.op, inputs, **inner)
 
-    return rebuild(graph, copy) if any(node.op is DEBUG_PRINT for node in graph.walk()) else graph
+    return rebuild(graph, copy) if any(node.op in ops for node in graph.walk()) else graph
 
 
 def _cond_linearize(
@@ -247,7 +247,7 @@ def _cond_linearize(
 
     def pull_back(cotangents: Cotangents) -> Cotangents:
         def branch(graph: Graph) -> list[Var]:
-            _, pull_back_branch = linearize(_silenced(graph), outer, active[1:], wanted)
+            _, pull_back_branch = linearize(without(graph, [DEBUG_PRINT]), outer, active[1:], wanted)
             found = or_zeros(pull_back_branch(cotangents), outer)
             return [var for var, flag in zip(found, active[1:]) if flag]
 

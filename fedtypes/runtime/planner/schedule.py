@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import attrs
 
+from fedtypes.core.analysis.dependence import opaque_nodes
 from fedtypes.core.federated import primitives as federated
+from fedtypes.core.gradients.loops import for_recomputing
 from fedtypes.core.graph.builder import needed_nodes
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var, symbols_of_param
 from fedtypes.core.types import CLIENTS, FederatedType
@@ -75,6 +77,32 @@ def _times(nodes: Sequence[Node]) -> dict[Node, int]:
     return times
 
 
+def _recomputed(nodes: Sequence[Node]) -> list[Node]:
+    """The maps that run again wherever they are read, from the last. Opaque code might give other results."""
+    read: set[Var] = set()
+    found = []
+    for node in filter(_is_client_map, reversed(nodes)):
+        if (node.params.get("recompute") or not read.isdisjoint(node.outputs)) and not any(
+            opaque_nodes(node)
+        ):
+            read.update(node.inputs)
+            found.append(node)
+    return found
+
+
+def _again(recomputed: Sequence[Node], group: Sequence[Node]) -> list[Node]:
+    """Those of the `recomputed` maps that a stage reads, and that belong to an earlier one."""
+    read, found = {var for node in group for var in node.inputs}, []
+    for node in recomputed:
+        if node not in group and not read.isdisjoint(node.outputs):
+            read.update(node.inputs)
+            params = {
+                name: for_recomputing(x) if isinstance(x, Graph) else x for name, x in node.params.items()
+            }
+            found.append(attrs.evolve(node, params=params))
+    return found[::-1]
+
+
 def _size_binders(graph: Graph) -> set[Var]:
     """The variables whose shapes tell sizes that no argument's does."""
     known, binders = set(graph.binds), set()
@@ -99,7 +127,7 @@ def plan_of(graph: Graph) -> Plan:
 
 def _plan(graph: Graph) -> Plan:
     nodes, outputs = _without_sending(graph)
-    times, free = _times(nodes), _constants(nodes)
+    times, free, recomputed = _times(nodes), _constants(nodes), _recomputed(nodes)
     groups: dict[tuple[int, int], list[Node]] = collections.defaultdict(list)
     for i, node in enumerate(nodes):
         groups[times[node], i if _phase(node) == _COLLECTIVE else 0].append(node)
@@ -109,6 +137,8 @@ def _plan(graph: Graph) -> Plan:
     wanted = set(outputs) | (_size_binders(graph) if graph.placed_var else set())
     for (time, _), group in sorted(groups.items(), reverse=True):
         made = [var for node in group for var in node.outputs if var in wanted]
+        if time % _PHASES == _CLIENTS:
+            group = [*_again(recomputed, group), *group]
         constants = needed_nodes(free, (var for node in group for var in node.inputs)) if time else ()
         if time % _PHASES == _COLLECTIVE:
             stage: Stage = CollectiveStage(group[0])

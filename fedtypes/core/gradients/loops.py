@@ -1,0 +1,138 @@
+"""The gradient of a loop over a sequence.
+
+Batches differ in shape, so what a step computes cannot be stacked as it is in a `scan`. The forward loop
+stacks the state before each step instead, and the backward loop computes each step again from there.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from fedtypes.core.data import primitives, scan
+from fedtypes.core.data.loops import LOOPS, Loop
+from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.graph.builder import new_scope, open_nodes
+from fedtypes.core.graph.nodes import Graph, Op, Shaped, Var
+from fedtypes.core.tensor import control
+from fedtypes.core.tensor.array import TracedArray
+from fedtypes.core.tensor.backward import RULES, Cotangents, Flags, PullBack, linearize, or_zeros
+from fedtypes.core.tensor.primitives.effects import CHECK, DEBUG_PRINT, WARN
+from fedtypes.core.tensor.primitives.layout import zeros_as
+
+
+def for_recomputing(graph: Graph) -> Graph:
+    """`graph` without the checks, warnings and prints that its first run has seen to."""
+    return control.without(graph, (CHECK, DEBUG_PRINT, WARN))
+
+
+@attrs.frozen
+class _StepBack:
+    """The body of the backward loop. Lists have positions among the forward loop's values of that kind.
+
+    Its state is the cotangents of `outer` so far, and those of `state`. It takes a row of the cotangents of
+    `results`, of the `saved` states and of the forward loop's stacks, and gives a row of those of `stacks`.
+    """
+
+    body: Graph
+    captured: Sequence[Var]
+    outer: list[int]
+    state: list[int]
+    stacks: list[int]
+    results: list[int]
+    saved: list[int]
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether its steps only add to totals, as when the state is only added to. Then any order does."""
+        carried = slice(len(self.outer), len(self.outer) + len(self.state))
+        return self.body.outputs[carried] == self.body.params[carried]
+
+
+def _positions(flags: Flags) -> list[int]:
+    return list(itertools.compress(itertools.count(), flags))
+
+
+def _step_back(loop: Loop, active: Flags, wanted: Flags) -> _StepBack:
+    """`active` flags the params of the body, and `wanted` its outputs."""
+    carries, first_outer = len(loop.state), len(active) - len(loop.outer)
+    first_row = first_outer - len(loop.stacks)
+    active, wanted = control.on_gradient_path(loop.body, carries, active, wanted)
+    moving, stacks, outer = map(
+        _positions, (active[:carries], active[first_row:first_outer], active[first_outer:])
+    )
+    seeded = _positions(wanted)
+    with new_scope() as scope:
+        state, element, rows = loop.declare(scope)
+        args = [*state, *element, *rows, *loop.outer]
+        results, pull_back = linearize(for_recomputing(loop.body), args, active, wanted)
+        totals = [scope.param(loop.outer[i].type) for i in outer]
+        seeds = {i: scope.param(results[i].type) for i in seeded}
+        found = or_zeros(pull_back([seeds.get(i) for i in range(len(results))]), args)
+        sums = [
+            (TracedArray(t) + TracedArray(found[first_outer + i])).variable for t, i in zip(totals, outer)
+        ]
+        step = scope.finish([*sums, *(found[i] for i in moving), *(found[first_row + i] for i in stacks)])
+    read = {var for node in step.graph.nodes for var in node.inputs}
+    saved = _positions([var in read for var in state])
+    if not all(isinstance(state[i].type, Shaped) for i in saved):
+        raise FedtypesTypeError("a loop whose state holds a dataset has no gradient", Code.GRADIENT)
+    carried, stacked = list(seeds.values())[: len(moving)], list(seeds.values())[len(moving) :]
+    params = (*totals, *carried, *element, *stacked, *(state[i] for i in saved), *rows, *step.captured)
+    body = attrs.evolve(step.graph, params=params)
+    return _StepBack(body, step.captured, outer, moving, stacks, seeded[len(moving) :], saved)
+
+
+def _linearize_loop(
+    op: Op, inputs: Sequence[Var], active: Flags, wanted: Flags, **params: Any
+) -> tuple[Sequence[Var], PullBack]:
+    loop = Loop.of(op, inputs, params)
+    if loop.source and active[0]:
+        return loop.emit(), functools.partial(_refuse, loop.source)
+    back = _step_back(loop, loop.for_params(active), wanted)
+    count, body = len(loop.body.outputs), loop.body
+    saving = attrs.evolve(body, outputs=(*body.outputs, *(body.params[i] for i in back.saved)))
+    outputs = attrs.evolve(loop, body=saving).emit()
+    results, saved = outputs[:count], outputs[count:]
+
+    def pull_back(cotangents: Cotangents) -> Cotangents:
+        seeds = or_zeros(cotangents, results)
+        totals = [zeros_as(TracedArray(loop.outer[i])).variable for i in back.outer]
+        state = [*totals, *(seeds[i] for i in back.state)]
+        stacks = [*(seeds[i] for i in back.results), *saved, *loop.stacks]
+        length = stacks[0].type.shape[0] if stacks else loop.length
+        reverse = not (back.is_sum or loop.reverse)
+        found = Loop(loop.source, state, stacks, back.captured, back.body, length, reverse).emit()
+        first_stack, first_outer = (len(inputs) - len(loop.outer) - n for n in (len(loop.stacks), 0))
+        places = [
+            *(first_outer + i for i in back.outer),
+            *(first_stack - len(loop.state) + i for i in back.state),
+            *(first_stack + i for i in back.stacks),
+        ]
+        return list(map(dict(zip(places, found)).get, range(len(inputs))))
+
+    return results, pull_back
+
+
+def _linearize_scan(inputs: Sequence[Var], active: Flags, wanted: Flags, **params: Any) -> Any:
+    """A scan over epochs cannot stack what the loops inside it save, whose length is unknown to it."""
+    assert control.SCAN.linearize is not None
+    if any(node.op in (primitives.REDUCE, scan.SCAN) for node in params["body"].walk()):
+        return _linearize_loop(control.SCAN, inputs, active, wanted, **params)
+    return control.SCAN.linearize(inputs, active, wanted, **params)
+
+
+def _refuse(source: Var, cotangents: Cotangents) -> Cotangents:
+    """A sequence has no cotangent, and `pipelines` could not move what made this one into the loop."""
+    maker = next((node for node in reversed(open_nodes()) if source in node.outputs), None)
+    raise FedtypesTypeError(
+        f"`{maker.op.name}` has no gradient here" if maker else "this dataset has no gradient",
+        Code.GRADIENT,
+        hint="do what depends on the argument last, in a `map` right before `reduce` or in the step itself",
+        span=maker and maker.span,
+    )
+
+
+RULES.update({op: functools.partial(_linearize_loop, op) for op in LOOPS} | {control.SCAN: _linearize_scan})
