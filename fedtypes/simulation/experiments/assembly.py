@@ -18,9 +18,11 @@ from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.experiments.config.imports import keywords_of
 from fedtypes.simulation.experiments.config.parts import blaming, build, maker
 from fedtypes.simulation.experiments.config.sections import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
+from fedtypes.simulation.experiments.config.settings import build_settings
 from fedtypes.simulation.experiments.config.toml import Table, config_error
 from fedtypes.simulation.experiments.population import Population, load_population
 from fedtypes.simulation.training.budget import FITTED_SCHEMA, Budget, sampling_of
+from fedtypes.simulation.training.cohorts import shortened
 from fedtypes.simulation.training.kinds import trainer_for
 from fedtypes.simulation.training.results import CLIENTS
 from fedtypes.simulation.training.trainer import Trainer
@@ -66,8 +68,12 @@ def assemble(config: Config) -> Experiment:
     population = load_population(config)
     count = len(population.train.client_ids)
     sampler = build(config.sampler, "sampler", {"population": count, "seed": config.seed})
-    selection = ClientSelection(population.train, sampler, **config.client, seed=config.seed)
+    options = config.client | {"settings": build_settings(config.client.get("settings", {}))}
+    with blaming("client"):
+        selection = ClientSelection(population.train, sampler, **options, seed=config.seed)
     supplied = {"seed": config.seed, "num_clients": count, "input_type": selection.element_type}
+    if selection.settings_type:
+        supplied["client_settings"] = selection.settings_type
     if (classes := population.num_classes) is not None:
         supplied["num_classes"] = classes
     model = build(_with_output_size(config.model, classes), "model", supplied)
@@ -197,7 +203,7 @@ def _without_privacy(setup: Setup, process: Any, trainer: Trainer, a_round: Comp
 
 
 def _first_batch(selection: ClientSelection) -> Any:
-    return selection.cohort([0], 0)[0].take(1)
+    return shortened(selection.cohort([0], 0)[0], 1)
 
 
 def _personal_evaluation(

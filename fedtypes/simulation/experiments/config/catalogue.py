@@ -109,6 +109,11 @@ AGGREGATORS: Kinds = {
     **PRIVATE_AGGREGATORS,
 }
 OPTIMIZERS: Kinds = {**_prefixed(optimizers, "build_"), "schedule": optimizers.schedule_learning_rate}
+_SCHEDULES: Kinds = {
+    "cosine": optimizers.cosine_schedule,
+    "step": optimizers.step_schedule,
+    "warmup": optimizers.warmup_schedule,
+}
 _CLOCKS: Kinds = {"virtual": VirtualClock}
 _MODELS: Kinds = {"layers": learning.from_layers, **_prefixed(models, ""), "torch": torch_model}
 _LAYERS: Kinds = {
@@ -133,6 +138,8 @@ _KINDS_BY_KEY: Mapping[str, Kinds] = {
     "delay": _DELAYS,
     "delays": _DELAYS,
     "*optimizer": OPTIMIZERS,
+    "*learning_rate_fn": _SCHEDULES,
+    "schedule_fn": _SCHEDULES,
     "*aggregator": AGGREGATORS,
     "*_factory": AGGREGATORS,
     "inner": AGGREGATORS,

@@ -18,7 +18,7 @@ from fedtypes.simulation.experiments.config.torch_model import torch_model
 from fedtypes.simulation.training.results import join
 
 # The run gives these to each maker that takes them. A config may give the second lot itself.
-_RESERVED = ("model", "input_type", "labels", "population")
+_RESERVED = ("model", "input_type", "labels", "population", "client_settings")
 _SUPPLIED = ("seed", "num_clients", "num_classes", "clients_per_round", "noise_multiplier")
 
 
@@ -125,8 +125,9 @@ def nested_parts(value: Any) -> Iterator[Table]:
 
 
 def _key(path: str) -> str:
-    """The last name in a path. The items of a list go by the list's."""
-    return next(name for name in reversed(path.split(".")) if not name.isdecimal())
+    """The last name in a path. The items of a list go by the list's, and a warm-up's schedule by its own."""
+    names = [name for name in path.split(".") if not name.isdecimal()]
+    return names[-2] if names[-1] == "schedule" and path.endswith("_fn.schedule") else names[-1]
 
 
 def _is_text(value: Any) -> bool:

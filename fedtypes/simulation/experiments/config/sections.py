@@ -12,6 +12,8 @@ from fedtypes.runtime.backend import BACKENDS
 from fedtypes.simulation.experiments.config.catalogue import PRIVATE_AGGREGATORS, kinds_for
 from fedtypes.simulation.experiments.config.imports import keywords_of
 from fedtypes.simulation.experiments.config.parts import blaming, maker, nested_parts, resolve_arguments
+from fedtypes.simulation.experiments.config.schedules import with_shared_rates
+from fedtypes.simulation.experiments.config.settings import build_settings
 from fedtypes.simulation.experiments.config.toml import Table, config_error, inline
 from fedtypes.simulation.training.results import join
 from fedtypes.simulation.training.stopping import EarlyStopping
@@ -47,6 +49,12 @@ class Client:
     batch_size: int = _count(20)
     epochs: int = _count(1)
     shuffle: bool = True
+    drop_remainder: bool | None = None
+    settings: Table | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.drop_remainder is not None:
+            check_instance("drop_remainder", self.drop_remainder, bool)
 
 
 @attrs.frozen(kw_only=True)
@@ -130,7 +138,7 @@ def resolve_config(given: Table) -> Config:
     if given.get("version", VERSION) != VERSION:
         found = inline(given["version"])
         raise config_error(f"this fedtypes reads configs of version {VERSION}, and this one has {found}")
-    table = resolve_arguments(Config, _with_default_kinds(given), "")
+    table = resolve_arguments(Config, _with_default_kinds(with_shared_rates(given)), "")
     for name, value in table.items():
         if (name in _PLAIN_SECTIONS or kinds_for(name)) and not isinstance(value, dict):
             raise config_error(
@@ -149,6 +157,7 @@ def resolve_config(given: Table) -> Config:
             table[name] = resolve_arguments(section, defaults | table[name], name)
             with blaming(name):
                 section(**table[name])
+    build_settings(table["client"].get("settings", {}))
     _check_algorithm_takes_sections(table)
     return Config(**table)
 
@@ -168,6 +177,9 @@ def _with_default_kinds(given: Table) -> Table:
 def _check_algorithm_takes_sections(table: Table) -> None:
     algorithm = table["algorithm"]
     takes, _ = keywords_of(maker(algorithm["kind"], "algorithm"))
+    if table["client"].get("settings") and "client_settings" not in takes:
+        hint = "give it the parameter `client_settings`, and pass that on to the builder"
+        raise config_error(f"the algorithm {algorithm['kind']!r} takes no [client.settings]", hint)
     for section, keywords in ALGORITHM_KEYWORDS.items():
         if section in table and not any(keyword in takes for keyword in keywords):
             raise config_error(
