@@ -9,6 +9,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms import structs
+from fedtypes.algorithms.attacks import Attack
 from fedtypes.algorithms.learner import Learner, adopt, shared_part
 from fedtypes.algorithms.placement import at_server, first_key, initializer, member_type, next_key, unzipped
 from fedtypes.algorithms.rounds.composition import weight_accessors
@@ -110,6 +111,7 @@ def build_decentralized_sgd(
     seed: int = 0,
     client_settings: Mapping[str, Any] | None = None,
     client_learning_rate_fn: Callable[[Any], Any] | None = None,
+    attack: Attack | None = None,
 ) -> DecentralizedProcess:
     """Each client trains its own copy of the model, and then takes a weighted mean with its neighbours.
 
@@ -120,6 +122,7 @@ def build_decentralized_sgd(
     Args:
         client_optimizer: Makes one pass over the data. Or a `ClientRule` that has no state and no message.
         non_trainable, seed, client_settings, client_learning_rate_fn: As in `build_algorithm`.
+        attack: Likewise, if it needs nothing of the other clients.
     """
     check_integer("seed", seed)
     learner = Learner.of(
@@ -129,6 +132,7 @@ def build_decentralized_sgd(
         non_trainable,
         client_settings=client_settings,
         client_learning_rate_fn=client_learning_rate_fn,
+        attack=attack,
     )
     weights_type, data_type = weights_type_from_model(model), learner.data_type
     message = ft.numpy_computation(learner.message, np.int32)

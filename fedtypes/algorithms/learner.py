@@ -8,6 +8,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms import structs
+from fedtypes.algorithms.attacks.attack import CohortAttack
 from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
 from fedtypes.algorithms.rounds.client import Client
 from fedtypes.algorithms.rounds.composition import move_non_trainable
@@ -55,6 +56,11 @@ class Learner:
                 raise FedtypesValueError(
                     f"{type(rule).__name__} has a `{method}`, so it needs synchronous rounds"
                 )
+        if isinstance(client.attack, CohortAttack):
+            raise FedtypesValueError(
+                f"{type(client.attack).__name__} sees the whole cohort, so it needs synchronous rounds",
+                hint="`SignFlip` with a `scale`, and `Backdoor` with a `boost`, work on one client alone",
+            )
         return Learner(client)
 
     @property

@@ -78,6 +78,11 @@ class BatchLayout:
         """The labels of a batch, and then its sample weights if it has any."""
         return [self._field(batch, i) for i in (self.y, self.sample_weight) if i is not None]
 
+    def replaced(self, batch: Any, position: int, value: Any) -> Any:
+        """`batch` with `value` in the field at `position`."""
+        fields = [value if i == position else self._field(batch, i) for i in range(len(self.type))]
+        return build(self.type._container, self.type._names, fields)
+
     def unread_by(self, forward: Graph) -> list[str]:
         """The fields that neither the loss reads, nor a forward pass whose last parameter is the batch."""
         read = set(forward.outputs)

@@ -163,6 +163,10 @@ class Model:
             non_trainable=conform(output.non_trainable, self.initial_weights.non_trainable)
         )
 
+    def labels(self, batch: Any) -> Any:
+        """The field of a batch that holds its labels."""
+        return self._layout.targets(self._layout.conform(batch))[0]
+
     def predict(self, weights: ModelWeights, x: Any) -> Any:
         """The predictions for a batch of inputs, in inference mode."""
         return self._run(weights, self._layout.unlabelled(x), False, None).predictions

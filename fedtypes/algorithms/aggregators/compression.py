@@ -81,27 +81,38 @@ class StochasticQuantizationFactory(UnweightedAggregationFactory):
 
 @attrs.frozen
 class TopKFactory(UnweightedAggregationFactory):
-    """Uploads the `fraction` of each tensor, rounded up, that is largest in magnitude, with its positions."""
+    """Uploads the `fraction` of each tensor, rounded up, that is largest in magnitude, with its positions.
+
+    The rest is dropped. `build_top_k_fed_avg` keeps it for later rounds.
+    """
 
     fraction: float = attrs.field(validator=number_in("(0, 1]"))
 
     def create(self, value_type: Any) -> ft.AggregationProcess:
         value_type = to_value_type(value_type)
 
-        def largest(x: Any) -> Any:
-            x = np.ravel(x)
-            count = min(x.size, max(1, math.ceil(round(self.fraction * x.size, 6))))
-            positions = _positions_of_largest(x, count)
-            return positions.astype(np.min_scalar_type(max(x.size - 1, 0))), x[positions]
-
         def add_decoded(total: Any, message: Any) -> Any:
             return ft.ops.scatter_add(total, *message)
 
         def next_fn(state: Any, value: Any) -> Any:
-            messages = ft.federated_map(lambda value: tuple(map(largest, ft.tree_leaves(value))), value)
+            messages = ft.federated_map(lambda value: tuple(map(self._largest, ft.tree_leaves(value))), value)
             return measured(state, _sum_encoded(messages, value_type, add_decoded))
 
         return Aggregator(tuple, next_fn, value_type)
+
+    def sparsify(self, value: Any) -> Any:
+        """What the server gets of one client's `value`: the entries that it uploads, and zeros."""
+
+        def leaf(x: Any) -> Any:
+            return ft.ops.scatter_add(np.zeros_like(np.ravel(x)), *self._largest(x)).reshape(x.shape)
+
+        return ft.tree_map(leaf, value)
+
+    def _largest(self, x: Any) -> Any:
+        x = np.ravel(x)
+        count = min(x.size, max(1, math.ceil(round(self.fraction * x.size, 6))))
+        positions = _positions_of_largest(x, count)
+        return positions.astype(np.min_scalar_type(max(x.size - 1, 0))), x[positions]
 
 
 def _positions_of_largest(x: Any, count: int) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import fedtypes as ft
-from fedtypes.algorithms.placement import initializer
+from fedtypes.algorithms.placement import initializer, measured
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism
 from fedtypes.core.errors import Code, FedtypesTypeError
 
@@ -87,3 +87,17 @@ class Aggregator(ft.AggregationProcess):
         types = initialize.type_signature.result, *map(ft.type_at_clients, members)
         super().__init__(initialize, ft.federated_computation(next_fn, *types))
         self.mechanism = mechanism
+
+
+def stateless_aggregator(aggregate: ft.Computation) -> ft.AggregationProcess:
+    """A computation from a value at the clients, and perhaps a weight, to one at the server, as a process."""
+    parameter = aggregate.type_signature.parameter
+    takes: list[Any] = list(parameter) if isinstance(parameter, ft.StructType) else [parameter]
+    if len(takes) not in (1, 2) or any(getattr(x, "placement", None) is not ft.CLIENTS for x in takes):
+        message = f"an aggregator must take a value, and perhaps a weight, at CLIENTS: found {parameter}"
+        raise FedtypesTypeError(message, Code.SIGNATURE)
+
+    def next_fn(state: Any, value: Any, weight: Any = None) -> Any:
+        return measured(state, aggregate(value) if weight is None else aggregate(value, weight))
+
+    return Aggregator(tuple, next_fn, *(x.member for x in takes))

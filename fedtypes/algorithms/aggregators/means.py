@@ -12,6 +12,7 @@ from fedtypes.algorithms.aggregators.factory import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
     check_unweighted,
+    stateless_aggregator,
     to_value_type,
     to_weight_type,
 )
@@ -140,9 +141,4 @@ class MaskedMeanFactory(WeightedAggregationFactory):
     """A weighted mean in which zeros do not count: `build_federated_mean_masked` as a factory."""
 
     def create(self, value_type: Any, weight_type: Any) -> ft.AggregationProcess:
-        mean = build_federated_mean_masked(value_type, weight_type)
-
-        def next_fn(state: Any, value: Any, weight: Any) -> Any:
-            return measured(state, mean(value, weight))
-
-        return Aggregator(tuple, next_fn, ft.to_type(value_type), weight_type)
+        return stateless_aggregator(build_federated_mean_masked(value_type, weight_type))

@@ -10,6 +10,7 @@ import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms.asynchronous.discounts import Discount, discount_computation
 from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
+from fedtypes.algorithms.attacks import Attack
 from fedtypes.algorithms.learner import Learner, Upload, adopt, shared_part
 from fedtypes.algorithms.rounds.assembly import server_optimizer_or_default
 from fedtypes.algorithms.rounds.composition import accept_step, move_non_trainable, weight_accessors
@@ -86,6 +87,7 @@ def build_fed_async(
     seed: int = 0,
     client_settings: Mapping[str, Any] | None = None,
     client_learning_rate_fn: Callable[[Any], Any] | None = None,
+    attack: Attack | None = None,
 ) -> AsynchronousProcess:
     """FedAsync (Xie et al. 2019): each upload is a round, in which `w ← (1 - r)·w + r·w_client`.
 
@@ -99,6 +101,7 @@ def build_fed_async(
         non_trainable,
         client_settings=client_settings,
         client_learning_rate_fn=client_learning_rate_fn,
+        attack=attack,
     )
     timing = {"buffer_size": 1, "max_staleness": max_staleness}
     return _assemble(model, learner, learner.trained, _Mixing(mixing_rate), discount, seed=seed, **timing)
@@ -117,6 +120,7 @@ def build_fed_buff(
     seed: int = 0,
     client_settings: Mapping[str, Any] | None = None,
     client_learning_rate_fn: Callable[[Any], Any] | None = None,
+    attack: Attack | None = None,
 ) -> AsynchronousProcess:
     """FedBuff (Nguyen et al. 2022): the server steps on the mean of `buffer_size` discounted updates.
 
@@ -128,6 +132,7 @@ def build_fed_buff(
         discount: A function of the staleness, by default `PolynomialDiscount(0.5)`.
         max_staleness: An upload that is staler is discarded, and takes no place in the buffer.
         client_weighting, non_trainable, seed, client_settings: As in `build_algorithm`.
+        attack: Likewise, if it needs nothing of the other clients.
         client_learning_rate_fn: The clients' rate, from the version that they start from.
     """
     check_integer("buffer_size", buffer_size, 1)
@@ -138,6 +143,7 @@ def build_fed_buff(
         non_trainable,
         client_settings=client_settings,
         client_learning_rate_fn=client_learning_rate_fn,
+        attack=attack,
     )
     server = _Buffering(server_optimizer_or_default(server_optimizer))
     timing = {"buffer_size": buffer_size, "max_staleness": max_staleness}
@@ -157,6 +163,7 @@ def build_semi_sync(
     seed: int = 0,
     client_settings: Mapping[str, Any] | None = None,
     client_learning_rate_fn: Callable[[Any], Any] | None = None,
+    attack: Attack | None = None,
 ) -> AsynchronousProcess:
     """Federated averaging whose round ends when the share `quorum` of its cohort has replied.
 
@@ -171,6 +178,7 @@ def build_semi_sync(
         non_trainable,
         client_settings=client_settings,
         client_learning_rate_fn=client_learning_rate_fn,
+        attack=attack,
     )
     server = _Buffering(server_optimizer_or_default(server_optimizer))
     timing = {"quorum": quorum, "max_staleness": max_staleness}

@@ -11,11 +11,12 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.algorithms import structs
 from fedtypes.algorithms.aggregators import MeanFactory
-from fedtypes.algorithms.aggregators.factory import check_factory, is_weighted
+from fedtypes.algorithms.aggregators.factory import check_factory, is_weighted, stateless_aggregator
 from fedtypes.algorithms.aggregators.private import weighted_privacy_error
+from fedtypes.algorithms.attacks import Attack
 from fedtypes.algorithms.privacy.mechanism import mechanism_of
 from fedtypes.algorithms.rounds.client_work import build_client_work
-from fedtypes.algorithms.rounds.composition import compose_learning_process
+from fedtypes.algorithms.rounds.composition import compose_learning_process, is_robust
 from fedtypes.algorithms.rounds.finalizers import build_apply_optimizer_finalizer
 from fedtypes.algorithms.rounds.frozen import FrozenWeights
 from fedtypes.algorithms.rounds.parts import (
@@ -54,6 +55,7 @@ class Options:
     per_client: bool = False
     client_settings: Mapping[str, Any] | None = None
     client_learning_rate_fn: Callable[[Any], Any] | None = None
+    attack: Attack | None = None
 
 
 def takes_options(builder: Callable[P, LearningProcess]) -> Callable[P, LearningProcess]:
@@ -89,8 +91,8 @@ def build_algorithm(
         client_weighting: `"num_examples"`, `"uniform"`, or a function from a client's finalized metrics
             to its weight.
         model_distributor: By default a broadcast.
-        model_aggregator: A factory or an `AggregationProcess` for the updates; by default `MeanFactory()`.
-            One that takes no weights needs uniform weighting.
+        model_aggregator: A factory, an `AggregationProcess`, or a computation such as the masked mean, for
+            the updates; by default `MeanFactory()`. One that takes no weights needs uniform weighting.
         metrics_aggregator: A factory for the sums of metrics and reports; by default `SumFactory()`.
         non_trainable: `"average"` takes their weighted mean, apart from the aggregator and the optimizer.
             `"frozen"` never changes them. The default is to average, except under differential privacy.
@@ -105,7 +107,10 @@ def build_algorithm(
             `task.settings`, and all training obeys `epochs` and `steps`.
         client_learning_rate_fn: The clients' rate for each `state.round_num`, which starts at 0, in place of
             their optimizer's own. It is traced, so it branches with `np.where`.
+        attack: One of `attacks`. The clients whose setting `hostile` is true carry it out.
     """
+    if isinstance(attack := options.get("attack"), Attack):
+        options["attack"] = attack._against(server_optimizer_or_default(server_optimizer))
     return assemble(model, rule, optimizer_finalizer(server_optimizer), Options(**options))
 
 
@@ -147,6 +152,7 @@ def assemble(
         per_client=options.per_client,
         client_settings=options.client_settings,
         client_learning_rate_fn=options.client_learning_rate_fn,
+        attack=options.attack,
     )
     output: Any = client_work.next.type_signature.result
     update_type = output.result.member.update
@@ -172,6 +178,8 @@ def assemble(
 
 def _create_aggregator(options: Options, update_type: ft.Type) -> Any:
     given = MeanFactory() if options.model_aggregator is None else options.model_aggregator
+    if isinstance(given, ft.Computation):
+        given = stateless_aggregator(given)
     is_process = isinstance(given, ft.AggregationProcess)
     if not is_process:
         check_factory("model_aggregator", given)
@@ -188,7 +196,7 @@ def _create_aggregator(options: Options, update_type: ft.Type) -> Any:
 def _warn_of_bypasses(options: Options, client_work: ClientWorkProcess, aggregator: Any) -> None:
     """A secure or robust aggregator guards the updates alone, so a default must not quietly go around it."""
     intrinsics = {transfer.intrinsic for transfer in ft.analyze_traffic(aggregator.next).transfers}
-    if not any(name == "federated_collect" or name.startswith("federated_secure") for name in intrinsics):
+    if not (is_robust(aggregator) or any(name.startswith("federated_secure") for name in intrinsics)):
         return
     output: Any = client_work.next.type_signature.result
     if options.non_trainable is None and not structs.is_empty(output.result.member.non_trainable_update):

@@ -9,6 +9,8 @@ import numpy as np
 import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms import structs
+from fedtypes.algorithms.attacks import Attack
+from fedtypes.algorithms.attacks.roles import HOSTILE, forged, poisoned, with_role
 from fedtypes.algorithms.rounds.local_weights import LocalWeights
 from fedtypes.algorithms.rounds.parts import ClientResult
 from fedtypes.algorithms.rounds.rules import ClientRule, defines
@@ -34,6 +36,7 @@ class Client:
     local: LocalWeights
     settings: Mapping[str, ft.Type]
     learning_rate_fn: Callable[[Any], Any] | None
+    attack: Attack | None
 
     @staticmethod
     def of(
@@ -45,6 +48,7 @@ class Client:
         *,
         client_settings: Mapping[str, Any] | None = None,
         client_learning_rate_fn: Callable[[Any], Any] | None = None,
+        attack: Attack | None = None,
     ) -> "Client":
         """From the arguments of `build_client_work`, which it checks."""
         check_instance("model", model, Model)
@@ -58,9 +62,9 @@ class Client:
         if client_learning_rate_fn is not None:
             hint = "`ft.learning.optimizers` has schedules; a constant rate belongs in the optimizer"
             check_function("client_learning_rate_fn", client_learning_rate_fn, "the round's number", hint)
-        settings = to_setting_types(client_settings)
+        settings = with_role(to_setting_types(client_settings), attack)
         averages = non_trainable == "average"
-        return Client(model, rule, weighting, averages, local, settings, client_learning_rate_fn)
+        return Client(model, rule, weighting, averages, local, settings, client_learning_rate_fn, attack)
 
     @property
     def data_type(self) -> ft.Type:
@@ -123,11 +127,17 @@ class Client:
         if self.learning_rate_fn is not None:
             message, rule = message[0], rule.with_learning_rate(message[1])
         task = self.task(weights, data, key, message, client_state)
+        if self.attack is not None:
+            task = attrs.evolve(
+                task, dataset=poisoned(self.attack, task.settings[HOSTILE], self.model, task.dataset)
+            )
         weights, done = task.weights, rule.run(task)
         self._check_result(done, client_state)
         update = (
             trees.subtract(weights.trainable, done.weights.trainable) if done.update is None else done.update
         )
+        if self.attack is not None:
+            update = forged(self.attack, task.settings[HOSTILE], update, key)
         fall = ft.tree_map(self._non_trainable_update, weights.non_trainable, done.weights.non_trainable)
         shared = ModelWeights(update, fall)
         if self.local.names or not defines(rule, "server_step"):  # Otherwise it may have any structure.
@@ -136,6 +146,8 @@ class Client:
         weight = task.weight_of(done)
 
         metrics: dict[Any, Any] = dict(fields_of(done.metrics) or ())
+        if self.attack is not None:
+            metrics["hostile_clients"] = task.settings[HOSTILE].astype(np.int32)
         if done.num_examples is not None:  # A rule may withhold its metrics, and still have data.
             counted = ft.ops.asarray(metrics["num_examples"])
             metrics["num_examples"] = np.where(

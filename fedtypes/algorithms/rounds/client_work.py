@@ -11,7 +11,9 @@ from fedtypes import trees
 from fedtypes.algorithms import structs
 from fedtypes.algorithms.aggregators import SumFactory
 from fedtypes.algorithms.aggregators.factory import check_unweighted
-from fedtypes.algorithms.placement import first_key, initializer, measured, named_fields, next_key
+from fedtypes.algorithms.attacks.attack import Attack, CohortAttack
+from fedtypes.algorithms.attacks.roles import HOSTILE
+from fedtypes.algorithms.placement import at_server, first_key, initializer, measured, named_fields, next_key
 from fedtypes.algorithms.rounds.client import Client
 from fedtypes.algorithms.rounds.parts import ClientWorkProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, defines
@@ -49,6 +51,7 @@ def build_client_work(
     per_client: bool = False,
     client_settings: Mapping[str, Any] | None = None,
     client_learning_rate_fn: Callable[[Any], Any] | None = None,
+    attack: Attack | None = None,
 ) -> ClientWorkProcess:
     """Runs `rule` at each client. The options are those of `build_algorithm`.
 
@@ -63,6 +66,7 @@ def build_client_work(
         local_weights,
         client_settings=client_settings,
         client_learning_rate_fn=client_learning_rate_fn,
+        attack=attack,
     )
     check_integer("seed", seed)
     check_instance("per_client", per_client, bool)
@@ -99,6 +103,11 @@ def build_client_work(
         result, sums = ft.federated_map(work, (weights, client_data, ft.federated_split_key(now), sent, kept))
         summed = summer.next(state.metrics_aggregator, sums)
         rule_state, metrics = ft.federated_map(client.conclude, (state.rule, summed.result, server_weights))
+        if isinstance(attack, CohortAttack):
+            is_hostile = client_data.settings[HOSTILE]
+            update, more = attack._forge_together(result.update, result.update_weight, is_hostile)
+            result = ft.federated_map(lambda own, update: own._replace(update=update), (result, update))
+            metrics = at_server({**named_fields(metrics), **more})
         if per_client:
             each = ft.federated_collect(ft.federated_map(client.metrics, sums))
             metrics = {**named_fields(metrics), "per_client": each}
@@ -122,6 +131,7 @@ def build_client_work(
         ft.federated_computation(client_work, *types),
         initialize_client=initialize_client,
         learns_from_clients=not structs.is_empty(sums_type["report"]) and (steps or not keeps_nothing),
+        sees_cohort=isinstance(attack, CohortAttack),
         server_step=_server_step(client, types[0].member, update_type) if steps else None,
         personalize=functools.partial(_personalize, client) if client.has_personal_weights else None,
     )

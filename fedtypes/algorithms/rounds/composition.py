@@ -167,6 +167,7 @@ class _Parts:
             raise FedtypesTypeError(message, Code.PRIVACY, hint=hint)
         flaws = {
             "the client work learns from the clients without noise": self.client_work.learns_from_clients,
+            "some clients' updates depend on those of others": self.client_work.sees_cohort,
             "clients carry a state from round to round": self.client_work.initialize_client is not None,
             "the finalizer reads the training metrics": "train_metrics"
             in field_names(_parameters(self.finalizer)),
@@ -201,6 +202,13 @@ def _anyone_has(weight: Any) -> Any:
     # The sum is secure, so that it is no obstacle to a process whose every other sum is.
     count = ft.federated_secure_sum(ft.federated_map(lambda w: (w != 0).astype(np.int32), weight), 1)
     return ft.federated_map(lambda count: count > 0, count)
+
+
+def is_robust(aggregator: ft.AggregationProcess) -> bool:
+    """Whether it collects all values, or can report too few clients, as the robust ones that stream do."""
+    intrinsics = {transfer.intrinsic for transfer in ft.analyze_traffic(aggregator.next).transfers}
+    paths = _paths("", member_type(_output(aggregator).measurements))
+    return "federated_collect" in intrinsics or any(path.endswith(f".{TOO_FEW_CLIENTS}") for path in paths)
 
 
 def _unless_too_few(has_weight: Any, measurements: Any) -> Any:

@@ -187,3 +187,14 @@ def test_the_geometric_median_of_a_round_weighs_by_examples():
     )
     trained = np.array([iterates(START, batches, 0.1)[-1] for batches in CLIENTS])
     assert_weights(process, run(process, CLIENTS)[0], geometric_median(trained, np.array(SIZES)))
+
+
+def test_the_masked_mean_serves_as_model_aggregator():
+    masked = aggregators.build_federated_mean_masked(
+        ft.type_from_tensors(MODEL.initial_weights.trainable), "float32"
+    )
+    process = ft.algorithms.build_weighted_fed_avg(MODEL, build_sgdm(0.1), model_aggregator=masked)
+    blind = [{"x": np.zeros((5, 3), "f4"), "y": np.zeros((5, 2), "f4")}]  # Its update is all zeros.
+    assert_weights(process, run(process, [blind, CLIENTS[0]])[0], iterates(START, CLIENTS[0], 0.1)[-1])
+    with pytest.raises(TypeError, match="must take a value, and perhaps a weight, at CLIENTS"):
+        ft.algorithms.build_weighted_fed_avg(MODEL, build_sgdm(0.1), model_aggregator=process.next)

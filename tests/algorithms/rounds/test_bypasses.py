@@ -14,6 +14,7 @@ guarded = pytest.mark.parametrize(
     "aggregator",
     [
         aggregators.CoordinateMedianFactory(),
+        aggregators.clipping_factory(1.0, aggregators.GeometricMedianFactory(1)),
         aggregators.clipping_factory(1.0, aggregators.MeanFactory(aggregators.SecureSumFactory(9.0))),
     ],
 )
