@@ -14,6 +14,7 @@ import attrs
 from fedtypes.core.data import primitives, scan
 from fedtypes.core.data.loops import LOOPS, Loop
 from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.gradients.pipelines import MOVABLE
 from fedtypes.core.graph.builder import new_scope, open_nodes
 from fedtypes.core.graph.nodes import Graph, Op, Shaped, Var
 from fedtypes.core.tensor import control
@@ -126,9 +127,11 @@ def _linearize_scan(inputs: Sequence[Var], active: Flags, wanted: Flags, **param
 
 def _refuse(source: Var, cotangents: Cotangents) -> Cotangents:
     """A sequence has no cotangent, and `pipelines` could not move what made this one into the loop."""
-    maker = next((node for node in reversed(open_nodes()) if source in node.outputs), None)
+    makers = {var: node for node in open_nodes() for var in node.outputs}
+    while (maker := makers.get(source)) and maker.op in MOVABLE:
+        source = maker.inputs[0]
     raise FedtypesTypeError(
-        f"`{maker.op.name}` has no gradient here" if maker else "this dataset has no gradient",
+        f"`{maker.op.name}` has no gradient here" if maker else "a dataset that is sent has no gradient",
         Code.GRADIENT,
         hint="do what depends on the argument last, in a `map` right before `reduce` or in the step itself",
         span=maker and maker.span,

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedtypes.core.data import primitives, scan
+from fedtypes.core.data import primitives, regrouping_ops, scan
 from fedtypes.core.data.loops import LOOPS, Loop
 from fedtypes.core.graph.builder import build_graph, emit, innermost_scope, new_scope, share_captures
 from fedtypes.core.graph.nodes import Graph, Node, Op, Var
@@ -27,6 +27,8 @@ from fedtypes.core.types import SequenceType
 
 Element = Sequence[Var]
 _CHOOSING = (primitives.REPEAT, primitives.SHUFFLE, primitives.SKIP, primitives.TAKE)  # They read no element.
+_NUMBERING = (regrouping_ops.ENUMERATE, regrouping_ops.EPOCHS)  # They put a number in front of each.
+MOVABLE = (*_CHOOSING, *_NUMBERING, primitives.FILTER, primitives.MAP, primitives.REORDER)
 
 
 @attrs.frozen
@@ -39,7 +41,7 @@ class _Mapped:
 
 def fuse_pipelines(graph: Graph, active: Flags) -> Graph:
     """`graph` with the steps that depend on the `active` params inside its loops, wherever they can be."""
-    if not any(isinstance(var.type, SequenceType) for node in graph.walk() for var in node.outputs):
+    if not any(_is_sequence(var) for node in graph.walk() for var in node.outputs):
         return graph
     fusion = _Fusion()
 
@@ -68,19 +70,14 @@ class _Fusion:
             outputs = emit(op, [self.mapped[inputs[0]].source])
         else:  # The step stays too, for whatever reads its result and is no loop.
             outputs = emit(op, inputs, **params)
-            if isinstance(outputs and outputs[0].type, SequenceType) and (
-                found := self._step(op, inputs, params)
-            ):
+            if any(map(_is_sequence, outputs)) and (found := self._step(op, inputs, params)):
                 self.mapped[outputs[0]] = found
         self.active.update(filter(carries_gradient, outputs))
         return outputs
 
     def _as_mapped(self, sequence: Var) -> _Mapped | None:
-        return (
-            self.mapped.get(sequence)
-            if sequence in self.active or sequence in self.mapped
-            else _Mapped(sequence)
-        )
+        """None if it depends on the argument in a way that cannot be moved."""
+        return self.mapped.get(sequence, None if sequence in self.active else _Mapped(sequence))
 
     def _loop(self, loop: Loop) -> tuple[Var, ...]:
         mapped = self.mapped.get(loop.source) if loop.source else None
@@ -102,12 +99,18 @@ class _Fusion:
         """The result of one step of a pipeline, if it is a function of each element of some sequence."""
         if op is primitives.SLICES:
             return _rows(inputs)
-        if not isinstance(inputs[0].type, SequenceType) or (before := self._as_mapped(inputs[0])) is None:
+        if op is regrouping_ops.ZIP:
+            parts = list(filter(None, map(self._as_mapped, inputs)))
+            return _zipped(parts) if len(parts) == len(inputs) else None
+        if not _is_sequence(inputs[0]) or (before := self._as_mapped(inputs[0])) is None:
             return None
         rest = inputs[1:]
 
         def applied(element: Element) -> Element:
             return inline(params["body"], [*before.function(element), *rest], self.rule)
+
+        def moved(function: Callable[[Element], Element]) -> _Mapped:
+            return _Mapped(emit(op, [before.source, *rest], **params)[0], function)
 
         if op is primitives.MAP:
             return _Mapped(before.source, applied)
@@ -118,19 +121,23 @@ class _Fusion:
         if op is primitives.FILTER:
             return _Mapped(_filtered(before.source, applied), before.function)
         if op in _CHOOSING:
-            return _Mapped(emit(op, [before.source, *rest], **params)[0], before.function)
+            return moved(before.function)
+        if op in _NUMBERING:
+            return moved(lambda x: [x[0], *before.function(x[1:])])
         if op is primitives.BATCH and _has_like_elements(before.source):
-            return _Mapped(emit(op, [before.source, *rest], **params)[0], lambda x: self._batched(before, x))
+            return moved(lambda x: self._batched(before, x))
         return None
 
     def _batched(self, rows: _Mapped, batch: Element) -> Element:
-        one = build_graph(
-            [attrs.evolve(var.type, shape=var.type.shape[1:]) for var in batch],
-            lambda *row: rows.function(row),
-        )
+        types = [attrs.evolve(var.type, shape=var.type.shape[1:]) for var in batch]
+        one = build_graph(types, lambda *row: rows.function(row))
         mapped = [True] * len(batch) + [False] * len(one.captured)
         many = batch_graph(one.graph, batch[0].type.shape[0], mapped, [True] * len(one.graph.outputs))
         return inline(many, [*batch, *one.captured], self.rule)
+
+
+def _is_sequence(var: Var) -> bool:
+    return isinstance(var.type, SequenceType)
 
 
 def _has_like_elements(sequence: Var) -> bool:
@@ -145,6 +152,15 @@ def _rows(columns: Sequence[Var]) -> _Mapped:
     start, step = (lift(np.int64(x)).variable for x in (0, 1))
     (numbers,) = emit(primitives.RANGE, [start, *emit(SIZE, [], size=length), step])
     return _Mapped(numbers, lambda index: [emit(GATHER, [table, *index])[0] for table in tables])
+
+
+def _zipped(parts: Sequence[_Mapped]) -> _Mapped:
+    def function(element: Element) -> Element:
+        leaves = iter(element)
+        own = ([next(leaves) for _ in primitives.columns_of(part.source.type)] for part in parts)
+        return [var for part, x in zip(parts, own) for var in part.function(x)]
+
+    return _Mapped(emit(regrouping_ops.ZIP, [part.source for part in parts])[0], function)
 
 
 def _filtered(source: Var, predicate: Callable[[Element], Element]) -> Var:

@@ -11,14 +11,7 @@ from typing import Any
 
 from fedtypes.core.analysis.dependence import opaque_nodes
 from fedtypes.core.errors import Code, FedtypesTypeError
-from fedtypes.core.federated.primitives import (
-    AGGREGATE,
-    BROADCAST,
-    MAP,
-    POSITIONS,
-    SECURE_SUMS,
-    VALUE,
-)
+from fedtypes.core.federated.primitives import AGGREGATE, BROADCAST, MAP, POSITIONS, SECURE_SUMS, VALUE
 from fedtypes.core.federated.selection import SELECT
 from fedtypes.core.gradients import selection, totals
 from fedtypes.core.gradients.parties import (
@@ -63,11 +56,9 @@ def _streamed(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence
 
 
 def _alias(var: Var) -> Var:
-    return (
-        map_at(SERVER, [var], lambda own: {var: own[var]})[var]
-        if placement_of(var)
-        else emit(IDENTITY, [var])[0]
-    )
+    if placement_of(var) is None:
+        return emit(IDENTITY, [var])[0]
+    return map_at(SERVER, [var], lambda own: {var: own[var]})[var]
 
 
 def _refused_name(node: Node) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedtypes.core.data import primitives as sequence_ops
 from fedtypes.core.data import scan as sequence_scan
+from fedtypes.core.data.regrouping_ops import FLAT_MAP
 from fedtypes.core.data.streams import Finite, Table
 from fedtypes.core.federated.primitives import AGGREGATE, MAP
 from fedtypes.core.federated.selection import SELECT
@@ -169,7 +170,7 @@ def _check_sizes(node: Node, name: str) -> None:
 def _arguments(node: Node, name: str) -> Sequence[Var | None]:
     """What each parameter always gets, or None if that varies. Empty if the type rule compares exactly."""
     inputs, count = node.inputs, len(node.params[name].params)
-    if node.op in (MAP, SELECT, sequence_ops.MAP, sequence_ops.FILTER):
+    if node.op in (MAP, SELECT, sequence_ops.MAP, sequence_ops.FILTER, FLAT_MAP):
         outer = inputs[{MAP: 0, SELECT: 2}.get(node.op, 1) :]
     elif node.op is AGGREGATE:
         outer = inputs[len(node.outputs) + node.params["values"] :]

@@ -9,6 +9,7 @@ from fedtypes.core.graph.nodes import Graph, Node, Op, Shaped, Var
 from fedtypes.core.graph.replay import inline
 from fedtypes.core.spans import Span
 from fedtypes.core.tensor.array import TracedArray
+from fedtypes.core.tensor.primitives.effects import OPAQUE
 from fedtypes.core.tensor.primitives.elementwise import STOP_GRADIENT
 from fedtypes.core.tensor.primitives.layout import zeros_as
 from fedtypes.core.types import SequenceType
@@ -129,10 +130,12 @@ def _alias(var: Var) -> Var:
 def _by_gradient_rule(node: Node, inputs: Sequence[Var], outputs: Sequence[Var], params: Any) -> PullBack:
     def pull_back(cotangents: Cotangents) -> Cotangents:
         if node.op.gradient is None:
+            name = f"the opaque code of `{params['code'].name}`" if node.op is OPAQUE else f"`{node.op.name}`"
+            instead = "write it in NumPy" if node.op is OPAQUE else "loop with `ft.ops.scan`"
             raise FedtypesTypeError(
-                f"`{node.op.name}` has no gradient",
+                f"{name} has no gradient",
                 Code.GRADIENT,
-                hint="loop with `ft.ops.scan`, or wrap the result in `ft.ops.stop_gradient`",
+                hint=f"{instead}, or wrap the result in `ft.ops.stop_gradient`",
                 span=node.span,
             )
         gs = [var and TracedArray(var) for var in cotangents]

@@ -96,6 +96,10 @@ def in_order(data):
     )
 
 
+def shaken(x, key):
+    return x * ft.ops.random.uniform(key)
+
+
 PIPELINES = {
     "map": lambda w, data: data.map(lambda x: x * w).map(np.tanh).map(lambda x: {"a": x @ w, "b": 3}),
     "choices": lambda w, data: data.map(lambda x: x * w).shuffle(1).repeat(2).skip(1).take(9),
@@ -103,6 +107,10 @@ PIPELINES = {
     "filter": lambda w, data: data.map(lambda x: x * w).filter(lambda x: x[0] > w[1]),
     "filter alone": lambda w, data: data.filter(lambda x: x @ w > 0).map(lambda x: x + w),
     "slices": lambda w, data: ft.Dataset.from_tensor_slices((ROWS * w, np.arange(7.0))).shuffle(2).batch(2),
+    "keyed map": lambda w, data: data.map(lambda x: x * w).map(shaken, key=0).repeat(2),
+    "zip": lambda w, data: ft.Dataset.zip(
+        (data.map(lambda x: x * w), data.skip(2), data.map(lambda x: x @ w))
+    ),
     "reorder": lambda w, data: ft.numpy_computation(lambda x: x, "<b=float64,a=float64[2]>*")(
         data.map(lambda x: {"a": x * w, "b": x @ w})
     ),
@@ -116,11 +124,19 @@ def test_pipelines_that_depend_on_the_argument(name):
         assert np.all(assert_gradient(computations, W, ROWS))
 
 
-def test_a_pipeline_that_cannot_move_is_refused_by_name():
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("batch", lambda data: data.map(np.sum).batch(2)),
+        ("unbatch", lambda data: data.unbatch()),
+        ("concatenate", lambda data: data.concatenate(data)),
+    ],
+)
+def test_a_step_that_cannot_move_is_refused_by_name(name, step):
     def function(w, data):
-        return in_order(data.map(lambda batch: loss(w, batch)).batch(2))
+        return in_order(step(data.map(lambda batch: batch * w)).take(2))
 
-    with pytest.raises(ft.FedtypesError, match=r"FT010.*`sequence_batch` has no gradient"):
+    with pytest.raises(ft.FedtypesError, match=rf"FT010.*`sequence_{name}` has no gradient"):
         with_gradient(function, "float64[2]", "float64[?,2]*")
 
 
