@@ -21,6 +21,7 @@ from fedtypes.algorithms.baselines.schedules import build_weighted_fed_avg_with_
 from fedtypes.algorithms.decentralized import DecentralizedProcess, build_decentralized_sgd
 from fedtypes.algorithms.evaluation import EvaluationProcess, build_centralized_evaluation, build_fed_eval
 from fedtypes.algorithms.privacy.accounting import PrivacyReport, calibrate_noise, privacy_spent
+from fedtypes.algorithms.privacy.dp_sgd import DPSGD
 from fedtypes.algorithms.privacy.sampling import DisjointSampling, FixedSizeSampling, PoissonSampling
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
 from fedtypes.algorithms.rounds.client_work import build_client_work
@@ -44,6 +45,7 @@ from fedtypes.algorithms.rounds.task import ClientTask, LocalResult
 from fedtypes.algorithms.rounds.weighting import ClientWeighting
 
 __all__ = [
+    "DPSGD",
     "AsynchronousProcess",
     "ClientInput",
     "ClientResult",

@@ -1,7 +1,7 @@
 """The privacy that rounds of a process spend. The protected unit is a client."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -56,31 +56,37 @@ def calibrate_noise(
 
     `DisjointSampling` means tree aggregation, with its `restart_every`.
     """
-    check_number("target_epsilon", target_epsilon, "(0, inf)")
     rounds = check_integer("rounds", rounds, 1)
     if restart_every is not None:
         check_integer("restart_every", restart_every, 1)
     is_tree = isinstance(sampling, DisjointSampling) or restart_every is not None
 
-    def is_enough(noise: float) -> bool:
+    def epsilon_at(noise: float) -> float:
         phase = Phase(PrivacyMechanism(noise, is_tree, restart_every), sampling, 0, rounds)
-        return composed_epsilon([phase], delta, accountant) <= target_epsilon
+        return composed_epsilon([phase], delta, accountant)
 
+    return least_noise(epsilon_at, target_epsilon, delta)
+
+
+def least_noise(epsilon_at: Callable[[float], float], target_epsilon: float, delta: float) -> float:
+    """The least noise multiplier, within 0.1%, whose epsilon meets the target."""
+    check_number("target_epsilon", target_epsilon, "(0, inf)")
+    check_number("delta", delta, "(0, 1)")
     # The library's own search is to an absolute tolerance, over a range that spans six orders of magnitude.
     low, high = _NOISE_RANGE
-    if not is_enough(high):
+    if epsilon_at(high) > target_epsilon:
         message = f"no noise multiplier up to {high:g} keeps epsilon within {target_epsilon} at delta {delta}"
         raise FedtypesValueError(message, Code.PRIVACY)
     while high > 1.001 * low:
         middle = math.sqrt(low * high)
-        low, high = (low, middle) if is_enough(middle) else (middle, high)
+        low, high = (low, middle) if epsilon_at(middle) <= target_epsilon else (middle, high)
     return high
 
 
 def require_mechanism(process: Any) -> PrivacyMechanism:
     """The mechanism of a process that must be private."""
     if (mechanism := mechanism_of(process)) is None:
-        hint = "aggregate with a `DifferentiallyPrivateFactory`"
+        hint = "aggregate with a `DifferentiallyPrivateFactory`. The training loop accounts for `dp_sgd=`"
         raise FedtypesValueError(
             "this is not differentially private, so it has no epsilon", Code.PRIVACY, hint=hint
         )

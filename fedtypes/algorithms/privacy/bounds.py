@@ -55,7 +55,7 @@ def _renyi_epsilon(queries: Sequence[Queries], delta: float) -> float:
     return float(rdp.compute_epsilon(rdp.RdpAccountant().orders, total, delta)[0])
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 def _renyi_divergences(noise: float, sampling: Sampling) -> Any:
     """Those of one query, at each of the library's orders."""
     library = _library()

@@ -29,7 +29,7 @@ class Phase:
     def check(self) -> None:
         """Raises unless the analysis holds for these rounds."""
         if self.mechanism.flaws:
-            raise _no_epsilon("; ".join(self.mechanism.flaws))
+            raise no_epsilon("; ".join(self.mechanism.flaws))
         if not isinstance(self.sampling, Sampling):
             kinds = "PoissonSampling, FixedSizeSampling or DisjointSampling"
             raise FedtypesTypeError(f"`sampling` must be a {kinds}, found {self.sampling!r}")
@@ -37,7 +37,7 @@ class Phase:
             self._check_trees(self.sampling.rounds_per_epoch)
         elif self.mechanism.is_tree:
             reason = f"under {self.sampling} a client may take part twice in one tree"
-            raise _no_epsilon(reason, "draw cohorts that do not overlap within a tree")
+            raise no_epsilon(reason, "draw cohorts that do not overlap within a tree")
 
     def queries(self) -> Queries:
         """The sums in which one client can have a part."""
@@ -52,13 +52,13 @@ class Phase:
         size = self.mechanism.restart_every
         if not self.mechanism.is_tree:
             reason = "independent noise is accounted for only with cohorts drawn afresh each round"
-            raise _no_epsilon(reason, "sample at random, or use `tree_aggregation`")
+            raise no_epsilon(reason, "sample at random, or use `tree_aggregation`")
         if self.start and (size is None or self.start % size):
             reason = f"the kind of noise or the sampler changes inside a tree, after round {self.start}"
-            raise _no_epsilon(reason, "keep both as they were, or change them where a tree restarts")
+            raise no_epsilon(reason, "keep both as they were, or change them where a tree restarts")
         if epoch and self.start // epoch < (self.stop - 1) // epoch and (size is None or epoch % size):
             reason = f"a client may take part twice in one tree, since an epoch ends after {epoch} rounds"
-            raise _no_epsilon(reason, f"use tree aggregation with `restart_every={epoch}`")
+            raise no_epsilon(reason, f"use tree aggregation with `restart_every={epoch}`")
 
     def _nodes_of_a_client(self, epoch: int | None) -> int:
         """In each epoch a client is in one tree, at worst the deepest, and there in a node of each level."""
@@ -71,5 +71,5 @@ class Phase:
         return (last - first) * size.bit_length() + last_size.bit_length()
 
 
-def _no_epsilon(reason: str, hint: str | None = None) -> FedtypesValueError:
+def no_epsilon(reason: str, hint: str | None = None) -> FedtypesValueError:
     return FedtypesValueError(f"no epsilon holds: {reason}", Code.PRIVACY, hint=hint)

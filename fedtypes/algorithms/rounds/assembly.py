@@ -14,6 +14,7 @@ from fedtypes.algorithms.aggregators import MeanFactory
 from fedtypes.algorithms.aggregators.factory import check_factory, is_weighted, stateless_aggregator
 from fedtypes.algorithms.aggregators.private import weighted_privacy_error
 from fedtypes.algorithms.attacks import Attack
+from fedtypes.algorithms.privacy.dp_sgd import DPSGD
 from fedtypes.algorithms.privacy.mechanism import mechanism_of
 from fedtypes.algorithms.rounds.client_work import build_client_work
 from fedtypes.algorithms.rounds.composition import compose_learning_process, is_robust
@@ -56,6 +57,7 @@ class Options:
     client_settings: Mapping[str, Any] | None = None
     client_learning_rate_fn: Callable[[Any], Any] | None = None
     attack: Attack | None = None
+    dp_sgd: DPSGD | None = None
 
 
 def takes_options(builder: Callable[P, LearningProcess]) -> Callable[P, LearningProcess]:
@@ -108,6 +110,7 @@ def build_algorithm(
         client_learning_rate_fn: The clients' rate for each `state.round_num`, which starts at 0, in place of
             their optimizer's own. It is traced, so it branches with `np.where`.
         attack: One of `attacks`. The clients whose setting `hostile` is true carry it out.
+        dp_sgd: Clips each example's gradient and adds noise, in every step of the clients.
     """
     if isinstance(attack := options.get("attack"), Attack):
         options["attack"] = attack._against(server_optimizer_or_default(server_optimizer))
@@ -153,6 +156,7 @@ def assemble(
         client_settings=options.client_settings,
         client_learning_rate_fn=options.client_learning_rate_fn,
         attack=options.attack,
+        dp_sgd=options.dp_sgd,
     )
     output: Any = client_work.next.type_signature.result
     update_type = output.result.member.update

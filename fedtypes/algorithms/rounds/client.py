@@ -11,8 +11,10 @@ from fedtypes import trees
 from fedtypes.algorithms import structs
 from fedtypes.algorithms.attacks import Attack
 from fedtypes.algorithms.attacks.roles import HOSTILE, forged, poisoned, with_role
+from fedtypes.algorithms.privacy.dp_sgd import DPSGD, ExampleMechanism, check_model
 from fedtypes.algorithms.rounds.local_weights import LocalWeights
 from fedtypes.algorithms.rounds.parts import ClientResult
+from fedtypes.algorithms.rounds.private_tasks import PrivateTask, audit
 from fedtypes.algorithms.rounds.rules import ClientRule, defines
 from fedtypes.algorithms.rounds.settings import ClientInput, Settings, to_setting_types
 from fedtypes.algorithms.rounds.task import ClientTask, LocalResult, training_metrics
@@ -37,6 +39,7 @@ class Client:
     settings: Mapping[str, ft.Type]
     learning_rate_fn: Callable[[Any], Any] | None
     attack: Attack | None
+    dp_sgd: DPSGD | None
 
     @staticmethod
     def of(
@@ -49,6 +52,7 @@ class Client:
         client_settings: Mapping[str, Any] | None = None,
         client_learning_rate_fn: Callable[[Any], Any] | None = None,
         attack: Attack | None = None,
+        dp_sgd: DPSGD | None = None,
     ) -> "Client":
         """From the arguments of `build_client_work`, which it checks."""
         check_instance("model", model, Model)
@@ -63,8 +67,13 @@ class Client:
             hint = "`ft.learning.optimizers` has schedules; a constant rate belongs in the optimizer"
             check_function("client_learning_rate_fn", client_learning_rate_fn, "the round's number", hint)
         settings = with_role(to_setting_types(client_settings), attack)
+        if dp_sgd is not None:
+            check_instance("dp_sgd", dp_sgd, DPSGD)
+            check_model(model)
         averages = non_trainable == "average"
-        return Client(model, rule, weighting, averages, local, settings, client_learning_rate_fn, attack)
+        return Client(
+            model, rule, weighting, averages, local, settings, client_learning_rate_fn, attack, dp_sgd
+        )
 
     @property
     def data_type(self) -> ft.Type:
@@ -123,6 +132,31 @@ class Client:
 
     def work(self, weights: Any, data: Any, key: Any, message: Any, client_state: Any) -> Any:
         """The `ClientResult`, and what the server adds up besides."""
+
+        def adapt(task: ClientTask) -> ClientTask:
+            return task if self.dp_sgd is None else PrivateTask.of(self.dp_sgd, task)
+
+        return self._work(weights, data, key, message, client_state, adapt)
+
+    def example_mechanism(self, *types: ft.Type) -> ExampleMechanism | None:
+        """That of DP-SGD, for `work` on arguments of these types."""
+
+        def steering(*arguments: Any) -> Any:
+            result, sums = self._work(*arguments)
+            return result, sums["report"]
+
+        batches = ft.SequenceType(self.model.input_type)
+        return None if self.dp_sgd is None else audit(self.dp_sgd, steering, batches, *types)
+
+    def _work(
+        self,
+        weights: Any,
+        data: Any,
+        key: Any,
+        message: Any,
+        client_state: Any,
+        adapt: Callable[[ClientTask], ClientTask],
+    ) -> Any:
         rule = self.rule
         if self.learning_rate_fn is not None:
             message, rule = message[0], rule.with_learning_rate(message[1])
@@ -131,6 +165,7 @@ class Client:
             task = attrs.evolve(
                 task, dataset=poisoned(self.attack, task.settings[HOSTILE], self.model, task.dataset)
             )
+        task = adapt(task)
         weights, done = task.weights, rule.run(task)
         self._check_result(done, client_state)
         update = (

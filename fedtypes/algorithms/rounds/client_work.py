@@ -14,6 +14,7 @@ from fedtypes.algorithms.aggregators.factory import check_unweighted
 from fedtypes.algorithms.attacks.attack import Attack, CohortAttack
 from fedtypes.algorithms.attacks.roles import HOSTILE
 from fedtypes.algorithms.placement import at_server, first_key, initializer, measured, named_fields, next_key
+from fedtypes.algorithms.privacy.dp_sgd import DPSGD
 from fedtypes.algorithms.rounds.client import Client
 from fedtypes.algorithms.rounds.parts import ClientWorkProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, defines
@@ -52,6 +53,7 @@ def build_client_work(
     client_settings: Mapping[str, Any] | None = None,
     client_learning_rate_fn: Callable[[Any], Any] | None = None,
     attack: Attack | None = None,
+    dp_sgd: DPSGD | None = None,
 ) -> ClientWorkProcess:
     """Runs `rule` at each client. The options are those of `build_algorithm`.
 
@@ -67,6 +69,7 @@ def build_client_work(
         client_settings=client_settings,
         client_learning_rate_fn=client_learning_rate_fn,
         attack=attack,
+        dp_sgd=dp_sgd,
     )
     check_integer("seed", seed)
     check_instance("per_client", per_client, bool)
@@ -78,9 +81,8 @@ def build_client_work(
     message = ft.numpy_computation(client.message, rule_state.type_signature.result, np.int32)
     initialize_client = client.initializer()
     client_state_type = () if initialize_client is None else initialize_client.type_signature.result
-    work = ft.numpy_computation(
-        client.work, weights_type, data_type, np.uint64, message.type_signature.result, client_state_type
-    )
+    work_types = weights_type, data_type, np.uint64, message.type_signature.result, client_state_type
+    work = ft.numpy_computation(client.work, *work_types)
     sums_type = work.type_signature.result[1]
     summer = metrics_aggregator.create(sums_type)
     steps = defines(rule, "server_step")
@@ -126,7 +128,7 @@ def build_client_work(
         work.type_signature.result[0].update,
         structs.is_empty(rule_state.type_signature.result),
     )
-    return ClientWorkProcess(
+    process = ClientWorkProcess(
         initialize,
         ft.federated_computation(client_work, *types),
         initialize_client=initialize_client,
@@ -135,6 +137,8 @@ def build_client_work(
         server_step=_server_step(client, types[0].member, update_type) if steps else None,
         personalize=functools.partial(_personalize, client) if client.has_personal_weights else None,
     )
+    process._example_mechanism = client.example_mechanism(*map(ft.to_type, work_types))
+    return process
 
 
 def _server_step(client: Client, state_type: ft.Type, update_type: ft.Type) -> ft.Computation:

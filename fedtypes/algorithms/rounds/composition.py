@@ -11,6 +11,7 @@ from fedtypes import trees
 from fedtypes.algorithms import structs
 from fedtypes.algorithms.aggregators.robust import TOO_FEW_CLIENTS
 from fedtypes.algorithms.placement import at_server, initializer, member_type, named_fields, unzipped
+from fedtypes.algorithms.privacy.dp_sgd import ExampleMechanism
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.algorithms.rounds.parts import ClientWorkProcess, DistributionProcess, FinalizerProcess
 from fedtypes.algorithms.rounds.process import (
@@ -22,6 +23,8 @@ from fedtypes.algorithms.rounds.process import (
 )
 from fedtypes.core.checks import check_instance
 from fedtypes.core.errors import Code, FedtypesTypeError
+
+_READS_METRICS = "the finalizer reads the training metrics"
 
 
 @attrs.frozen
@@ -76,7 +79,7 @@ def compose_learning_process(
     parameters = list(zip(parameter_names, (state_type, takes[2]), strict=True))
     if client_work.initialize_client is not None:
         parameters.append(("client_states", takes.client_states))
-    return LearningProcess(
+    process = LearningProcess(
         initialize,
         ft.federated_computation(parts.run_round, ft.StructType(parameters)),
         *weight_accessors(state_type.member, signature.result),
@@ -84,6 +87,8 @@ def compose_learning_process(
         mechanism=mechanism,
         personal_weights_fn=None if client_work.personalize is None else parts.get_personal_weights,
     )
+    process._example_mechanism = parts.example_mechanism()
+    return process
 
 
 def weight_accessors(state_type: ft.Type, weights_type: ft.Type) -> tuple[Any, Any]:
@@ -157,6 +162,16 @@ class _Parts:
     def _averages_non_trainable(self) -> bool:
         return not structs.is_empty(member_type(_output(self.client_work).result).non_trainable_update)
 
+    def _finalizer_reads_metrics(self) -> bool:
+        return "train_metrics" in field_names(_parameters(self.finalizer))
+
+    def example_mechanism(self) -> ExampleMechanism | None:
+        """That of the clients' DP-SGD, whose noise does not cover their metrics."""
+        mechanism = self.client_work._example_mechanism
+        if mechanism is None or not self._finalizer_reads_metrics():
+            return mechanism
+        return attrs.evolve(mechanism, flaws=(*mechanism.flaws, _READS_METRICS))
+
     def mechanism(self) -> PrivacyMechanism | None:
         """That of the aggregator, with all that reaches the server by another way."""
         if (mechanism := mechanism_of(self.aggregator)) is None:
@@ -169,8 +184,7 @@ class _Parts:
             "the client work learns from the clients without noise": self.client_work.learns_from_clients,
             "some clients' updates depend on those of others": self.client_work.sees_cohort,
             "clients carry a state from round to round": self.client_work.initialize_client is not None,
-            "the finalizer reads the training metrics": "train_metrics"
-            in field_names(_parameters(self.finalizer)),
+            _READS_METRICS: self._finalizer_reads_metrics(),
         }
         train_metrics = _paths("train", member_type(_output(self.client_work).measurements))
         return attrs.evolve(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import fedtypes as ft
 from fedtypes.algorithms import structs
 from fedtypes.algorithms.placement import initializer, measured, member_type
+from fedtypes.algorithms.privacy.dp_sgd import ExampleMechanism
 from fedtypes.algorithms.rounds.process import check_client_states, field_names, is_at, require
 
 
@@ -89,6 +90,7 @@ class ClientWorkProcess(_Part):
         if takes_states:
             check_client_states(initialize_client, signature.parameter.client_states)
         self.initialize_client = initialize_client
+        self._example_mechanism: ExampleMechanism | None = None
         self.server_step, self.personalize, self.sees_cohort = server_step, personalize, sees_cohort
         has_state = not structs.is_empty(self.state_type)
         self.learns_from_clients = has_state if learns_from_clients is None else learns_from_clients

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import fedtypes as ft
 from fedtypes.algorithms.placement import member_type
+from fedtypes.algorithms.privacy.dp_sgd import ExampleMechanism
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism
 from fedtypes.core.checks import check_instance
 from fedtypes.core.errors import Code, FedtypesTypeError
@@ -83,6 +84,7 @@ class LearningProcess(ft.IterativeProcess):
         self.initialize_client, self.mechanism = initialize_client, mechanism
         self._personal_weights_fn = personal_weights_fn
         self.has_personal_weights = personal_weights_fn is not None
+        self._example_mechanism: ExampleMechanism | None = None
 
     def get_personal_weights(self, state: Any, client_data: Any, *client_states: Any) -> Any:
         """Each client's own `ModelWeights`, from the arguments of `next`, also inside a computation."""
@@ -104,7 +106,7 @@ def with_next(
     process: LearningProcess, next_fn: ft.Computation, personal_weights_fn: Callable[..., Any] | None = None
 ) -> LearningProcess:
     """The same process around another `next`, which must release no more than its own does."""
-    return type(process)(
+    other = type(process)(
         process.initialize,
         next_fn,
         process.get_model_weights,
@@ -113,6 +115,8 @@ def with_next(
         mechanism=process.mechanism,
         personal_weights_fn=personal_weights_fn or process._personal_weights_fn,
     )
+    other._example_mechanism = process._example_mechanism
+    return other
 
 
 def _check_round(state_type: Any, signature: Any, initialize_client: ft.Computation | None) -> None:

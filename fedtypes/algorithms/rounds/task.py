@@ -173,7 +173,7 @@ class ClientTask:
 
     def num_examples(self) -> Any:
         """The examples in the data, or 0 if the client's settings give it no epochs or steps."""
-        count = self.dataset.reduce(np.int64(0), lambda total, batch: total + self.model._count_rows(batch))
+        count = self.dataset.reduce(np.int64(0), lambda total, batch: total + self._count_rows(batch))
         for name in self.settings.keys() & AMOUNTS_OF_WORK:
             count = np.where(self.settings[name] > 0, count, 0)
         return count
@@ -191,6 +191,9 @@ class ClientTask:
         if not isinstance(found := ft.type_from_tensors(weight), ft.TensorType) or found.shape != ():
             raise FedtypesTypeError(f"`client_weighting` must return one number, found {found}")
         return ft.ops.asarray(weight, np.float32)
+
+    def _count_rows(self, batch: Any) -> Any:
+        return self.model._count_rows(batch)
 
     def _has_own_amount(self) -> bool:
         return not self.settings.keys().isdisjoint(AMOUNTS_OF_WORK)

@@ -31,7 +31,7 @@ def sources_of_outputs(node: Node, inputs: Sequence[int], opaque: int = 0) -> li
     The results of a map are followed one by one. Those of any other node come from all of its inputs.
     """
     if node.op is MAP and (opaque or any(inputs)):
-        return _through(node.params["body"], inputs, opaque)
+        return sources_in(node.params["body"], inputs, opaque)
     return [_joined(node, inputs, opaque)] * len(node.outputs)
 
 
@@ -39,7 +39,8 @@ def _joined(node: Node, inputs: Iterable[int], opaque: int) -> int:
     return union(inputs) | (opaque if opaque and any(opaque_nodes(node)) else 0)
 
 
-def _through(graph: Graph, params: Sequence[int], opaque: int) -> list[int]:
+def sources_in(graph: Graph, params: Sequence[int], opaque: int = 0) -> list[int]:
+    """What each output of a graph without placements comes from, given that of its params."""
     sources: dict[Var, int] = {}
     sizes: dict[Symbol, int] = {}  # An unknown size tells of its array, and nodes name it in their params.
 

@@ -16,6 +16,7 @@ from fedtypes.core.language.dataset import Dataset
 from fedtypes.core.types import TensorType, Type
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.data.common import generator
+from fedtypes.simulation.data.poisson import poisson_batches, poisson_plan
 from fedtypes.simulation.data.samplers import UniformSampler
 from fedtypes.simulation.data.settings import fill
 
@@ -37,6 +38,9 @@ class ClientSelection:
         epochs: How many passes a client makes over its data. Each pass may end in a short batch.
         shuffle: Whether each client, round and epoch has an order of its own, which `seed` fixes.
         drop_remainder: Whether each pass leaves out its short batch.
+        poisson_batches: Whether each batch takes each example by itself, with the probability `batch_size`
+            over the client's size, as the epsilon of DP-SGD assumes. An epoch is as many batches as would
+            hold the examples once.
         settings: What clients differ in, by name: each a `ByShare`, a `ById`, a function of the id, or one
             value for all. Values are numbers, booleans or texts. Cohorts then hold a `ClientInput` for each
             client, so give the builder `client_settings=selection.settings_type`. All algorithms obey the
@@ -53,6 +57,7 @@ class ClientSelection:
         shuffle: bool = False,
         seed: int = 0,
         drop_remainder: bool = False,
+        poisson_batches: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(client_data, ClientData):
@@ -64,10 +69,13 @@ class ClientSelection:
         self._batch_size = None if batch_size is None else check_integer("batch_size", batch_size, 1)
         self._epochs, self._shuffle = check_integer("epochs", epochs, 1), shuffle
         self._seed = check_integer("seed", seed, 0)
-        check_instance("drop_remainder", drop_remainder, bool)
-        if drop_remainder and batch_size is None:
-            raise FedtypesValueError("`drop_remainder` needs a `batch_size`")
-        self._drop_remainder = drop_remainder
+        for name, is_set in (("drop_remainder", drop_remainder), ("poisson_batches", poisson_batches)):
+            check_instance(name, is_set, bool)
+            if is_set and batch_size is None:
+                raise FedtypesValueError(f"`{name}` needs a `batch_size`")
+        if drop_remainder and poisson_batches:
+            raise FedtypesValueError("Poisson batches vary in size, so they have no remainder to drop")
+        self._drop_remainder, self._has_poisson_batches = drop_remainder, poisson_batches
         self._settings = fill({} if settings is None else settings, client_data.client_ids, self._seed)
         if "epochs" in self.settings_type and self._epochs > 1:
             hint = "leave `epochs` out, and give the setting a `default`"
@@ -98,10 +106,20 @@ class ClientSelection:
         dataset = self._prepare(client_id, seed)
         if not self._settings:
             return dataset
-        return ClientInput(dataset, {name: column.item(position) for name, column in self._settings.items()})
+        return ClientInput(dataset, self._settings_of(position))
+
+    def _settings_of(self, position: int) -> dict[str, Any]:
+        return {name: column.item(position) for name, column in self._settings.items()}
+
+    def _poisson_plan(self, position: int) -> tuple[float, int]:
+        assert self._batch_size is not None
+        examples = self.client_data.create_dataset_for_client(self.client_data.client_ids[position])
+        return poisson_plan(len(examples), self._batch_size, self._epochs)
 
     def _prepare(self, client_id: str, seed: int) -> Dataset:
         dataset = self.client_data.create_dataset_for_client(client_id)
+        if self._has_poisson_batches and self._batch_size is not None:
+            return poisson_batches(dataset, self._batch_size, self._epochs, seed)
         size = len(dataset) if self._drop_remainder else 0
         if self._shuffle:
             dataset = dataset.shuffle(seed)

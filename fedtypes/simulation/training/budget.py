@@ -8,6 +8,7 @@ import attrs
 
 from fedtypes.algorithms import DisjointSampling, FixedSizeSampling, PoissonSampling
 from fedtypes.algorithms.privacy.accounting import composed_epsilon, require_mechanism
+from fedtypes.algorithms.privacy.dp_sgd import example_mechanism_of
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.algorithms.privacy.phases import Phase
 from fedtypes.algorithms.privacy.sampling import Sampling
@@ -16,6 +17,7 @@ from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.simulation.clock.settings import VirtualClock, loses_clients
 from fedtypes.simulation.data.samplers import EpochSampler, PoissonSampler, UniformSampler
 from fedtypes.simulation.data.selection import ClientSelection
+from fedtypes.simulation.training.example_budget import ExampleAccounts, ExampleBudget
 
 FITTED_SCHEMA = "the schema (its vocabularies or scaling or fill values come from the clients' rows)"
 _SAMPLERS = {kind.kind: kind for kind in (PoissonSampler, UniformSampler, EpochSampler)}
@@ -86,6 +88,8 @@ class Account:
     It is kept whether or not the run reports epsilon, since a later one that resumes it may.
     """
 
+    field = "privacy_account"
+
     def __init__(self, mechanism: PrivacyMechanism, select: object, clock: VirtualClock | None) -> None:
         sampler = select.sampler if type(select) is ClientSelection else None
         self._terms = _Terms(
@@ -95,18 +99,12 @@ class Account:
         )
         self._history: list[tuple[_Terms, int]] = []  # Each with the last round that it held for.
 
-    @staticmethod
-    def of(process: Any, select: object, clock: VirtualClock | None) -> "Account | None":
-        """None if the process claims no privacy."""
-        mechanism = mechanism_of(process)
-        return None if mechanism is None else Account(mechanism, select, clock)
-
     @property
     def rounds(self) -> int:
         """How many rounds are on record."""
         return self._history[-1][1] if self._history else 0
 
-    def record(self, round_num: int) -> None:
+    def record(self, round_num: int, cohort: object) -> None:
         """Notes that the rounds up to this one have been trained."""
         if round_num > self.rounds + 1:
             warn(
@@ -154,30 +152,8 @@ class Budget:
     uncovered: tuple[str, ...]
 
     @staticmethod
-    def of(
-        process: Any,
-        select: object,
-        rounds: int,
-        clock: VirtualClock | None,
-        *,
-        delta: float,
-        target_epsilon: float | None,
-        accountant: str,
-        uncovered: Sequence[str],
-    ) -> "Budget":
-        """Raises at once if no epsilon would hold. `uncovered` is what the caller releases without noise."""
-        if target_epsilon is not None:
-            check_number("target_epsilon", target_epsilon, "(0, inf)")
-        mechanism = require_mechanism(process)
-        account = Account(mechanism, select, clock)
-        account.phases(rounds)[0].check()
-        assert isinstance(select, ClientSelection)
-        names = [name.replace(".", "/") for name in mechanism.uncovered]
-        names += ["uploads", "epochs", "timings", *uncovered]
-        names += [FITTED_SCHEMA] if select.client_data._has_fitted_schema else []
-        budget = Budget(account, delta, target_epsilon, accountant, tuple(dict.fromkeys(names)))
-        budget.totals(0)
-        return budget
+    def of(*args: Any, **options: Any) -> Any:
+        return budget_of(*args, **options)
 
     def totals(self, rounds: int) -> dict[str, Any]:
         """Epsilon, delta, and the releases that they do not cover."""
@@ -186,3 +162,51 @@ class Budget:
 
     def allows(self, rounds: int) -> bool:
         return self.target_epsilon is None or self.totals(rounds)["epsilon"] <= self.target_epsilon
+
+
+AnyBudget = Budget | ExampleBudget
+
+
+def accounts_of(
+    process: Any, select: object, clock: VirtualClock | None, budget: AnyBudget | None
+) -> list[Account | ExampleAccounts]:
+    """One for each kind of privacy that the process claims. That of the budget is among them."""
+    accounts: list[Account | ExampleAccounts] = []
+    if (mechanism := mechanism_of(process)) is not None:
+        accounts.append(Account(mechanism, select, clock))
+    if (dp_sgd := example_mechanism_of(process)) is not None:
+        accounts.append(ExampleAccounts(dp_sgd, select))
+    return [budget.account if budget and budget.account.field == x.field else x for x in accounts]
+
+
+def budget_of(
+    process: Any,
+    select: object,
+    rounds: int,
+    clock: VirtualClock | None,
+    *,
+    delta: float,
+    target_epsilon: float | None,
+    accountant: str,
+    uncovered: Sequence[str],
+) -> AnyBudget:
+    """That of the clients if the aggregator is private, and otherwise that of their examples.
+
+    It raises at once if no epsilon would hold. `uncovered` is what the caller releases without noise.
+    """
+    if target_epsilon is not None:
+        check_number("target_epsilon", target_epsilon, "(0, inf)")
+    names = ["uploads", "epochs", "timings", *uncovered]
+    if isinstance(select, ClientSelection) and select.client_data._has_fitted_schema:
+        names.append(FITTED_SCHEMA)
+    if mechanism_of(process) is None and (dp_sgd := example_mechanism_of(process)) is not None:
+        names = ["train/*", "the clients' sizes", *names]
+        accounts = ExampleAccounts(dp_sgd, select)
+        return ExampleBudget(accounts, delta, target_epsilon, accountant, tuple(dict.fromkeys(names)))
+    mechanism = require_mechanism(process)
+    account = Account(mechanism, select, clock)
+    account.phases(rounds)[0].check()
+    names = [*(name.replace(".", "/") for name in mechanism.uncovered), *names]
+    budget = Budget(account, delta, target_epsilon, accountant, tuple(dict.fromkeys(names)))
+    budget.totals(0)
+    return budget

@@ -10,7 +10,7 @@ from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.training.asynchronous import AsynchronousTrainer
-from fedtypes.simulation.training.budget import Account, Budget
+from fedtypes.simulation.training.budget import AnyBudget, accounts_of
 from fedtypes.simulation.training.gossip import GossipTrainer
 from fedtypes.simulation.training.synchronous import ClockedTrainer
 from fedtypes.simulation.training.trainer import ProcessTrainer, Trainer
@@ -21,7 +21,7 @@ def trainer_for(
     select: Callable[[int], Any],
     clock: VirtualClock | None = None,
     client_states: ClientStateStore | None = None,
-    budget: Budget | None = None,
+    budget: AnyBudget | None = None,
 ) -> Trainer:
     """An asynchronous process always has a clock, by default one on which every visit takes a second."""
     if isinstance(process, AsynchronousProcess):
@@ -29,8 +29,7 @@ def trainer_for(
             raise FedtypesTypeError("an asynchronous process has no stateful clients to store")
         return AsynchronousTrainer(process, _known(select), clock or VirtualClock(1.0))
     kind = GossipTrainer if isinstance(process, DecentralizedProcess) else ProcessTrainer
-    account = Account.of(process, select, clock) if budget is None else budget.account
-    trainer = kind(process, select, client_states, budget, account)
+    trainer = kind(process, select, client_states, budget, accounts_of(process, select, clock, budget))
     return trainer if clock is None else ClockedTrainer(trainer, _known(select), clock)
 
 

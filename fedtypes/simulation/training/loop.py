@@ -12,7 +12,7 @@ from fedtypes.program import AsyncExecutionContext, FederatedContext, ProgramSta
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.training.board import TrainingBoard
-from fedtypes.simulation.training.budget import Budget
+from fedtypes.simulation.training.budget import budget_of
 from fedtypes.simulation.training.kinds import trainer_for
 from fedtypes.simulation.training.rounds import Plan, run_rounds
 from fedtypes.simulation.training.stopping import EarlyStopping
@@ -50,7 +50,8 @@ def run_training_process(
         clock: Runs in virtual time, with as many clients in flight as the sampler draws. An asynchronous
             process always does, and by default each visit takes a second.
         client_states: The store for stateful clients, if you want to set its limits or read it.
-        delta: Reports the epsilon of a private process at this delta, under `privacy`.
+        delta: Reports the epsilon of a private process at this delta, under `privacy`. For DP-SGD it is
+            the largest of any client.
         target_epsilon: Stops before the round that would exceed it.
         early_stopping: May also make the result the state of the best round.
         track_memory: Reports resident memory and live buffers, under `memory`. It slows Python down.
@@ -90,7 +91,7 @@ def run_training_process(
     if delta is not None:
         uncovered = [] if evaluation_fn is None else [f"{plan.evaluation_name}/*"]
         uncovered += ["data/*" for each in plan.release_managers if isinstance(each, TrainingBoard)]
-        budget = Budget.of(
+        budget = budget_of(
             training_process,
             training_selection_fn,
             total_rounds,

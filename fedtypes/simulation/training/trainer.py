@@ -16,7 +16,7 @@ from fedtypes.program.state.checkpoints import LazySequence
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.data.census import count_examples
 from fedtypes.simulation.data.selection import ClientSelection
-from fedtypes.simulation.training.budget import Account, Budget
+from fedtypes.simulation.training.budget import Account, AnyBudget
 from fedtypes.simulation.training.cohorts import (
     check_settings,
     datasets_of,
@@ -27,6 +27,7 @@ from fedtypes.simulation.training.cohorts import (
     warn_of_strangers,
 )
 from fedtypes.simulation.training.divergence import count_dropped, search, training_metric
+from fedtypes.simulation.training.example_budget import ExampleAccounts
 
 
 class Trainer(abc.ABC):
@@ -120,8 +121,8 @@ class ProcessTrainer(Trainer):
         process: IterativeProcess,
         select: Callable[[int], Any],
         client_states: ClientStateStore | None = None,
-        budget: Budget | None = None,
-        account: Account | None = None,
+        budget: AnyBudget | None = None,
+        accounts: Sequence[Account | ExampleAccounts] = (),
     ) -> None:
         if not isinstance(process, IterativeProcess):
             raise FedtypesTypeError(
@@ -140,7 +141,7 @@ class ProcessTrainer(Trainer):
         if self._initialize_client is not None and client_states is None:
             client_states = ClientStateStore(self._initialize_client)
         self.process, self._select, self.client_states, self.budget = process, select, client_states, budget
-        self._account = account
+        self._accounts = accounts
         self._gives_state_alone = process.state_type.is_assignable_from(process.next.type_signature.result)
         self.state, self._tally = process.initialize(), Tally(select)
         self._failed_round: Round | None = None
@@ -164,8 +165,8 @@ class ProcessTrainer(Trainer):
             self.client_states.update(ids or (), states)
         if dropped := count_dropped(dict(named_leaves(metrics))):
             self._failed_round = given._replace(dropped=dropped)
-        if self._account is not None:
-            self._account.record(round_num)
+        for account in self._accounts:
+            account.record(round_num, cohort)
         self._tally.add(len(cohort) if isinstance(cohort, Sized) else 0, metrics)
         return keyed_by_client(as_dict(metrics), ids) | _learning_rates(self.state)
 
@@ -223,8 +224,8 @@ class ProcessTrainer(Trainer):
         return f"one more round would exceed epsilon {self.budget.target_epsilon}"
 
     def snapshot(self) -> Any:
-        account = {} if self._account is None else {"privacy_account": self._account.snapshot()}
-        return {"state": self.state, **self._tally.snapshot(), **account, **self._stored(self.client_states)}
+        accounts = {account.field: account.snapshot() for account in self._accounts}
+        return {"state": self.state, **self._tally.snapshot(), **accounts, **self._stored(self.client_states)}
 
     def model(self) -> dict[str, Any]:
         return {
@@ -242,8 +243,8 @@ class ProcessTrainer(Trainer):
     def restore(self, snapshot: Any) -> None:
         self.set_model(snapshot)
         self._tally.restore(snapshot)
-        if self._account is not None and "privacy_account" in snapshot:
-            self._account.restore(snapshot["privacy_account"])
+        for account in self._accounts:
+            account.restore(snapshot[account.field])
 
     def set_model(self, model: Mapping[str, Any]) -> None:
         self.state = model["state"]
