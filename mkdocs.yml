@@ -6,6 +6,7 @@ nav:
   - Start:
       - Tutorial: tutorial.md
       - csv-tutorial.md
+      - comparing.md
       - coming-from-tff.md
   - Language:
       - language.md

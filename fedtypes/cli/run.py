@@ -12,7 +12,7 @@ A sweep ends with a table of the mean ± standard deviation over its seeds.
 
 import argparse
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from fedtypes.runtime.backend import BACKENDS, backend_from_environment
 from fedtypes.runtime.cpu.native.target import count_cores
 from fedtypes.simulation import experiments, tabulate_runs
 from fedtypes.simulation.experiments.config.overrides import parse_set, parse_sweeps
-from fedtypes.simulation.experiments.config.sweeps import plan_trials
+from fedtypes.simulation.experiments.config.sweeps import Trial, plan_trials
 from fedtypes.simulation.experiments.config.toml import read_toml
 from fedtypes.simulation.experiments.reporting import summary
 from fedtypes.simulation.experiments.running import run_in_turn, run_side_by_side
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     with importable(root), plain_warnings():
         trials = plan_trials(table, path.parent, list(map(parse_set, args.set)), parse_sweeps(args.sweep))
         if args.parallel:
-            with _connect(args.scheduler) if args.scheduler else _local_cluster(args, len(trials)) as client:
+            with _connect(args.scheduler) if args.scheduler else _local_cluster(args, trials) as client:
                 runs = run_side_by_side(client, trials, args.out, root, backend=args.backend, progress=True)
         else:
             runs = run_in_turn(trials, args.out, lambda backend: _executor(args, backend), progress=True)
@@ -104,11 +104,14 @@ def _connect(scheduler: str) -> Any:
 
 
 @contextlib.contextmanager
-def _local_cluster(args: argparse.Namespace, runs: int) -> Iterator[Any]:
+def _local_cluster(args: argparse.Namespace, trials: Sequence[Trial]) -> Iterator[Any]:
     """A process for each core, or fewer with more threads if there are fewer runs."""
+    if any((args.backend or trial.config.backend or backend_from_environment()) == "xla" for trial in trials):
+        hint = "start a Dask worker for each GPU, and give --scheduler"
+        raise FedtypesValueError("runs side by side would each claim all GPUs", Code.EXECUTOR, hint=hint)
     distributed = require("distributed", "dask")
     cores = count_cores() if args.devices is None else check_integer("--devices", args.devices, 1)
-    workers = min(cores, runs)
+    workers = min(cores, len(trials))
     with (
         distributed.LocalCluster(
             n_workers=workers,

@@ -147,11 +147,12 @@ def _continued(old: Table, new: Table, folder: Path) -> Table:
         raise FedtypesValueError(
             f"the data has changed since the run in {folder} began", Code.DATA, hint=_ELSEWHERE
         )
-    record = new | {"versions": old["versions"], "files": old.get("files", new["files"])}
+    checksums = old.get("files", new["files"])
+    record: Table = new | {"versions": old["versions"], "files": checksums}
     if old["versions"][-1:] != new["versions"]:
         warn("this run goes on with other versions of software, so its bits may differ", Code.INCOMPLETE)
         record["versions"] = old["versions"] + new["versions"]
-    if changed := [name for name, checksum in new["files"].items() if record["files"].get(name) != checksum]:
+    if changed := [name for name, checksum in new["files"].items() if checksums.get(name) != checksum]:
         message = (
             f"{', '.join(changed)} has changed since the run in {folder} began, and its rounds so far stay"
         )

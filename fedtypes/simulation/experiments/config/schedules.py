@@ -12,7 +12,7 @@ def with_shared_rates(given: Table) -> Table:
     algorithm = table["algorithm"] if isinstance(table.get("algorithm"), dict) else {}
     for side in ("client", "server"):
         key, optimizer = f"{side}_learning_rate_fn", table.get(f"{side}_optimizer")
-        schedule, path = algorithm.get(key), f"algorithm.{key}"
+        schedule, path = algorithm.get(key, {}), f"algorithm.{key}"
         while _kind(schedule) == "warmup" and isinstance(schedule.get("schedule"), dict):
             schedule, path = schedule["schedule"], f"{path}.schedule"
         name = {"cosine": "learning_rate", "step": "learning_rate", "warmup": "schedule"}.get(_kind(schedule))

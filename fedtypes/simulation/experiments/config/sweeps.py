@@ -95,7 +95,7 @@ def check_values(key: str, values: Any) -> list[Any]:
 def _axes(section: Any, path: str) -> dict[str, list[Any]]:
     if not isinstance(section, dict):
         raise config_error(f"`{path}` must be a section, found {inline(section)}", "write `seed = [0, 1, 2]`")
-    axes = {}
+    axes: dict[str, list[Any]] = {}
     for name, value in section.items():
         key = join(path, name)
         if isinstance(value, dict):  # TOML makes tables of a dotted key.

@@ -104,7 +104,7 @@ def _draw(
     rows = -(-len(metrics) * cells_per_metric // width)
     heights = [3.4 if panels == [""] else 2.8] * rows + [2.0] * len(pictures)
     grid = figure.add_gridspec(len(heights), width, height_ratios=heights)
-    lines = {}
+    lines: dict[int, Any] = {}
     for number, metric in enumerate(metrics):
         shared = None
         for index, panel in enumerate(panels, number * cells_per_metric):
@@ -156,7 +156,7 @@ def _mean_and_spread(curves: Sequence[Curve]) -> tuple[np.ndarray, ...]:
 
 def _draw_curves(axes: Any, groups: dict[int, Group], x: str, y: str) -> dict[int, Any]:
     """Takes the groups, and gives their lines, by their position in the legend."""
-    lines, singles = {}, []
+    lines, singles, diverged = {}, [], []
     for index, group in groups.items():
         curves = [curve for run in group.finished if len((curve := _curve(run, x, y))[0])]
         points, mean, spread = _mean_and_spread(curves)
@@ -165,9 +165,15 @@ def _draw_curves(axes: Any, groups: dict[int, Group], x: str, y: str) -> dict[in
         axes.fill_between(points, mean - spread, mean + spread, color=f"C{index}", alpha=0.2, linewidth=0)
         end = points[-1] if len(points) else -np.inf
         singles += [(style, xs[xs >= end], ys[xs >= end]) for xs, ys in curves if xs[-1] > end]
-        singles += [(style, *_curve(run, x, y)) for run in group.runs if run.status != "finished"]
+        singles += [(style, *_curve(run, x, y)) for run in group.runs if run.status == "unfinished"]
+        diverged += [(style, *_curve(run, x, y)) for run in group.runs if run.status == "diverged"]
     for style, xs, ys in singles:
         axes.plot(xs, ys, linewidth=0.6, **style)
+    limits = axes.dataLim.intervaly.copy()
+    for style, xs, ys in diverged:
+        axes.plot(xs, ys, linewidth=0.6, **style)
+    if np.isfinite(limits).all():  # Or one loss of 1e30 would flatten all other curves.
+        axes.dataLim.intervaly = limits
     axes.set(xlabel=x.removesuffix("_number").replace("_", " "))
     axes.locator_params("x", integer=x != WALL_CLOCK)
     axes.grid(alpha=0.3)

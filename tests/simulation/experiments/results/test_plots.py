@@ -71,10 +71,11 @@ def test_a_panel_for_each_value_and_one_colour_for_each_name(shell, write_run):
 def test_a_mean_is_of_finished_runs_in_the_rounds_that_all_have(write_run):
     write_run("runs/a", [0.1, 0.2, 0.9], seed=0, rounds=5)
     write_run("runs/b", [0.3, 0.4], seed=1, rounds=5)
-    write_run("runs/c", [0.0, 0.0], seed=2, rounds=5, status="diverged")
+    write_run("runs/c", [0.0, 1e30], seed=2, rounds=5, status="diverged")
     with pytest.warns(ft.FedtypesWarning, match="c is left out: it has diverged"):
         figure = plot_runs("runs", y=["test/accuracy"])
     mean, rest, diverged = (line.get_ydata() for line in figure.axes[0].lines)
     np.testing.assert_allclose(mean, [0.2, 0.3])
-    assert (rest.tolist(), diverged.tolist()) == ([0.2, 0.9], [0, 0])
+    assert (rest.tolist(), diverged.tolist()) == ([0.2, 0.9], [0, 1e30])
+    assert figure.axes[0].get_ylim()[1] < 1
     assert legend(figure) == ["weighted_fed_avg (2 runs, 1 diverged)"]
