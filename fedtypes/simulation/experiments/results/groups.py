@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedtypes.simulation.experiments.results.runs import Run
-from fedtypes.simulation.training.results import flatten
+from fedtypes.simulation.experiments.results.runs import ROUND, Run
+from fedtypes.simulation.training.results import METRICS, flatten
 
 _NOT_REPRODUCIBLE = ("time_in_seconds", "memory/")
 _KEYS_OF_DATA = ("seed", "data", "test", "partition", "max_examples")
@@ -140,6 +140,8 @@ def _without_copies(runs: Sequence[Run], is_ambiguous: bool) -> Group:
 def _why_left_out(run: Run) -> str:
     if run.status == "diverged":
         return "has diverged"
+    if run.config and len(run.metrics.get(ROUND, ())) <= run._last_round > 0:
+        return f"has lost rows of its {METRICS}"
     total = f" of {run.config['rounds']}" if run.config else ""
     return f"is unfinished, at round {run._last_round}{total}"
 

@@ -73,7 +73,7 @@ class Run:
 
     @property
     def _last_round(self) -> int:
-        return int(np.nanmax(self.metrics.get(ROUND, ()), initial=0))
+        return int(np.nan_to_num(self.metrics.get(ROUND, ())).max(initial=0))
 
 
 Source = str | PathLike[str] | Run
@@ -113,6 +113,9 @@ def read_run(folder: Path) -> Run:
     """The run in just this folder."""
     record = read_record(folder) or {}
     metrics = read_numbers(folder / METRICS) if (folder / METRICS).exists() else {}
+    if record and ROUND not in metrics and (folder / METRICS).exists() and read_rows(folder / METRICS)[1]:
+        hint = "if a spreadsheet has saved it, save it again with commas between cells and points in numbers"
+        raise FedtypesValueError(f"{folder / METRICS} has no column {ROUND!r}", Code.FORMAT, hint=hint)
     clients: Columns = {}
     if (path := folder / CLIENT_METRICS).exists():
         ids = [_without_apostrophe(row.get("client_id", "")) for row in read_rows(path)[1]]
@@ -133,7 +136,7 @@ def make_run(folder: Path | None, record: Table, metrics: Columns, clients: Colu
     config = _with_new_defaults(record.get("config", {}))
     rounds = metrics.get(ROUND, np.zeros(0))
     result = record.get("result") if "traffic" in record else _infer_result(folder, record, metrics)
-    if result is not None and len(rounds) and rounds[-1] != result["last_round"]:
+    if config and result and not _has_diverged(result) and len(rounds) != result["last_round"] + 1:
         result = None  # It is being done again from an earlier checkpoint, or rows were lost.
     final = {}
     if result is not None:

@@ -95,8 +95,7 @@ def tabulate_runs(
     shown = _columns(measures, wanted)
     groups = group_runs(runs)
     rows = [_row(group, label, shown, measures) for group, label in zip(groups, label_groups(groups))]
-    notes = [f"{label_text(row.label)}: {note}" for row in rows for note in row.notes]
-    notes += notes_across(groups)
+    notes = _notes(rows) + notes_across(groups)
     grid = _grid(rows, split_labels(groups, by), shown, _caption(measures), notes)
     keys = dict.fromkeys(key for row in rows for key in row.label)
     return ResultTable([row.as_dict(keys, shown) for row in rows], notes, grid)
@@ -238,6 +237,17 @@ def _not_last(run: Run, measures: Measures) -> str | None:
         return None
     why = "which early stopping restored" if is_final else f"since no later one has {measures.metric}"
     return None if found == run._last_round else f"the last value is that of round {found}, {why}"
+
+
+def _notes(rows: Sequence[_Row]) -> list[str]:
+    """Each once, after the rows that it is about, unless that is all of them."""
+    about: dict[str, list[str]] = {}
+    for row in rows:
+        for note in row.notes:
+            about.setdefault(note, []).append(label_text(row.label))
+    return [
+        note if len(names) == len(rows) else f"{'; '.join(names)}: {note}" for note, names in about.items()
+    ]
 
 
 def _grid(

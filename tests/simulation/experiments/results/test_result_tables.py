@@ -154,6 +154,23 @@ def test_the_command_and_its_mistakes(shell, write_run):
         load_runs([3])
 
 
+def test_damaged_and_foreign_metrics(shell, write_run):
+    for seed in range(4):
+        write_run(f"runs/{seed}", [0.1, 0.9, 0.5], seed=seed)
+    whole = Path("runs/0/metrics.csv").read_text()
+    Path("runs/1/metrics.csv").unlink()
+    Path("runs/2/metrics.csv").write_text(whole.replace(whole.splitlines(keepends=True)[2], ""))
+    Path("runs/3/metrics.csv").write_bytes(b"\xef\xbb\xbf" + whole.replace("\n", "\r\n\r\n").encode())
+    table = tabulate_runs("runs", columns="best")
+    assert cells(table)[1][2] == "90.00 ± 0.00 (2 of 4)" and "lost rows" in table.notes[1]
+    Path("runs/3/metrics.csv").write_text(whole.replace(",", ";"))
+    assert "with commas" in shell.fails("table", "runs")
+    Path("mine").mkdir()
+    Path("mine/metrics.csv").write_text("key,evaluation/loss\n0,2\n1,1\n2,\n")
+    table = tabulate_runs("mine", target=1.5, columns=["last", "rounds"])
+    assert cells(table)[1] == ["mine", "1", "1.000", "n/a"]
+
+
 def test_loading_imports_nothing_that_a_config_names(write_run):
     Path("planted.py").write_text("raise SystemExit")
     write_run("run", [0.5], algorithm={"kind": "planted:build"})
