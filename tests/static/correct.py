@@ -115,8 +115,32 @@ def slopes(x: ft.AtClients[Scalar]) -> ft.AtServer[Scalar]:
     return ft.federated_mean(ft.federated_map(ft.grad(loss), x))
 
 
+@ft.numpy_computation
+def norms(rows: Annotated[ft.Array, "float32[?,2]"]) -> Vector:
+    return ft.vmap(norm)(rows)
+
+
+@ft.federated_computation
+def polymorphic(*values: Any, scale: float = 1.0) -> Any:
+    return ft.federated_sum(values)
+
+
+@ft.federated_computation
+def takes_four(a: ft.AtServer, b: ft.AtClients, c: ft.Array, d: ft.AtClients | None = None) -> ft.AtServer:
+    return pull(a, b)
+
+
+@ft.federated_computation
+def calls_loosely(w: ft.AtServer[Scalar], x: ft.AtClients[Scalar]) -> Any:
+    step = ft.federated_computation(ft.federated_sum, x.type_signature)
+    step = ft.federated_computation(lambda a, b: b, w.type_signature, x.type_signature)
+    chosen = [pull, step][0]
+    return polymorphic(x, x), takes_four(w, x, 1, x), takes_four(w, c=2, b=x), chosen(w, x)
+
+
 def run() -> list[float]:
     process = ft.IterativeProcess(initialize, pull)
     assert pull.type_signature.parameter[1].member.shape == initialize.type_signature.result.member.shape
+    assert norms([[3, 4]]).tolist() == [5]
     state = process.next(initialize(), [1.0, 3.0])
     return [float(state), pull(state, x=np.ones(2)) + 1, norm([3, 4]), reduces([[2.0], [4.0]]), slopes([1.0])]

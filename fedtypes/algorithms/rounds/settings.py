@@ -70,5 +70,5 @@ def declared_settings(data_type: Any) -> dict[str, ft.Type]:
     """The types of the settings in what a process takes of each client, placed or not."""
     member = getattr(data_type, "member", data_type)
     if isinstance(member, ft.StructType) and member.python_container is ClientInput:
-        return dict(member["settings"].items())  # type: ignore[attr-defined]
+        return dict(member["settings"].items())
     return {}

@@ -43,10 +43,11 @@ class Annotations:
         ):
             return None
         parameters, local_names = Parameters.of(function), _local_names(plain.__code__)
+        names = {**plain.__globals__, **local_names}
 
         def read(reader: Reader) -> Annotations:
             given = [plain.__annotations__.get(name, Any) for name in (*parameters.names, "return")]
-            *types, result = (reader.read(annotation, plain.__globals__) for annotation in given)
+            *types, result = (reader.read(annotation, names) for annotation in given)
             return Annotations(dict(zip(parameters.names, types)), result)
 
         found = read(reader := Reader(local_names, defines=not has_types))

@@ -97,17 +97,18 @@ class Reader:
     def __init__(self, local_names: Mapping[str, Any] | None = None, *, defines: bool = True) -> None:
         """Where annotations do not define a type, Python's `float`, `int` and `Sequence` are left open.
 
-        They may then describe any float, any integer, and a list of arrays.
+        They may then describe any float, any integer, and a list of arrays. `local_names` serve the
+        classes that are defined inside a function.
         """
         self._local_names, self._defines = dict(local_names or {}), defines
         self._open: list[Any] = []  # The classes and aliases that are being read, since one may hold itself.
         self.is_marked = False
         self.failures: list[str] = []
 
-    def read(self, annotation: Any, global_names: dict[str, Any] | None = None) -> Type:
-        """`global_names` are those of the module in which the annotation is written."""
+    def read(self, annotation: Any, names: dict[str, Any]) -> Type:
+        """`names` are those that can be seen where the annotation is written."""
         try:
-            return self._read(annotation, global_names or {}, {})
+            return self._read(annotation, names, {})
         except Exception as error:
             if self.is_marked:
                 raise
@@ -140,7 +141,7 @@ class Reader:
 
         holder.__annotations__ = {"it": text}
         try:
-            return typing.get_type_hints(holder, names, self._local_names, include_extras=True)["it"]
+            return typing.get_type_hints(holder, names, {}, include_extras=True)["it"]
         except Exception as error:
             self.failures.append(f"`{getattr(text, '__forward_arg__', text)}`: {error}")
             return Any
@@ -182,7 +183,7 @@ class Reader:
         self._open.append(origin)
         try:
             if _is_alias(origin):
-                return self._read(origin.__value__, _module_names(origin), bound)
+                return self._read(origin.__value__, self._names_at(origin), bound)
             return self._struct(origin, bound)
         finally:
             self._open.pop()
@@ -196,18 +197,22 @@ class Reader:
     def _field(self, cls: type, name: str, bound: Mapping[Any, Type]) -> Type:
         for owner in cls.__mro__:
             if name in (own := vars(owner).get("__annotations__", {})):
-                return self._read(own[name], _module_names(owner), bound)
+                return self._read(own[name], self._names_at(owner), bound)
         return UNKNOWN
 
-
-def _module_names(defined: Any) -> dict[str, Any]:
-    return getattr(sys.modules.get(defined.__module__), "__dict__", {})
+    def _names_at(self, defined: Any) -> dict[str, Any]:
+        """The names that the annotations of a class or an alias can see."""
+        return {
+            **getattr(sys.modules.get(defined.__module__), "__dict__", {}),
+            **(self._local_names if "." in getattr(defined, "__qualname__", "") else {}),
+            **{variable.__name__: variable for variable in getattr(defined, "__type_params__", ())},
+        }
 
 
 def annotation_type(annotation: Any) -> Type | None:
     """The type that an annotation gives in full, or None if it gives no part of one."""
     reader = Reader()
-    found = reader.read(annotation)
+    found = reader.read(annotation, {})
     if is_full(found):
         return found
     if reader.failures:

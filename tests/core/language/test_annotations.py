@@ -166,6 +166,17 @@ def test_a_builder_may_make_its_own_aliases_and_classes():
 
 
 @also_as_text
+def test_a_local_name_does_not_reach_into_a_class_of_the_module():
+    Scalar = np.int8
+
+    @ft.numpy_computation
+    def first(x: Scalar, pair: Pair) -> Scalar:
+        return x
+
+    assert str(first.type_signature.parameter) == "<x=int8,pair=<low=float32,high=float32>>"
+
+
+@also_as_text
 def test_the_result_is_held_to_its_annotation():
     def shape(x: Vector) -> Scalar:
         return x
