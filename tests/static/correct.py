@@ -138,9 +138,24 @@ def calls_loosely(w: ft.AtServer[Scalar], x: ft.AtClients[Scalar]) -> Any:
     return polymorphic(x, x), takes_four(w, x, 1, x), takes_four(w, c=2, b=x), chosen(w, x)
 
 
+@ft.federated_computation
+def descends(w: ft.AtServer[Scalar], x: ft.AtClients[Scalar]) -> ft.AtServer[Scalar]:
+    def loss(w: ft.AtServer[Scalar]) -> ft.AtServer[Scalar]:
+        return pull(ft.federated_map(halve, w), ft.federated_map(np.multiply, (x, ft.federated_broadcast(w))))
+
+    gradient: ft.AtServer[Scalar] = ft.grad(loss)(w)
+    return ft.federated_map(np.subtract, (w, gradient))
+
+
+def build(model: ft.learning.Model) -> ft.algorithms.LearningProcess:
+    mean = ft.algorithms.aggregators.clipping_factory(1.0, ft.algorithms.aggregators.MeanFactory())
+    return ft.algorithms.build_fed_sgd(model, model_aggregator=mean, client_weighting="uniform", seed=1)
+
+
 def run() -> list[float]:
     process = ft.IterativeProcess(initialize, pull)
     assert pull.type_signature.parameter[1].member.shape == initialize.type_signature.result.member.shape
     assert norms([[3, 4]]).tolist() == [5]
+    assert descends(5.0, [1.0, 3.0]) == 3
     state = process.next(initialize(), [1.0, 3.0])
     return [float(state), pull(state, x=np.ones(2)) + 1, norm([3, 4]), reduces([[2.0], [4.0]]), slopes([1.0])]

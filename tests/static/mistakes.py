@@ -100,5 +100,7 @@ def misspells(x: ft.Array, model: ft.learning.Model) -> None:
     print(pull.type_signatur)  # wrong
     print(ft.python_computation(abs, "int32", returns="int32").type_signatur)  # wrong
     print(aggregators.clipping_factory(1.0, aggregators.SumFactory()).creat)  # wrong
+    ft.algorithms.build_fed_sgd(model, sed=1)  # wrong
+    ft.algorithms.build_fed_sgd(model, model_aggregator="mean")  # wrong
     print(x.shap)  # wrong
     print(ft.algorithms.build_fed_sgd(model).nxt)  # wrong

@@ -1,5 +1,6 @@
 """mypy and pyright on users' files. They come with `make lint`, whose cache mypy also shares."""
 
+import inspect
 import json
 import re
 import runpy
@@ -8,6 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import fedtypes as ft
+from fedtypes.algorithms.rounds.options import BuilderOptions
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -49,3 +53,8 @@ def test_each_mistake_is_flagged_and_no_correct_line(checker, tmp_path):
 
 def test_the_correct_file_runs():
     assert runpy.run_path(str(HERE / "correct.py"))["run"]() == [2, 2, 5, 3, 2]
+
+
+def test_the_checkers_know_each_option_of_the_builders():
+    parameters = inspect.signature(ft.algorithms.build_algorithm).parameters.values()
+    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(BuilderOptions.__annotations__)

@@ -1,7 +1,7 @@
 """Federated averaging whose two rates fall on plateaus (Charles and Konečný 2020)."""
 
 import functools
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Unpack
 
 import attrs
 import numpy as np
@@ -14,6 +14,7 @@ from fedtypes.algorithms.baselines.schedules import Schedulable, to_schedulable
 from fedtypes.algorithms.placement import at_server, initializer, measured, named_fields
 from fedtypes.algorithms.rounds.assembly import RESEARCH_NAMES, Options, assemble, takes_options
 from fedtypes.algorithms.rounds.finalizers import apply_optimizer
+from fedtypes.algorithms.rounds.options import BuilderOptions
 from fedtypes.algorithms.rounds.parts import FinalizerProcess
 from fedtypes.algorithms.rounds.process import LearningProcess, with_next
 from fedtypes.algorithms.rounds.task import ClientTask, LocalResult, training_metrics
@@ -98,7 +99,7 @@ def build_adaptive_fed_avg(
     server_lr_callback: ReduceLROnPlateau,
     client_optimizer: Schedulable = None,
     server_optimizer: Schedulable = None,
-    **options: Any,
+    **options: Unpack[BuilderOptions],
 ) -> LearningProcess:
     """Clients upload the sum of their batch gradients, and both rates follow the metrics before training.
 

@@ -1,6 +1,6 @@
 """Federated averaging (McMahan et al. 2017), with any optimizer at the server (Reddi et al. 2021)."""
 
-from typing import Any
+from typing import Unpack
 
 import attrs
 
@@ -9,6 +9,7 @@ from fedtypes.algorithms.rounds.assembly import (
     takes_options,
 )
 from fedtypes.algorithms.rounds.client_work import build_client_work
+from fedtypes.algorithms.rounds.options import BuilderOptions, OptionsButWeighting
 from fedtypes.algorithms.rounds.parts import ClientWorkProcess
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
@@ -40,7 +41,10 @@ def build_model_delta_client_work(
 
 @takes_options
 def build_weighted_fed_avg(
-    model: Model, client_optimizer: Optimizer, server_optimizer: Optimizer | None = None, **options: Any
+    model: Model,
+    client_optimizer: Optimizer,
+    server_optimizer: Optimizer | None = None,
+    **options: Unpack[BuilderOptions],
 ) -> LearningProcess:
     """Each client makes one pass over its data, and the server steps on the mean update by examples.
 
@@ -57,7 +61,7 @@ def build_unweighted_fed_avg(
     server_optimizer: Optimizer | None = None,
     *,
     client_weighting: Weighting = ClientWeighting.UNIFORM,
-    **options: Any,
+    **options: Unpack[OptionsButWeighting],
 ) -> LearningProcess:
     """Federated averaging in which all clients count alike, as differential privacy needs.
 

@@ -1,6 +1,6 @@
 """Federated posterior averaging (Al-Shedivat et al. 2021)."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import attrs
 import numpy as np
@@ -16,6 +16,7 @@ from fedtypes.algorithms.rounds.assembly import (
     optimizer_finalizer,
     takes_options,
 )
+from fedtypes.algorithms.rounds.options import BuilderOptions
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
 from fedtypes.core.checks import check_integer, integer_in, number_in
@@ -123,7 +124,7 @@ def build_fed_pa(
     burn_in_rounds: int = 0,
     shrinkage: float = 0.01,
     masked_mean: bool = False,
-    **options: Any,
+    **options: Unpack[BuilderOptions],
 ) -> LearningProcess:
     """Clients sample their posteriors, one sample an epoch, and correct their deltas by the covariance.
 

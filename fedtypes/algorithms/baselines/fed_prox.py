@@ -1,12 +1,13 @@
 """FedProx (Li et al. 2020): local training that is pulled back towards the server's weights."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import attrs
 
 from fedtypes import trees
 from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
+from fedtypes.algorithms.rounds.options import BuilderOptions
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
 from fedtypes.core.checks import number_in
@@ -32,7 +33,7 @@ def build_weighted_fed_prox(
     proximal_strength: float,
     client_optimizer: Optimizer,
     server_optimizer: Optimizer | None = None,
-    **options: Any,
+    **options: Unpack[BuilderOptions],
 ) -> LearningProcess:
     """Federated averaging in which each local gradient gains `proximal_strength·(w - w₀)`.
 

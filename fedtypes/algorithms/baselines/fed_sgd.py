@@ -1,8 +1,9 @@
 """FedSGD (McMahan et al. 2017): one gradient from each client, and no local steps."""
 
-from typing import Any
+from typing import Unpack
 
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
+from fedtypes.algorithms.rounds.options import BuilderOptions
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
 from fedtypes.learning import Model
@@ -17,7 +18,9 @@ class _FedSgdRule(ClientRule):
 
 
 @takes_options
-def build_fed_sgd(model: Model, server_optimizer: Optimizer | None = None, **options: Any) -> LearningProcess:
+def build_fed_sgd(
+    model: Model, server_optimizer: Optimizer | None = None, **options: Unpack[BuilderOptions]
+) -> LearningProcess:
     """The server steps on the gradient of the cohort's mean loss, by default with SGD at rate 0.1.
 
     `build_algorithm` describes the options.

@@ -1,11 +1,12 @@
 """MimeLite (Karimireddy et al. 2021): clients share an optimizer state that only the server advances."""
 
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import attrs
 
 from fedtypes import trees
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
+from fedtypes.algorithms.rounds.options import BuilderOptions
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
 from fedtypes.learning import Model, weights_type_from_model
@@ -41,7 +42,10 @@ class _MimeLiteRule(ClientRule):
 
 @takes_options
 def build_weighted_mime_lite(
-    model: Model, base_optimizer: Optimizer, server_optimizer: Optimizer | None = None, **options: Any
+    model: Model,
+    base_optimizer: Optimizer,
+    server_optimizer: Optimizer | None = None,
+    **options: Unpack[BuilderOptions],
 ) -> LearningProcess:
     """Every local step starts from the server's state of `base_optimizer`, and discards the new one.
 

@@ -1,6 +1,6 @@
 """SCAFFOLD (Karimireddy et al. 2020): control variates that correct each client's drift."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import attrs
 import numpy as np
@@ -9,6 +9,7 @@ import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
 from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
+from fedtypes.algorithms.rounds.options import OptionsButWeighting
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
 from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
@@ -84,7 +85,7 @@ def build_scaffold(
     *,
     num_clients: int | None = None,
     client_weighting: Weighting = ClientWeighting.UNIFORM,
-    **options: Any,
+    **options: Unpack[OptionsButWeighting],
 ) -> LearningProcess:
     """Each local gradient gains `c - cᵢ`, the server's control variate less the client's own.
 

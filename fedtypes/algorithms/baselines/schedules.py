@@ -1,7 +1,7 @@
 """Federated averaging whose rates change from round to round."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import attrs
 import numpy as np
@@ -15,6 +15,7 @@ from fedtypes.algorithms.rounds.assembly import (
     optimizer_finalizer,
     takes_options,
 )
+from fedtypes.algorithms.rounds.options import OptionsButRate
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
 from fedtypes.core.checks import check_number
@@ -72,7 +73,7 @@ def build_weighted_fed_avg_with_optimizer_schedule(
     server_optimizer: Schedulable = None,
     *,
     server_learning_rate_fn: Schedule | None = None,
-    **options: Any,
+    **options: Unpack[OptionsButRate],
 ) -> LearningProcess:
     """Federated averaging whose rates are constants or functions of `state.round_num`, which starts at 0.
 

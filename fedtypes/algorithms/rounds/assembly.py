@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, Unpack
 
 import attrs
 import numpy as np
@@ -20,6 +20,7 @@ from fedtypes.algorithms.rounds.client_work import build_client_work
 from fedtypes.algorithms.rounds.composition import compose_learning_process, is_robust
 from fedtypes.algorithms.rounds.finalizers import build_apply_optimizer_finalizer
 from fedtypes.algorithms.rounds.frozen import FrozenWeights
+from fedtypes.algorithms.rounds.options import BuilderOptions
 from fedtypes.algorithms.rounds.parts import (
     ClientWorkProcess,
     DistributionProcess,
@@ -84,7 +85,10 @@ def takes_options(builder: Callable[P, LearningProcess]) -> Callable[P, Learning
 
 @takes_options
 def build_algorithm(
-    model: Model, rule: ClientRule, server_optimizer: Optimizer | None = None, **options: Any
+    model: Model,
+    rule: ClientRule,
+    server_optimizer: Optimizer | None = None,
+    **options: Unpack[BuilderOptions],
 ) -> LearningProcess:
     """The process in which clients follow `rule`, and `server_optimizer` steps on their mean update.
 

@@ -81,7 +81,9 @@ class LearningProcess(ft.IterativeProcess):
         _check_round(self.state_type, next_fn.type_signature, initialize_client)
         check_accessors(member_type(self.state_type), get_model_weights, set_model_weights)
         self.get_model_weights, self.set_model_weights = get_model_weights, set_model_weights
-        self.initialize_client, self.mechanism = initialize_client, mechanism
+        # Or None. Users know which from their algorithm, so checkers are not to demand a test.
+        self.initialize_client: ft.Computation | Any = initialize_client
+        self.mechanism = mechanism
         self._personal_weights_fn = personal_weights_fn
         self.has_personal_weights = personal_weights_fn is not None
         self._example_mechanism: ExampleMechanism | None = None
