@@ -6,6 +6,7 @@ from fedtypes.learning.forward_pass import ForwardPass
 from fedtypes.learning.frameworks import from_keras_model, from_torch_module
 from fedtypes.learning.frameworks.model import FrameworkModel
 from fedtypes.learning.model import BatchOutput, ForwardOutput, Model, weights_type_from_model
+from fedtypes.learning.preprocessing import with_preprocessing
 from fedtypes.learning.sequential import from_layers
 from fedtypes.learning.weights import ModelWeights
 
@@ -26,4 +27,5 @@ __all__ = [
     "optimizers",
     "record_features",
     "weights_type_from_model",
+    "with_preprocessing",
 ]

@@ -75,6 +75,10 @@ def test_channels_may_come_first(make):
     np.testing.assert_array_equal(np.moveaxis(first, 1, 3), make()({}, copies(5), training=True, key=KEY))
 
 
+def test_axes_are_permuted_as_numpy_does():
+    np.testing.assert_array_equal(layers.Permute((3, 1, 2))({}, copies(2)), np.moveaxis(copies(2), 3, 1))
+
+
 def test_padding_goes_by_side():
     padded = layers.ZeroPadding2D([1, [2, 0]])({}, copies(1))
     np.testing.assert_array_equal(padded[0], np.pad(IMAGE, [(1, 1), (2, 0), (0, 0)]), strict=True)
@@ -103,6 +107,7 @@ def test_constants_run_along_their_axis():
         (lambda: layers.RandomCrop(2, 2)({}, copies(1), training=True), "needs a key"),
         (lambda: layers.RandomFlip()({}, np.zeros((2, 784))), "flatten=False"),
         (lambda: layers.RandomFlip("horizontally"), "did you mean 'horizontal'"),
+        (lambda: layers.Permute((2, 0, 1)), "from 1"),
         (lambda: layers.ZeroPadding2D(-1), "at least 0"),
         (lambda: layers.Rescaling("1/255"), "finite number"),
         (lambda: layers.Normalization(mean=0.5), "needs a `mean` and a `variance`"),

@@ -1,7 +1,7 @@
 """Layers, with the names, arguments and weight layouts that Keras gives them."""
 
 from fedtypes.learning.layers.attention import MultiHeadAttention
-from fedtypes.learning.layers.augmentation import RandomCrop, RandomFlip, ZeroPadding2D
+from fedtypes.learning.layers.augmentation import Permute, RandomCrop, RandomFlip, ZeroPadding2D
 from fedtypes.learning.layers.base import Layer, LayerOutput
 from fedtypes.learning.layers.basic import Activation, Dense, Dropout, Embedding, Flatten, Reshape, Softmax
 from fedtypes.learning.layers.composite import Composite
@@ -49,6 +49,7 @@ __all__ = [
     "MaxPooling2D",
     "MultiHeadAttention",
     "Normalization",
+    "Permute",
     "RMSNormalization",
     "RandomCrop",
     "RandomFlip",

@@ -1,4 +1,4 @@
-"""Layers that pad, crop and mirror images. They keep the dtype, so they can work on bytes."""
+"""Layers that pad, crop, mirror and transpose images. They keep the dtype, so they can work on bytes."""
 
 from typing import Any
 
@@ -95,7 +95,7 @@ class RandomCrop(Layer):
 
     def _at_random(self, x: Array, key: Array) -> Array:
         count, rows, columns, channels = x.shape
-        places = np.float32([rows - self.height + 1, columns - self.width + 1])
+        places = np.array([rows - self.height + 1, columns - self.width + 1], np.float32)
         corners = ft.ops.random.uniform(key, (count, 2), maxval=places).astype(np.int64)
         # One gather of whole pixels, numbered through the batch, serves all images.
         starts = (ft.ops.arange(count, dtype=np.int64) * rows + corners[:, 0]) * columns + corners[:, 1]
@@ -129,3 +129,23 @@ class RandomFlip(Layer):
                 flips = ft.ops.random.bernoulli(ft.ops.random.fold_in(key, axis), 0.5, (x.shape[0], 1, 1, 1))
                 x = np.where(flips, np.flip(x, axis), x)
         return LayerOutput(spatial.from_channels_last(x, self.data_format))
+
+
+def _to_order(dims: Any) -> tuple[int, ...]:
+    if not isinstance(dims, list | tuple) or set(dims) != set(range(1, len(dims) + 1)):
+        raise FedtypesValueError(f"`dims` must hold each axis of an example once, from 1: found {dims!r}")
+    return tuple(map(int, dims))
+
+
+@layer_class
+class Permute(Layer):
+    """Reorders the axes of each example, which count from 1. `(3, 1, 2)` puts an image's channels first."""
+
+    dims: tuple[int, ...] = attrs.field(converter=_to_order)
+
+    def apply(
+        self, weights: Weights, x: Array, *, training: bool = False, key: Array = None, mask: Array = None
+    ) -> LayerOutput:
+        if x.ndim != len(self.dims) + 1:
+            raise shape_error(f"an example's axes cannot take the order {list(self.dims)}", dims_of(x)[1:])
+        return LayerOutput(np.transpose(x, (0, *self.dims)))
