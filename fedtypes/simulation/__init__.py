@@ -10,6 +10,15 @@ from fedtypes.simulation.composition import (
 )
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.data.images import load_digits, load_fashion_mnist, load_mnist
+from fedtypes.simulation.data.loaders.cifar import load_cifar10, load_cifar100
+from fedtypes.simulation.data.loaders.emnist import load_emnist
+from fedtypes.simulation.data.loaders.hugging_face import load_hugging_face
+from fedtypes.simulation.data.loaders.image_folders import load_image_folder
+from fedtypes.simulation.data.loaders.tff import (
+    load_federated_cifar100,
+    load_federated_emnist,
+    load_federated_shakespeare,
+)
 from fedtypes.simulation.data.partitioners import (
     partition_by_labels,
     partition_dirichlet,
@@ -55,8 +64,16 @@ __all__ = [
     "compose_dataset_computation_with_computation",
     "compose_dataset_computation_with_iterative_process",
     "compose_dataset_computation_with_learning_process",
+    "load_cifar10",
+    "load_cifar100",
     "load_digits",
+    "load_emnist",
     "load_fashion_mnist",
+    "load_federated_cifar100",
+    "load_federated_emnist",
+    "load_federated_shakespeare",
+    "load_hugging_face",
+    "load_image_folder",
     "load_mnist",
     "load_runs",
     "load_weights",

@@ -165,7 +165,7 @@ class ClientData:
         path: PathLike, *, group: str = "examples", fields: Mapping[str, str] | None = None
     ) -> ClientData:
         """Reads an HDF5 file's arrays `group/CLIENT/FEATURE`, all or the `fields`. Needs the extra `data`."""
-        return _from_clients(*read_hdf5(path, group, fields))
+        return from_clients(*read_hdf5(path, group, fields))
 
     @staticmethod
     def from_leaf(
@@ -179,7 +179,7 @@ class ClientData:
 
         For classes that are written as 0.0, 1.0 and 2.0, give `label_dtype="int32"`.
         """
-        return _from_clients(*read_leaf(path, vocabulary, encoding, label_dtype))
+        return from_clients(*read_leaf(path, vocabulary, encoding, label_dtype))
 
     @staticmethod
     def from_play(
@@ -194,7 +194,7 @@ class ClientData:
         `x` is `sequence_length` tokens of the speaker's lines, and `y` has the token after each. A token is
         a character's code point, or its position in `vocabulary` counted from 1. Padding is 0.
         """
-        return ClientData.from_arrays(*read_play(path, sequence_length, vocabulary, encoding))
+        return from_clients(*read_play(path, sequence_length, vocabulary, encoding))
 
     @functools.cached_property
     def client_ids(self) -> list[str]:
@@ -352,6 +352,7 @@ def _from_table(ids: tuple[str, ...], sizes: np.ndarray, table: RawTable) -> Cli
     return ClientData(ids, Rows.of_table(table, sizes))
 
 
-def _from_clients(arrays: Any, names: list[str], counts: list[int]) -> ClientData:
+def from_clients(arrays: Any, names: list[str], counts: list[int]) -> ClientData:
+    """The clients `names`, which have `counts` of the rows of `arrays` each, in turn."""
     ids, rows, sizes = group_by_id(without_twins(names), np.repeat(np.arange(len(names)), counts))
     return ClientData(ids, Rows.of(*columns_of(arrays), rows, sizes))

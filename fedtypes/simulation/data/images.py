@@ -1,4 +1,4 @@
-"""The well-known image data sets.
+"""MNIST, Fashion-MNIST and the small digits.
 
 Each loader gives training and test examples, as dicts of `x` (float32 pixels from 0 to 1) and `y` (int32).
 An image is a vector, or with `flatten=False` has the shape `[height, width, 1]`.
@@ -12,7 +12,7 @@ from fedtypes.core.checks import check_number
 from fedtypes.simulation.data.common import data_error, generator
 from fedtypes.simulation.data.downloads import cached_download
 from fedtypes.simulation.data.readers.files import PathLike, read_bytes, reading
-from fedtypes.simulation.data.readers.idx import read_idx
+from fedtypes.simulation.data.readers.idx import read_labelled_images
 
 Examples = dict[str, np.ndarray]
 
@@ -82,7 +82,7 @@ def load_fashion_mnist(
 def _load(name: str, folder: PathLike | None, url: str, flatten: bool) -> tuple[Examples, Examples]:
     if folder is None:
         paths = [
-            cached_download(f"{url.rstrip('/')}/{file}.gz", f"{name}/{file}.gz", checksum)
+            cached_download(f"{url.rstrip('/')}/{file}.gz", f"{name}/{file}.gz", checksum, of_content=True)
             for file, checksum in zip(_FILES, _CHECKSUMS[name])
         ]
     else:
@@ -101,13 +101,7 @@ def _find(folder: PathLike, file: str) -> Path:
 
 
 def _read_pair(images_path: Path, labels_path: Path, flatten: bool) -> Examples:
-    images, labels = read_idx(images_path), read_idx(labels_path)
-    if images.ndim != 3 or images.dtype != np.uint8 or labels.shape != images.shape[:1]:
-        raise data_error(
-            f"{images_path} and {labels_path} are not images of bytes with a label each: "
-            f"they hold {images.dtype}{list(images.shape)} and {labels.dtype}{list(labels.shape)}"
-        )
-    return _examples(images, labels, 255, flatten)
+    return _examples(*read_labelled_images(images_path, labels_path), 255, flatten)
 
 
 def _examples(images: np.ndarray, labels: np.ndarray, white: int, flatten: bool) -> Examples:

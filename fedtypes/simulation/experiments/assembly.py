@@ -21,6 +21,7 @@ from fedtypes.simulation.experiments.config.sections import ALGORITHM_KEYWORDS, 
 from fedtypes.simulation.experiments.config.settings import build_settings
 from fedtypes.simulation.experiments.config.toml import Table, config_error
 from fedtypes.simulation.experiments.population import Population, load_population
+from fedtypes.simulation.experiments.preprocessing import preprocessed_model
 from fedtypes.simulation.training.budget import FITTED_SCHEMA, Budget, sampling_of
 from fedtypes.simulation.training.cohorts import shortened
 from fedtypes.simulation.training.kinds import trainer_for
@@ -76,10 +77,9 @@ def assemble(config: Config) -> Experiment:
         supplied["client_settings"] = selection.settings_type
     if (classes := population.num_classes) is not None:
         supplied["num_classes"] = classes
-    model = build(_with_output_size(config.model, classes), "model", supplied)
-    if not isinstance(model, Model):
-        hint = 'for PyTorch, write `kind = "torch"` and `module = "module:name"`'
-        raise config_error(f"`model` must give an `ft.learning.Model`, found {describe(model)}", hint)
+    model = preprocessed_model(
+        config, supplied, lambda type_: _build_model(config, supplied | {"input_type": type_})
+    )
     process = _build_algorithm(config, supplied | {"model": model} | _from_sampler(config, selection.sampler))
     setup = Setup(config, population, selection, model, build(config.clock, "clock", supplied))
     for kind, prepare in _KINDS_OF_RUN.items():
@@ -87,6 +87,14 @@ def assemble(config: Config) -> Experiment:
             return prepare(setup, process)
     wanted = " or ".join(kind.__name__ for kind in _KINDS_OF_RUN)
     raise config_error(f"`algorithm` must give a {wanted}, found {describe(process)}")
+
+
+def _build_model(config: Config, supplied: dict[str, Any]) -> Model:
+    model = build(_with_output_size(config.model, supplied.get("num_classes")), "model", supplied)
+    if not isinstance(model, Model):
+        hint = 'for PyTorch, write `kind = "torch"` and `module = "module:name"`'
+        raise config_error(f"`model` must give an `ft.learning.Model`, found {describe(model)}", hint)
+    return model
 
 
 def _with_output_size(model: Table, classes: int | None) -> Table:

@@ -12,6 +12,7 @@ from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.census import count_classes, labels_of
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.data.readers.files import read_bytes
+from fedtypes.simulation.data.sources import Rows, columns_of, offsets_of
 from fedtypes.simulation.data.tables.schema import TableSchema
 from fedtypes.simulation.experiments.config.catalogue import PERSONAL_ALGORITHMS
 from fedtypes.simulation.experiments.config.imports import keywords_of
@@ -48,7 +49,7 @@ def load_population(config: Config) -> Population:
     if config.data["kind"] == "leaf" and _takes_classes(config.model):
         config = attrs.evolve(config, data={"label_dtype": "int32", **config.data})
     train, test = _load(config.data, config.seed)
-    held_out = HeldOut(**config.test)
+    held_out, is_fitted = HeldOut(**config.test), train._has_fitted_schema
     if partitions_first := _partitions_first(config, held_out):
         train, test = _hold_out(_partition(_joined(train, test), config), held_out, config)
     else:
@@ -62,16 +63,13 @@ def load_population(config: Config) -> Population:
                 else None,
             )
         train = _partition(train, config)
-    # A partition's ids are new, so the test part's may equal some of them by chance.
-    tests_each_client = partitions_first or (
-        config.partition is None and set(test.client_ids) <= set(train.client_ids)
-    )
+    tests_each_client = partitions_first or _share_clients(train, test, config)
     if held_out.per_client and not tests_each_client:
         raise config_error(
             "`test.per_client` needs test data that belongs to the training clients",
             "hold out a `test.fraction`",
         )
-    population = Population(train, test, train.schema, train._has_fitted_schema, tests_each_client)
+    population = Population(train, test, train.schema, is_fitted, tests_each_client)
     return (
         population if config.max_examples is None else _limited(population, config.max_examples, config.seed)
     )
@@ -86,6 +84,13 @@ def _partitions_first(config: Config, held_out: HeldOut) -> bool:
     return bool(config.algorithm.get("local_weights")) or config.algorithm["kind"] in PERSONAL_ALGORITHMS
 
 
+def _share_clients(train: ClientData, test: ClientData, config: Config) -> bool:
+    """A partition's ids are new, and TFF's CIFAR-100 numbers each part from 0: equal ids are then chance."""
+    if config.partition is not None or config.data["kind"] == "federated_cifar100":
+        return False
+    return set(test.client_ids) <= set(train.client_ids)
+
+
 def _joined(train: ClientData, test: ClientData | None) -> ClientData:
     """The examples of both parts."""
     if test is None:
@@ -95,7 +100,12 @@ def _joined(train: ClientData, test: ClientData | None) -> ClientData:
             train.element_type, test.element_type, "the test part differs from the training part"
         )
         arrays = tree_map(lambda *parts: np.concatenate(parts), train.to_arrays(), test.to_arrays())
-    return ClientData.from_arrays(arrays)
+    rows = Rows(
+        *columns_of(arrays),
+        offsets_of([train.client_sizes.sum() + test.client_sizes.sum()]),
+        schema=train.schema,
+    )
+    return ClientData(("0",), rows)
 
 
 def _partition(data: ClientData, config: Config) -> ClientData:
@@ -133,7 +143,7 @@ def _load(source: Table, seed: int) -> tuple[ClientData, ClientData | None]:
         source = source | {"schema": TableSchema.from_json(text)}
     loaded = build(source, "data", {"seed": seed})
     if isinstance(loaded, tuple) and len(loaded) == 2:
-        return _as_client_data(loaded[0]), _as_client_data(loaded[1])
+        return _as_client_data(loaded[0]), None if loaded[1] is None else _as_client_data(loaded[1])
     return _as_client_data(loaded), None
 
 

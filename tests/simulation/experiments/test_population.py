@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 import fedtypes as ft
@@ -49,3 +50,42 @@ def test_a_trial_run_has_all_clients_and_classes_and_few_examples(shell):
     assert (training_sizes(), count_tested(shell)) == ([1, 1, 1, 1], 4)
     assert load_file("run/weights.safetensors")["dense/bias"].shape == (10,)
     assert "max_examples: 3 examples are too few" in shell.fails("run", "small.toml", set=["max_examples=3"])
+
+
+@pytest.fixture
+def cifar(shell):
+    """Gives the loss before any training, and the weights after a round, on six random images."""
+    for i, name in enumerate([*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]):
+        Path(f"{name}.bin").write_bytes(bytes([i % 2]) + np.random.default_rng(i).bytes(3072))
+
+    def run(out, *settings):
+        data = ["data={kind='cifar10', path='.'}", "model.layers=['Flatten', 'Dense']", "rounds=1"]
+        shell.ok("run", "small.toml", "--out", out, set=[*data, *settings])
+        return float(shell.rows(out)[0]["test/loss"]), shell.weights(out)
+
+    return run
+
+
+def test_bytes_reach_a_configs_model_from_0_to_1_and_are_scaled_once(cifar):
+    loss, weights = cifar("plain", "client_optimizer.learning_rate=0.0")
+    kernel = load_file("plain/weights.safetensors")["dense/kernel"]
+    logits = ft.simulation.load_cifar10(".")[1]["x"].ravel() / 255 @ kernel
+    assert loss == pytest.approx(np.logaddexp(*logits) - logits[1], rel=1e-4)
+    own = f"preprocessing.layers=[{{kind='Rescaling', scale={1 / 255}}}]"
+    assert cifar("own", own, "client_optimizer.learning_rate=0.0") == (loss, weights)
+
+
+def test_a_configs_augmentation_changes_training_alone(cifar):
+    layers = "[{kind='ZeroPadding2D', padding=4}, {kind='RandomCrop', height=32, width=32}, 'RandomFlip']"
+    plain, augmented = cifar("plain"), cifar("augmented", f"preprocessing.layers={layers}")
+    assert plain[0] == augmented[0] and plain[1] != augmented[1]
+
+
+def test_a_second_image_folder_has_the_classes_of_the_first(shell):
+    image = pytest.importorskip("PIL.Image")
+    for name, shade in {"a/cat/1": 0, "a/cat/2": 0, "a/dog/1": 255, "a/dog/2": 255, "b/dog/1": 255}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        image.new("L", (2, 2), shade).save(f"{name}.png")
+    data = ["data={kind='image_folder', path='a'}", "test.path='b'", "model.layers=['Flatten', 'Dense']"]
+    shell.ok(*RUN, set=[*data, "client_optimizer.learning_rate=3.0"])
+    assert float(shell.rows("run")[-1]["test/accuracy"]) == 1

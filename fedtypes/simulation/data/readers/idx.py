@@ -23,3 +23,14 @@ def read_idx(path: PathLike) -> np.ndarray:
             f"{path} is damaged: its header promises {expected} bytes, and it has {len(content)}"
         )
     return np.frombuffer(content, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="))
+
+
+def read_labelled_images(images_path: PathLike, labels_path: PathLike) -> tuple[np.ndarray, np.ndarray]:
+    """Grey images of bytes, and a label for each."""
+    images, labels = read_idx(images_path), read_idx(labels_path)
+    if images.ndim != 3 or images.dtype != np.uint8 or labels.shape != images.shape[:1]:
+        raise data_error(
+            f"{images_path} and {labels_path} are not images of bytes with a label each: "
+            f"they hold {images.dtype}{list(images.shape)} and {labels.dtype}{list(labels.shape)}"
+        )
+    return images, labels

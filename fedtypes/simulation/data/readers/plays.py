@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from fedtypes.core.checks import check_integer
 from fedtypes.core.errors import Code, warn
 from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.charsets import read_utf8
+from fedtypes.simulation.data.readers.examples import Examples
 from fedtypes.simulation.data.readers.files import PathLike
 from fedtypes.simulation.data.readers.tokens import tokenize
 
@@ -17,21 +19,30 @@ _HEADING = re.compile(r"(\w[^:]{0,39}?)\s*:\s*(.*)")
 
 def read_play(
     path: PathLike, sequence_length: int, vocabulary: str | None, encoding: str | None
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Examples for predicting the next character, and the speaker of each."""
+) -> tuple[Examples, list[str], list[int]]:
+    """Examples for predicting the next character, speaker after speaker, with their names and sizes."""
     length = check_integer("sequence_length", sequence_length, 1)
-    windows, speakers = [], []
-    for speaker, lines in _lines_by_speaker(path, encoding).items():
+    spoken = _lines_by_speaker(path, encoding)
+    examples, counts = next_character_examples(spoken, length, vocabulary, str(path))
+    return examples, list(spoken), counts
+
+
+def next_character_examples(
+    spoken: Mapping[str, list[str]], length: int, vocabulary: str | None, source: str
+) -> tuple[Examples, list[int]]:
+    """Windows of `length` tokens over each speaker's lines, and how many each speaker has."""
+    windows, counts = [], []
+    for lines in spoken.values():
         text = "\n".join(lines) + "\n"
         # Windows share one character, so that each but the speaker's first is a target exactly once.
-        for start in range(0, len(text) - 1, length):
-            windows.append(text[start : start + length + 1])
-            speakers.append(speaker)
-    tokens = tokenize(windows, vocabulary, str(path))
+        starts = range(0, len(text) - 1, length)
+        windows += [text[start : start + length + 1] for start in starts]
+        counts.append(len(starts))
+    tokens = tokenize(windows, vocabulary, source)
     tokens = np.pad(tokens, [(0, 0), (0, length + 1 - tokens.shape[1])])
     targets = np.ascontiguousarray(tokens[:, 1:])
     # An input is padding exactly where its target is, so that a mask of the one serves the other.
-    return {"x": np.where(targets == 0, 0, tokens[:, :-1]), "y": targets}, speakers
+    return {"x": np.where(targets == 0, 0, tokens[:, :-1]), "y": targets}, counts
 
 
 def _lines_by_speaker(path: PathLike, encoding: str | None) -> dict[str, list[str]]:

@@ -22,7 +22,7 @@ def read_parquet(path: PathLike) -> Cells:
         try:
             found = datasets.dataset(file.resolve(), format="parquet", partitioning=_partitioning(file))
             if not file.is_dir():
-                return _cells(found.to_table(), str(path))
+                return cells_of(found.to_table(), str(path))
             parts = [_read_fragment(fragment) for fragment in found.get_fragments()]
         except pa.ArrowException as error:
             raise data_error(f"cannot read {path} as Parquet: {error}") from error
@@ -37,7 +37,7 @@ def _read_fragment(fragment: Any) -> Cells:
     keys = require("pyarrow.dataset", "data").get_partition_keys(fragment.partition_expression)
     for name in sorted(keys.keys() - set(table.column_names), key=lambda key: fragment.path.find(f"/{key}=")):
         table = table.append_column(name, pa.repeat(pa.scalar(keys[name], pa.string()), table.num_rows))
-    return _cells(table, fragment.path)
+    return cells_of(table, fragment.path)
 
 
 def _partitioning(root: Path) -> Any:
@@ -53,10 +53,11 @@ def read_frame(frame: Any) -> Cells:
         table = pa.table(frame)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise FedtypesTypeError(f"cannot read this {type(frame).__name__} as a table: {error}") from error
-    return _cells(table, "the data frame")
+    return cells_of(table, "the data frame")
 
 
-def _cells(table: Any, source: str) -> Cells:
+def cells_of(table: Any, source: str) -> Cells:
+    """The cells of an Arrow table."""
     # pandas stores an index that has no name as a column, once it is no longer a range.
     kept = [i for i, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
     columns = [_decoded(table.column(i)) for i in kept]

@@ -13,6 +13,7 @@ from fedtypes.simulation.clock import delays
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.data import images, partitioners, samplers, sized_partitioners
 from fedtypes.simulation.data.client_data import ClientData
+from fedtypes.simulation.data.loaders import cifar, emnist, hugging_face, image_folders, tff
 from fedtypes.simulation.experiments.config.torch_model import torch_model
 
 Kinds = Mapping[str, Callable[..., Any]]
@@ -30,10 +31,22 @@ def _subclasses(module: ModuleType, base: type) -> Kinds:
     }
 
 
+# These hold their images as uint8.
+DATA_OF_BYTES: Kinds = {
+    "cifar10": cifar.load_cifar10,
+    "cifar100": cifar.load_cifar100,
+    "emnist": emnist.load_emnist,
+    "federated_cifar100": tff.load_federated_cifar100,
+    "federated_emnist": tff.load_federated_emnist,
+    "hugging_face": hugging_face.load_hugging_face,
+    "image_folder": image_folders.load_image_folder,
+}
 DATA: Kinds = {
     "digits": images.load_digits,
     "mnist": images.load_mnist,
     "fashion_mnist": images.load_fashion_mnist,
+    **DATA_OF_BYTES,
+    "federated_shakespeare": tff.load_federated_shakespeare,
     "csv": ClientData.from_csv,
     "parquet": ClientData.from_parquet,
     "npz": ClientData.from_npz,

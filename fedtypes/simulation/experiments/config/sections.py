@@ -82,6 +82,15 @@ class HeldOut:
 
 
 @attrs.frozen(kw_only=True)
+class Preprocessing:
+    """The layers without weights through which inputs pass on their way to the model."""
+
+    layers: list[Table] = attrs.field(
+        factory=list, validator=lambda _, __, x: check_instance("layers", x, list)
+    )
+
+
+@attrs.frozen(kw_only=True)
 class Privacy:
     """The budget. Without a `noise_multiplier` in the aggregator, the one that meets the target is found."""
 
@@ -107,6 +116,7 @@ class Config:
     partition: Table | None = None
     sampler: Table | None = None
     client: Table
+    preprocessing: Table | None = None
     model: Table
     algorithm: Table
     client_optimizer: Table | None = None
@@ -130,7 +140,13 @@ class Config:
 
 
 # The sections that have no `kind`, and the class that each one's keys make.
-_PLAIN_SECTIONS = {"client": Client, "test": HeldOut, "privacy": Privacy, "early_stopping": EarlyStopping}
+_PLAIN_SECTIONS = {
+    "client": Client,
+    "test": HeldOut,
+    "preprocessing": Preprocessing,
+    "privacy": Privacy,
+    "early_stopping": EarlyStopping,
+}
 
 
 def resolve_config(given: Table) -> Config:
