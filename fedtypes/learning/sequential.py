@@ -1,14 +1,14 @@
 """A model from a list of layers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import fedtypes as ft
 from fedtypes.core.containers import tree_like
-from fedtypes.core.errors import FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning.batches import BatchLayout
-from fedtypes.learning.layers import Layer, Sequential
+from fedtypes.learning.layers import Conv2D, Dense, Layer, Sequential
 from fedtypes.learning.layers.containers import initialize_in_turn
 from fedtypes.learning.layers.nesting import by_path, is_trainable
 from fedtypes.learning.losses import Loss
@@ -45,6 +45,7 @@ def from_layers(
     stack = layers if isinstance(layers, Sequential) else Sequential(layers)
     named = stack._named_parts()
     initial, types = initialize_in_turn(named, ft.ops.random.key(seed), layout.x_type)
+    _warn_of_raw_pixels(named, [layout.x_type, *types.values()])
     values = by_path(initial)
     trainable = tuple(
         f"{name}/{path}"
@@ -75,3 +76,17 @@ def from_layers(
         for name, layer in named.items()
     ]
     return model
+
+
+def _warn_of_raw_pixels(named: Mapping[str, Layer], input_types: Sequence[ft.Type]) -> None:
+    """Pixels from 0 to 255 train badly at the usual rates, and nothing else would say why."""
+    if not (_are_bytes(input_types[0]) and len(getattr(input_types[0], "shape", None) or ()) == 4):
+        return
+    for (name, layer), type_ in zip(named.items(), input_types):
+        if _are_bytes(type_) and isinstance(layer, Conv2D | Dense):
+            hint = "put `layers.Rescaling(1 / 255)` first, or before a whole model by `with_preprocessing`"
+            warn(f"the layer {name} gets images as bytes from 0 to 255", Code.MISFIT, hint=hint)
+
+
+def _are_bytes(type_: ft.Type) -> bool:
+    return isinstance(type_, ft.TensorType) and type_.dtype == "uint8"

@@ -80,3 +80,8 @@ def test_every_epoch_and_round_has_its_own_augmentation_and_evaluation_has_none(
 def test_preprocessing_has_no_weights():
     with pytest.raises(TypeError, match="no weights, found dense/kernel"):
         wrapped(native, layers.Dense(1))
+
+
+def test_images_that_nothing_scales_bring_a_warning():
+    with pytest.warns(ft.FedtypesWarning, match="the layer dense gets images as bytes"):
+        native(ft.type_from_tensors(BATCH))
