@@ -19,6 +19,8 @@ from fedtypes.core.data.streams import (
 from fedtypes.core.errors import Code, FedtypesValueError
 
 _PIECE = 2**16  # About how many rows a step makes up at a time.
+# An outer `repeat` must not bring the same epochs again, so each of its own starts them far from the others.
+EPOCH_FACTOR, EPOCH_RANGE = 0x9E3779B97F4A7C15, 2**62
 
 
 def numbers(values: range) -> Stream:
@@ -119,7 +121,7 @@ def _grouped(known: Finite, size: int, drop_remainder: bool) -> Finite:
 
 
 def repeat(source: Stream, count: int | None) -> Stream:
-    if count == 1 or (source.endless and count != 0):
+    if count == 1 or (source.endless and not source.varies and count != 0):
         return source
     length, width = source.extent
     total = 0 if count == 0 else math.inf if count is None else count * length
@@ -133,7 +135,7 @@ def repeat(source: Stream, count: int | None) -> Stream:
             done = stop
 
     def by_epoch(limit: int | None, epoch: int) -> Iterator[Finite]:
-        first = epoch * 0x9E3779B97F4A7C15 % 2**62  # An outer `repeat` must not bring the same orders again.
+        first = epoch * EPOCH_FACTOR % EPOCH_RANGE
         for own in itertools.count(first) if count is None else range(first, first + count):
             is_empty = True
             for piece in source.pieces(limit, own):

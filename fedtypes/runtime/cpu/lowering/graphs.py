@@ -9,52 +9,65 @@ from fedtypes.core.data.scan import wrong_length
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var
-from fedtypes.core.types import SequenceType
 from fedtypes.runtime.cpu.codegen import elementwise
 from fedtypes.runtime.cpu.ir.statements import (
     Bind,
     Branch,
     Fence,
-    Handle,
     Lowered,
     Repeat,
     Tensor,
     While,
 )
-from fedtypes.runtime.cpu.ir.views import Buffer, View
+from fedtypes.runtime.cpu.ir.views import View
 from fedtypes.runtime.cpu.lowering import user_code
 from fedtypes.runtime.cpu.lowering.emitter import Emitter
 from fedtypes.runtime.cpu.lowering.fallbacks import run_in_python
 from fedtypes.runtime.cpu.lowering.loop_carry import commit, start_state
-from fedtypes.runtime.cpu.lowering.tensor_rules import RULES, region
+from fedtypes.runtime.cpu.lowering.pipelines.deferred import Deferred, source_of, specialized
+from fedtypes.runtime.cpu.lowering.pipelines.plan import Demand, Plan, plan_pipelines
+from fedtypes.runtime.cpu.lowering.pipelines.runs import Reader, Run, each_index, rows_of
+from fedtypes.runtime.cpu.lowering.pipelines.sources import open_whole, read_element
+from fedtypes.runtime.cpu.lowering.tensor_rules import RULES
 from fedtypes.runtime.cpu.lowering.tensors import (
     WORD,
     allocate,
     buffer_of,
     in_buffer,
     is_native,
-    is_native_dtype,
     view_of,
 )
 from fedtypes.runtime.cpu.native import abi
-from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
-from fedtypes.runtime.cpu.vm import sequences
 
 SEQUENCE_READERS = ("sequence_positions", "sequence_reduce", "sequence_scan")  # They read a descriptor.
 
 
-def lower(e: Emitter, graph: Graph, args: Sequence[Lowered]) -> list[Any]:
-    """Emits the statements of `graph`, and gives its outputs."""
+def lower(e: Emitter, graph: Graph, args: Sequence[Lowered], result: Demand | None = None) -> list[Any]:
+    """Emits the statements of `graph`, and gives its outputs. With `result`, a native loop reads those."""
+    deferred = pipelines_of(graph, result).deferred
     uses = collections.Counter([*(var for node in graph.nodes for var in node.inputs), *graph.outputs])
-    values = dict(zip(graph.params, args, strict=True))
+    values: dict[Var, Any] = dict(zip(graph.params, args, strict=True))
     outer_span = e.span
     for node in graph.nodes:
         e.span = node.span
-        results = _lower_node(e, node, [values[var] for var in node.inputs])
+        inputs = [values[var] for var in node.inputs]
+        results = (
+            [Deferred(node, _repeatable(e, inputs))] if node in deferred else _lower_node(e, node, inputs)
+        )
         for var, value in zip(node.outputs, results, strict=True):
             values[var] = e.shared(value) if isinstance(value, Tensor) and uses[var] > 1 else value
     e.span = outer_span
     return [values[var] for var in graph.outputs]
+
+
+def pipelines_of(graph: Graph, result: Demand | None = None) -> Plan:
+    return plan_pipelines(
+        graph, lambda node: node.op.name in SEQUENCE_READERS and not why_not_native(node), result
+    )
+
+
+def _repeatable(e: Emitter, values: Sequence[Any]) -> list[Any]:
+    return [e.repeatable(x) if isinstance(x, Tensor) else x for x in values]
 
 
 def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Lowered]:
@@ -64,8 +77,7 @@ def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Lowered]:
         return run_in_python(e, node, inputs, reason)
     name = node.op.name
     if name in _CONTROL:
-        outer = [e.repeatable(x) if isinstance(x, Tensor) else x for x in inputs]
-        return _CONTROL[name](e, node, outer, **node.params)
+        return _CONTROL[name](e, node, _repeatable(e, inputs), **node.params)
     if name == "opaque":
         return user_code.call(e, node, inputs)
     if any(0 in var.type.shape for var in node.outputs) and not (
@@ -122,28 +134,15 @@ def _scan(
     state, index = start_state(e, body, inputs[:carries]), Symbol()
     step = length - 1 - dims.of(index) if reverse else dims.of(index)
     stacks = [allocate(var.type.dtype, var.type.shape) for var in node.outputs[carries:]]
-    sources = [_by_rows(e, x) for x in inputs[carries : carries + sliced]]
+    rows_at = rows_of(e, inputs[carries : carries + sliced])
     with e.block() as block:
-        rows = [
-            Tensor(x.shape[1:], region(e, x, 0, step, 1).expression)
-            if x.count != 0
-            else allocate(x.expression.dtype, x.shape[1:])
-            for x in sources
-        ]
+        rows = rows_at(step)
         results = lower(e, body, [*state, *element(step), *rows, *inputs[carries + sliced :]])
         for stack, row in zip(stacks, results[carries:]):
             e.store(view_of(in_buffer(buffer_of(stack), row.shape, step * row.count)), row)
         commit(e, state, results)
     e.add(Repeat(index, length, (tuple(block),)))
     return state + stacks
-
-
-def _by_rows(e: Emitter, x: Tensor) -> Tensor:
-    """`x` in a form of which one row is a view."""
-    with e.block() as copies:
-        if x.count != 0:
-            region(e, x, 0, 1, 1)
-    return e.contiguous(x) if copies else x
 
 
 def _cond(e: Emitter, node: Node, inputs: list[Any], *, if_true: Graph, if_false: Graph) -> list[Tensor]:
@@ -169,70 +168,23 @@ def _while(e: Emitter, node: Node, inputs: list[Any], *, condition: Graph, body:
     return state
 
 
-def is_native_sequence(var: Var) -> bool:
-    return isinstance(var.type, SequenceType) and all(
-        is_native_dtype(column.dtype) and column.shape is not None for column in columns_of(var.type)
-    )
-
-
-def _open(e: Emitter, sequence: Handle, type_: SequenceType, *, whole: bool = False) -> Buffer:
-    """The descriptor for one pass over a sequence. Unless it is `whole`, a long one comes in pages."""
-    open_stream = sequences.open_whole if whole else sequences.open_stream
-    reopen = sequences.reopen_whole if whole else sequences.reopen
-    if sequence.descriptor is None:
-        descriptor = Buffer(WORD)
-        e.host(lambda job, stream: [open_stream(stream, type_)], [sequence], [descriptor], "open")
-        return descriptor
-    descriptor = e.pointed(WORD, sequence.descriptor)
-    # A paged descriptor moves through its sequence, so passes that nest cannot share one.
-    with e.when(token := e.read_word(descriptor, abi.TOKEN)):
-        e.host(lambda job, token: [reopen(token)], [token], [descriptor], "reopen")
-    return descriptor
-
-
-def _element(
-    e: Emitter, descriptor: Buffer, scratch: Tensor, index: Dim, columns: Sequence[Shaped], body: Graph
-) -> list[Tensor]:
-    """The leaves of one element, whose sizes bind those of `body`."""
-    words = allocate(WORD, (sum(1 + len(column.shape) for column in columns),))
-    operands = view_of(words), view_of(scratch), view_of(in_buffer(descriptor, ())), index
-    e.call(ScalarKernel("feeding", "next_element"), *operands, changes=2)
-    element, unbound, at = [], set(body.binds), 0
-    for column in columns:
-        element.append(e.read_tensor(column, buffer_of(words), at, unbound))
-        at += 1 + len(column.shape)
-    return element
-
-
-def _element_types(node: Node, carries: int) -> list[Shaped]:
-    params = node.params["body"].params[carries : carries + len(columns_of(node.inputs[0].type))]
-    return [param.type for param in params]
-
-
 def _reduce(e: Emitter, node: Node, inputs: list[Any], *, body: Graph) -> list[Tensor]:
-    carries, descriptor, index = len(node.outputs), _open(e, inputs[0], node.inputs[0].type), Symbol()
+    carries, source = len(node.outputs), source_of(e, inputs[0], node.inputs[0], Demand(), lower)
     state = start_state(e, body, inputs[1 : 1 + carries])
-    with e.block() as page:
-        length, scratch = (
-            e.read_word(descriptor, abi.LENGTH),
-            allocate(WORD, (e.read_word(descriptor, abi.SCRATCH),)),
-        )
-        with e.block() as block:
-            element = _element(e, descriptor, scratch, dims.of(index), _element_types(node, carries), body)
-            commit(e, state, lower(e, body, [*state, *element, *inputs[1 + carries :]]))
-        e.add(Repeat(index, length, (tuple(block),)))
-        e.add(Fence(frozenset([buffer_of(scratch)])))  # The element may lie in it.
-        with e.when(token := e.read_word(descriptor, abi.TOKEN)):
-            e.host(lambda job, token: sequences.advance(token), [token], name="next_page")
-        has_more = e.read_word(descriptor, abi.HAS_MORE)
-    e.add(While(has_more, (tuple(page), ())))
+
+    def receive(run: Run) -> None:
+        with each_index(e, run.count) as index:
+            args = [*state, *map(e.repeatable, run.element(index))]
+            commit(e, state, lower(e, specialized(body, args), [*args, *inputs[1 + carries :]]))
+
+    source.read(Reader(receive))
     return state
 
 
 def _positions(e: Emitter, node: Node, inputs: list[Any]) -> list[Tensor]:
     (length,) = node.outputs[0].type.shape
     (symbol,) = dims.symbols(length)
-    e.add(Bind(symbol, _open(e, inputs[0], node.inputs[0].type, whole=True), abi.LENGTH))
+    e.add(Bind(symbol, open_whole(e, inputs[0], node.inputs[0].type), abi.LENGTH))
     return [Tensor((length,), View(None, WORD, 0, ((length, 1),)))]
 
 
@@ -241,14 +193,15 @@ def _raise_wrong_length(job: Any, found: int, length: int) -> NoReturn:
 
 
 def _sequence_scan(e: Emitter, node: Node, inputs: list[Any], **loop: Any) -> list[Tensor]:
-    descriptor = _open(e, inputs[0], node.inputs[0].type, whole=True)
+    descriptor = open_whole(e, inputs[0], node.inputs[0].type)
     found, length = e.read_word(descriptor, abi.LENGTH), loop["length"]
     with e.when(dims.maximum(found - length, length - found)):
         e.host(_raise_wrong_length, [found, length], name="raise")
     scratch = allocate(WORD, (e.read_word(descriptor, abi.SCRATCH),))
 
     def element(step: Dim) -> list[Tensor]:
-        return _element(e, descriptor, scratch, step, _element_types(node, loop["carries"]), loop["body"])
+        params = loop["body"].params[loop["carries"] :][: len(columns_of(node.inputs[0].type))]
+        return read_element(e, descriptor, scratch, step, [x.type for x in params], loop["body"].binds)
 
     results = _scan(e, node, inputs[1:], element=element, **loop)
     e.add(Fence(frozenset([buffer_of(scratch)])))  # The element may lie in it.

@@ -15,8 +15,9 @@ from fedtypes.runtime.backend import Unit
 from fedtypes.runtime.cpu.ir.statements import Block, Fence, Handle, Host, Lowered, Repeat, Tensor, While
 from fedtypes.runtime.cpu.ir.views import Buffer, View
 from fedtypes.runtime.cpu.lowering.emitter import Emitter
-from fedtypes.runtime.cpu.lowering.graphs import SEQUENCE_READERS, is_native_sequence, lower, why_not_native
+from fedtypes.runtime.cpu.lowering.graphs import lower, pipelines_of
 from fedtypes.runtime.cpu.lowering.loop_carry import commit
+from fedtypes.runtime.cpu.lowering.pipelines.plan import Plan
 from fedtypes.runtime.cpu.lowering.tensors import (
     WORD,
     buffer_of,
@@ -29,6 +30,7 @@ from fedtypes.runtime.cpu.lowering.tensors import (
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm.program import ClientProgram, LocalProgram, Program
+from fedtypes.runtime.cpu.vm.sequences import Prefix
 from fedtypes.runtime.planner.stages import POSITION, ClientStage
 
 _LEAST_IN_PLACE = 1 << 16  # In bytes. A smaller result costs less to copy than a further call of Python.
@@ -85,6 +87,10 @@ def _is_stacked(var: Var) -> bool:
     return is_native(var.type) and isinstance(size := _bytes_of(var), int) and size <= _LARGEST_STACKED
 
 
+def _row_type(var: Var, plan: Plan) -> Any:
+    return Prefix(var.type) if var in plan.demands and plan.demands[var].reads_part else var.type
+
+
 class _ClientLowering:
     """Lowers a client stage to one device's loop, which takes blocks of clients until none is left."""
 
@@ -96,22 +102,15 @@ class _ClientLowering:
         self.offsets = tuple(size for size in itertools.accumulate(sizes, initial=0) if isinstance(size, int))
         self.per_client = self.accumulate.params[len(self.state_vars) + len(stage.shared) :]
         self.kept = self.accumulate.outputs[len(self.state_vars) :]
-        reads = [(node, i, var) for node in self.accumulate.nodes for i, var in enumerate(node.inputs)]
-        reduced = {var for node, i, var in reads if node.op.name in SEQUENCE_READERS and i == 0}
-        self.in_row = [
-            is_native(var.type) or (var in reduced and is_native_sequence(var)) for var in self.per_client
-        ]
-        other_reads = {
-            var
-            for node, i, var in reads
-            if node.op.name not in SEQUENCE_READERS or i != 0 or why_not_native(node)
-        }
-        other_reads.update(self.kept)
+        plan = pipelines_of(self.accumulate)
+        self.in_row = [is_native(var.type) or var in plan.demands for var in self.per_client]
         self.as_object = [
-            not is_native(var.type)
-            and (var in other_reads or (var in reduced and not flag) or isinstance(var.type, Shaped))
-            for var, flag in zip(self.per_client, self.in_row)
+            not is_native(var.type) and (var in plan.objects or isinstance(var.type, Shaped))
+            for var in self.per_client
         ]
+        self.row_types = tuple(
+            _row_type(var, plan) if flag else None for var, flag in zip(self.per_client, self.in_row)
+        )
         self.schedule, self.cursor = Buffer(WORD), Buffer(WORD)
         self.shared = [external(param) for param in self.zero.params]
         self.stacks = {i: Buffer(var.type.dtype) for i, var in enumerate(self.kept) if _is_stacked(var)}
@@ -129,9 +128,8 @@ class _ClientLowering:
             self.one_block(count)
         e.add(While(count, (tuple(head), tuple(block))))
         stacked = tuple(var.type if i in self.stacks else None for i, var in enumerate(self.kept))
-        row_types = tuple(var.type if flag else None for var, flag in zip(self.per_client, self.in_row))
         state = tuple(var.type for var in self.state_vars)
-        interface = symbols, row_types, any(self.as_object), stacked, state, self.offsets
+        interface = symbols, self.row_types, any(self.as_object), stacked, state, self.offsets
         return Module(tuple(e.statements), lambda program: ClientProgram(program, *interface))
 
     def call(self, name: str) -> Dim:

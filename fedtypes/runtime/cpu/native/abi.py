@@ -20,9 +20,9 @@ SLICE_NS = 50_000_000  # It pauses this often, so that Python can see Ctrl-C.
 # A sequence's descriptor. For a table there follow, for each column: its pointer, the bytes in a row, the
 # rank of a row and its sizes. An element is, for each column, a pointer and the sizes.
 # A sequence too long to describe at once has a TOKEN, with which Python puts its next page there.
-TOKEN, HAS_MORE, LENGTH, SCRATCH, LISTED, WIDTH, ROWS, OFFSETS, BATCH, ROW_COUNT, COLUMN_COUNT, COLUMNS = (
-    range(12)
-)
+# One that differs from epoch to epoch has a number in VARIES, with which Python describes another epoch.
+TOKEN, VARIES, HAS_MORE, LENGTH, SCRATCH, LISTED, WIDTH = range(7)
+ROWS, OFFSETS, BATCH, ROW_COUNT, COLUMN_COUNT, COLUMNS = range(7, 13)
 ALIGNMENT = 64
 
 # The schedule that all devices of a stage share, followed by four arrays with a word for each block.

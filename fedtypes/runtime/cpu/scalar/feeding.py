@@ -8,18 +8,21 @@ from fedtypes.runtime.cpu.scalar.numba_support import (
     copy_bytes,
     exchange,
     fetch_add,
+    inlined,
     observe,
     pointer,
 )
 from fedtypes.runtime.reduction_tree import MAX_BLOCKS
 
+_MOST_NUMBERS = 2**62
 
-def next_element(r: Pointer, o: Pointer, part: int, parts: int) -> int:
-    """Describes element `i`. Only a batch of scattered rows is copied, into the scratch memory."""
-    out, scratch, descriptor, i = pointer(r[o[0]], np.int64), r[o[1]], pointer(r[o[2]], np.int64), r[o[3]]
+
+@inlined
+def _describe(words: int, scratch: int, descriptor: Pointer, i: int) -> None:
+    out = pointer(words, np.int64)
     if descriptor[abi.LISTED]:
-        copy_bytes(r[o[0]], descriptor[abi.LISTED] + 8 * i * descriptor[abi.WIDTH], 8 * descriptor[abi.WIDTH])
-        return 0
+        copy_bytes(words, descriptor[abi.LISTED] + 8 * i * descriptor[abi.WIDTH], 8 * descriptor[abi.WIDTH])
+        return
     rows, batch = pointer(descriptor[abi.ROWS], np.int64), descriptor[abi.BATCH]
     if descriptor[abi.OFFSETS]:
         offsets = pointer(descriptor[abi.OFFSETS], np.int64)
@@ -43,7 +46,42 @@ def next_element(r: Pointer, o: Pointer, part: int, parts: int) -> int:
         for axis in range(rank):
             out[written + 1 + axis] = descriptor[read + 3 + axis]
         read, written = read + 3 + rank, written + 1 + rank
+
+
+def next_element(r: Pointer, o: Pointer, part: int, parts: int) -> int:
+    """Describes element `i`. Only a batch of scattered rows is copied, into the scratch memory."""
+    _describe(r[o[0]], r[o[1]], pointer(r[o[2]], np.int64), r[o[3]])
     return 0
+
+
+def stack_elements(r: Pointer, o: Pointer, part: int, parts: int) -> int:
+    """Copies consecutive elements. Each leaf has three operands: its target, its bytes and its words."""
+    words, descriptor, first, count = pointer(r[o[0]], np.int64), pointer(r[o[2]], np.int64), r[o[3]], r[o[4]]
+    for i in range(count):
+        _describe(r[o[0]], r[o[1]], descriptor, first + i)
+        at = 0
+        for leaf in range(6, 6 + 3 * r[o[5]], 3):
+            size = r[o[leaf + 1]]
+            copy_bytes(r[o[leaf]] + i * size, words[at], size)
+            at += r[o[leaf + 2]]
+    return 0
+
+
+def next_numbers(r: Pointer, o: Pointer, part: int, parts: int) -> int:
+    """Moves `first` to the next part of a range, and returns its length. A whole one may not fit an int64."""
+    first, following = pointer(r[o[0]], np.int64), pointer(r[o[1]], np.int64)
+    start, stop, step = following[0], pointer(r[o[2]], np.int64)[0], pointer(r[o[3]], np.int64)[0]
+    low, high = (start, stop) if step > 0 else (stop, start)
+    if low >= high:
+        return 0
+    stride = np.uint64(step) if step > 0 else ~np.uint64(step) + np.uint64(1)
+    steps = (np.uint64(high) - np.uint64(low) - np.uint64(1)) // stride
+    first[0] = start
+    if steps < np.uint64(_MOST_NUMBERS):
+        following[0] = stop
+        return int(np.int64(steps)) + 1
+    following[0] = np.int64(np.uint64(start) + np.uint64(step) * np.uint64(_MOST_NUMBERS))
+    return _MOST_NUMBERS
 
 
 def take_block(r: Pointer, o: Pointer, part: int, parts: int) -> int:

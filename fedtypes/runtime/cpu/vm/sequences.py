@@ -5,15 +5,17 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedtypes.core.data.primitives import columns_of
-from fedtypes.core.data.streams import Finite, Stream, Table
+from fedtypes.core.data.streams import Finite, Stream, Table, concatenate
 from fedtypes.core.types import SequenceType
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.vm.memory import address_of, as_native, round_up
 
 _paged: weakref.WeakValueDictionary[int, "_PagedDescriptor"] = weakref.WeakValueDictionary()
+_varying: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 _INDEX = np.dtype(np.int64)
 
 
@@ -84,53 +86,69 @@ class SequenceDescriptor:
 
 
 class _PagedDescriptor(SequenceDescriptor):
-    """Describes a long sequence one page at a time, at one address. It starts empty, and ends so."""
+    """Describes a long sequence one page at a time, at one address. It is empty before and after."""
 
     __slots__ = ("_page", "_pages", "_stream", "_type")
 
     def __init__(self, stream: Stream, type_: SequenceType) -> None:
         size = abi.COLUMNS + sum(3 + len(column.shape or ()) for column in columns_of(type_))
         self._stream, self._type, self.words = stream, type_, array.array("q", [0] * size)
-        self._pages: Iterator[Finite] | None = None
+        self._pages: Iterator[Finite] = iter(())
         self.address, self.is_view, self.size = self.words.buffer_info()[0], False, 0
         self.words[abi.TOKEN] = self.address
         _paged[self.address] = self
 
+    def start(self, limit: int | None, epoch: int) -> None:
+        self._pages = self._stream.pieces(limit, epoch)
+        self.advance()
+
     def advance(self) -> None:
-        self._pages = self._pages or self._stream.pieces()
         known, words = next(self._pages, None), np.asarray(self.words)
         if known is None:
-            self._pages, words[abi.HAS_MORE :] = None, 0
+            words[abi.HAS_MORE :] = 0
             return
         self._page = SequenceDescriptor(known)
         words[abi.LENGTH : len(self._page.words)] = self._page.words[abi.LENGTH :]
         words[abi.HAS_MORE] = 1
 
 
-def open_stream(stream: Stream, type_: SequenceType) -> SequenceDescriptor:
+@attrs.frozen
+class Prefix:
+    """The type of a sequence of which only the first elements may be read, so the others must not be made."""
+
+    type: SequenceType
+
+
+def open_stream(stream: Stream, wanted: SequenceType | Prefix) -> SequenceDescriptor:
     """The stream keeps a descriptor that is a view, for later rounds."""
     descriptor: SequenceDescriptor | None = stream.native
     if descriptor is None:
-        if stream.is_long and not stream.endless:
-            return _PagedDescriptor(stream, type_)
-        descriptor = SequenceDescriptor(stream.finite())
+        if stream.is_long or (isinstance(wanted, Prefix) and not isinstance(stream, Finite)):
+            descriptor = _PagedDescriptor(stream, wanted.type if isinstance(wanted, Prefix) else wanted)
+        else:
+            descriptor = SequenceDescriptor(stream.finite())
+        if stream.varies and stream.extent[0]:
+            _varying[id(stream)], descriptor.words[abi.VARIES] = stream, id(stream)
         if descriptor.is_view:
             stream.native = descriptor
     return descriptor
 
 
-def reopen(token: int) -> SequenceDescriptor:
-    """A descriptor that starts again from the first page of the same sequence."""
-    return _PagedDescriptor(_paged[token]._stream, _paged[token]._type)
-
-
-def open_whole(stream: Stream, type_: SequenceType) -> SequenceDescriptor:
-    """A descriptor of all elements at once, however many they are."""
-    return SequenceDescriptor(stream.finite()) if stream.is_long else open_stream(stream, type_)
+def reopen(token: int, varies: int, epoch: int, limit: int | None, *, stops: bool) -> SequenceDescriptor:
+    """A descriptor for one pass over a sequence that is paged or varies. `stops` says if a `take` ends it."""
+    if not token:
+        return SequenceDescriptor(concatenate(list(_varying[varies].pieces(limit, epoch))))
+    stream = _paged[token]._stream
+    if not stops:
+        stream.check_ends()
+    descriptor = _PagedDescriptor(stream, _paged[token]._type)
+    descriptor.start(limit, epoch)
+    return descriptor
 
 
 def reopen_whole(token: int) -> SequenceDescriptor:
-    return open_whole(_paged[token]._stream, _paged[token]._type)
+    """A descriptor of all elements of a paged sequence at once, however many they are."""
+    return SequenceDescriptor(_paged[token]._stream.finite())
 
 
 def advance(token: int) -> list[Any]:

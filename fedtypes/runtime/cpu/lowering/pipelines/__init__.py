@@ -1,0 +1,1 @@
+"""Makes a dataset's pipeline part of the loop that reduces it, so that no step returns to Python."""
