@@ -16,7 +16,7 @@ from fedtypes.learning import BatchOutput, Model, ModelWeights
 
 Gradients = Callable[[Any, Any], tuple[BatchOutput, Any]]  # Of a batch and a key.
 
-_MOST_ELEMENTS = 2**24  # In the per-example gradients that exist at one time.
+_MOST_ELEMENTS = 2**28  # In the gradients of one `vmap`, since the compiler cannot always factor them.
 
 
 @attrs.frozen
@@ -96,7 +96,7 @@ def noisy_gradients(
     metrics, total = (
         sums_of(batch, ft.ops.arange(_count_rows(batch)))
         if dp_sgd.batch_size <= most_rows
-        else _in_microbatches(sums_of, batch, min(most_rows, -(-dp_sgd.batch_size // 8)))
+        else _in_microbatches(sums_of, batch, most_rows)
     )
 
     def with_noise(x: Any, key: Any) -> Any:

@@ -1,6 +1,7 @@
 """From a config to the things that a run needs."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,9 +21,10 @@ from fedtypes.simulation.experiments.config.parts import blaming, build, maker
 from fedtypes.simulation.experiments.config.sections import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
 from fedtypes.simulation.experiments.config.settings import build_settings
 from fedtypes.simulation.experiments.config.toml import Table, config_error
+from fedtypes.simulation.experiments.dp_sgd import with_dp_sgd
 from fedtypes.simulation.experiments.population import Population, load_population
 from fedtypes.simulation.experiments.preprocessing import preprocessed_model
-from fedtypes.simulation.training.budget import FITTED_SCHEMA, Budget, sampling_of
+from fedtypes.simulation.training.budget import FITTED_SCHEMA, AnyBudget, budget_of, sampling_of
 from fedtypes.simulation.training.cohorts import shortened
 from fedtypes.simulation.training.kinds import trainer_for
 from fedtypes.simulation.training.results import CLIENTS
@@ -59,7 +61,7 @@ class Experiment:
     weights: Callable[[], Any]
     evaluate: Callable[[], Any]
     evaluate_clients: Callable[[], dict[Any, Any]]
-    budget: Budget | None = None
+    budget: AnyBudget | None = None
     local_weights: ClientStateStore | None = None
     topology: algorithms.topologies.Topology | None = None
 
@@ -70,6 +72,7 @@ def assemble(config: Config) -> Experiment:
     count = len(population.train.client_ids)
     sampler = build(config.sampler, "sampler", {"population": count, "seed": config.seed})
     options = config.client | {"settings": build_settings(config.client.get("settings", {}))}
+    options["poisson_batches"] = config.dp_sgd is not None
     with blaming("client"):
         selection = ClientSelection(population.train, sampler, **options, seed=config.seed)
     supplied = {"seed": config.seed, "num_clients": count, "input_type": selection.element_type}
@@ -80,7 +83,8 @@ def assemble(config: Config) -> Experiment:
     model = preprocessed_model(
         config, supplied, lambda type_: _build_model(config, supplied | {"input_type": type_})
     )
-    process = _build_algorithm(config, supplied | {"model": model} | _from_sampler(config, selection.sampler))
+    known = supplied | {"model": model} | _from_sampler(config, selection.sampler)
+    process = with_dp_sgd(config, selection, functools.partial(_build_algorithm, config, known))
     setup = Setup(config, population, selection, model, build(config.clock, "clock", supplied))
     for kind, prepare in _KINDS_OF_RUN.items():
         if isinstance(process, kind):
@@ -125,8 +129,8 @@ def _from_sampler(config: Config, sampler: Any) -> dict[str, Any]:
     return supplied
 
 
-def _build_algorithm(config: Config, supplied: dict[str, Any]) -> Any:
-    arguments = dict(config.algorithm)
+def _build_algorithm(config: Config, supplied: dict[str, Any], **options: Any) -> Any:
+    arguments = config.algorithm | options
     takes, _ = keywords_of(maker(arguments["kind"], "algorithm"))
     for section, keywords in ALGORITHM_KEYWORDS.items():
         if (part := getattr(config, section)) is not None:
@@ -241,16 +245,16 @@ def _evaluate_clients(
     return dict(zip(cohort.client_ids, evaluate(weights, cohort, *states)["per_client"], strict=True))
 
 
-def _budget(setup: Setup, process: algorithms.LearningProcess) -> Budget | None:
+def _budget(setup: Setup, process: algorithms.LearningProcess) -> AnyBudget | None:
     """With a [privacy] section an epsilon must hold. Without one, it is reported if it does."""
     config = setup.config
-    if config.privacy is None and process.mechanism is None:
+    if config.privacy is None and config.dp_sgd is None and process.mechanism is None:
         return None
     privacy = attrs.asdict(Privacy(**config.privacy or {}))
     uncovered = ["test/*", "data/*", CLIENTS, *([FITTED_SCHEMA] if setup.population.is_fitted else [])]
     try:
         with blaming("privacy"):
-            return Budget.of(
+            return budget_of(
                 process, setup.selection, config.rounds, setup.clock, **privacy, uncovered=uncovered
             )
     except FedtypesError as error:

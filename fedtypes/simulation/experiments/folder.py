@@ -98,7 +98,7 @@ def _check_continues(before: Config, now: Config, folder: Path) -> None:
         if _shown(old, key) != _shown(new, key) and old.get(key) != new.get(key)
     }
     changes.pop("backend", None)  # Like the number of devices, it is no part of the experiment.
-    is_calibrated = now.uncalibrated_aggregator() is not None
+    is_calibrated = now.calibrates_noise()
     if now.rounds > before.rounds and not is_calibrated:
         del changes["rounds"]
     if changes:

@@ -33,9 +33,9 @@ def conclude(experiment: Experiment, outcome: Outcome, run: Run) -> None:
         print(f"The weights and the results are those of the best round, {outcome.model_round}.")
     if experiment.budget is not None:
         spent = experiment.budget.totals(outcome.last_round)
-        print(
-            f"Epsilon {spent['epsilon']:.4g} at delta {spent['delta']:g}. Not covered: {spent['not_covered']}"
-        )
+        guarantee = f"Epsilon {spent['epsilon']:.4g} at delta {spent['delta']:g}"
+        unit = ", for each example" if spent.get("unit") == "example" else ""
+        print(f"{guarantee}{unit}. Not covered: {spent['not_covered']}")
     print("", *_scores(run), sep="\n", flush=True)
     if cause := _divergence(run):
         print(FedtypesValueError(cause, Code.NAN, hint=REMEDY, span=Span("", 0)), file=sys.stderr)

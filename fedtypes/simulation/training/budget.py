@@ -151,10 +151,6 @@ class Budget:
     accountant: str
     uncovered: tuple[str, ...]
 
-    @staticmethod
-    def of(*args: Any, **options: Any) -> Any:
-        return budget_of(*args, **options)
-
     def totals(self, rounds: int) -> dict[str, Any]:
         """Epsilon, delta, and the releases that they do not cover."""
         epsilon = composed_epsilon(self.account.phases(rounds), self.delta, self.accountant)

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from fedtypes.core.checks import check_instance, check_integer, check_number
+from fedtypes.core.checks import check_instance, check_integer, check_number, number_in
 from fedtypes.runtime.backend import BACKENDS
 from fedtypes.simulation.experiments.config.catalogue import PRIVATE_AGGREGATORS, kinds_for
 from fedtypes.simulation.experiments.config.imports import keywords_of
@@ -100,6 +100,16 @@ class Privacy:
 
 
 @attrs.frozen(kw_only=True)
+class DPSGDSection:
+    """Without a `noise_multiplier`, the one that meets the target of `[privacy]` is found."""
+
+    l2_norm_clip: float = attrs.field(validator=number_in("(0, inf)"))
+    noise_multiplier: float | None = attrs.field(
+        default=None, validator=attrs.validators.optional(number_in("[0, inf)"))
+    )
+
+
+@attrs.frozen(kw_only=True)
 class Config:
     """A resolved config. Its sections are tables, and None if they were left out."""
 
@@ -123,11 +133,17 @@ class Config:
     server_optimizer: Table | None = None
     aggregator: Table | None = None
     clock: Table | None = None
+    dp_sgd: Table | None = None
     privacy: Table | None = None
     early_stopping: Table | None = None
 
     def as_table(self) -> Table:
         return attrs.asdict(self, filter=lambda _, value: value is not None)
+
+    def calibrates_noise(self) -> bool:
+        """Whether some noise follows from the target epsilon and the rounds."""
+        leaves_noise_open = self.dp_sgd is not None and "noise_multiplier" not in self.dp_sgd
+        return leaves_noise_open or self.uncalibrated_aggregator() is not None
 
     def uncalibrated_aggregator(self) -> Table | None:
         """The private aggregator whose noise is to follow from the target epsilon and the rounds, if any."""
@@ -144,6 +160,7 @@ _PLAIN_SECTIONS = {
     "client": Client,
     "test": HeldOut,
     "preprocessing": Preprocessing,
+    "dp_sgd": DPSGDSection,
     "privacy": Privacy,
     "early_stopping": EarlyStopping,
 }
@@ -196,7 +213,7 @@ def _check_algorithm_takes_sections(table: Table) -> None:
     if table["client"].get("settings") and "client_settings" not in takes:
         hint = "give it the parameter `client_settings`, and pass that on to the builder"
         raise config_error(f"the algorithm {algorithm['kind']!r} takes no [client.settings]", hint)
-    for section, keywords in ALGORITHM_KEYWORDS.items():
+    for section, keywords in (ALGORITHM_KEYWORDS | {"dp_sgd": ("dp_sgd",)}).items():
         if section in table and not any(keyword in takes for keyword in keywords):
             raise config_error(
                 f"the algorithm {algorithm['kind']!r} takes no [{section}]", "remove that section"
