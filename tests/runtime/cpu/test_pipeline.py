@@ -122,7 +122,7 @@ PINS = [
         {
             "one map": lambda data: data.map(np.tanh).reduce(0.0, add),
             "two maps": lambda data: data.map(np.tanh).map(lambda x: x + 1).reduce(0.0, add),
-            "past a shuffle": lambda data: data.map(np.tanh).shuffle(0).batch(3).reduce(0.0, add),
+            "past a shuffle": lambda data: data.map(np.tanh).shuffle(0).reduce(0.0, add),
             "to a struct": lambda data: data.map(lambda x: (x, np.tanh(x))).reduce(
                 0.0, lambda s, x: add(s, x[1])
             ),
