@@ -12,7 +12,7 @@ from fedtypes.core.gradients.pipelines import fuse_pipelines
 from fedtypes.core.graph.builder import Scope, build_graph, emit, new_scope
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var, public_type, symbols_of_param
 from fedtypes.core.graph.replay import inline
-from fedtypes.core.language.placed import Placed
+from fedtypes.core.language.placed import AtClients
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.backward import linearize
 from fedtypes.core.tensor.primitives.layout import ensure_shape, zeros_as
@@ -143,7 +143,7 @@ def sum_over_clients(terms: ByVariable) -> ByVariable:
     sums: ByVariable = {}
     if known:
         type_ = FederatedType(StructType(map(member_of, known.values())), CLIENTS)
-        sums.update(zip(known, federated_sum(Placed(type_, list(known.values())))._variables))
+        sums.update(zip(known, federated_sum(AtClients(type_, list(known.values())))._variables))
     if unknown := [var for var in terms if var not in known]:  # Only the server can make their zeros.
         values = [terms[var] for var in unknown]
         sums |= add_up("federated_sum", unknown, values, [], lambda own: [own[var] for var in values])
