@@ -1,18 +1,44 @@
-"""Validators for the fields of a rule that is an attrs class. Their errors name the field.
+"""Checks of an algorithm's arguments, which raise the library's errors.
 
-`strength: float = attrs.field(validator=checks.number_in("[0, inf)"))`
+Most are attrs validators: `strength: float = attrs.field(validator=checks.number_in("[0, inf)"))`.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.core.checks import integer_in, number_in
+from fedtypes.core.checks import check_instance, integer_in, number_in
 from fedtypes.core.errors import FedtypesValueError
+from fedtypes.learning import Model
 from fedtypes.learning.optimizers import check_optimizer
 
-__all__ = ["integer_in", "linear_optimizer", "number_in", "optimizer"]
+__all__ = ["boolean", "head_of", "integer_in", "linear_optimizer", "number_in", "optimizer", "require"]
+
+
+def require(condition: bool, message: str, hint: str | None = None) -> None:
+    """Raises an error that is also a ValueError, unless `condition` holds."""
+    if not condition:
+        raise FedtypesValueError(message, hint=hint)
+
+
+def head_of(model: Model, head: Iterable[str] | None) -> tuple[str, ...]:
+    """The names of the weights that `head` picks, by default the last layer's. A body must remain."""
+    check_instance("model", model, Model)
+    names = model.match_weights(model.last_layer if head is None else head)
+    trainable = ft.tree_leaves(model.weight_names.trainable)
+    require(
+        0 < len(set(trainable) & set(names)) < len(trainable),
+        f"the head must be some of the trainable weights, and not all: found {list(names)}",
+        f"choose `head` from {trainable}",
+    )
+    return names
+
+
+def boolean(_: Any, field: Any, value: Any) -> None:
+    """The field holds True or False."""
+    check_instance(field.name, value, bool)
 
 
 def optimizer(_: Any, field: Any, value: Any) -> None:

@@ -20,6 +20,7 @@ from fedtypes.algorithms.rounds.process import (
 )
 from fedtypes.algorithms.rounds.task import evaluate_dataset
 from fedtypes.algorithms.rounds.weighting import ClientWeighting
+from fedtypes.core.checks import check_instance
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 
 
@@ -49,11 +50,8 @@ def build_fed_eval(
         metrics_aggregator: A factory without a state for the sums; by default `SumFactory()`. If a
             `SecureSumFactory` has to cut a client's sum to its thresholds, the call raises.
     """
-    if metrics_aggregator is not None:
-        check_unweighted("metrics_aggregator", metrics_aggregator)
-    add = ft.federated_sum if metrics_aggregator is None else functools.partial(_add, metrics_aggregator)
+    report = _reporter(model, client_weighting, per_client, metrics_aggregator)
     weights_type = weights_type_from_model(model)
-    is_uniform = ClientWeighting(client_weighting) is ClientWeighting.UNIFORM
     local, frozen = LocalWeights.select(model, local_weights), FrozenWeights.of(model)
 
     def score(weights: Any, dataset: Any, client_state: Any = None) -> Any:
@@ -63,14 +61,7 @@ def build_fed_eval(
     def evaluate(state: Any, client_data: Any, client_states: Any = None) -> Any:
         kept = [] if client_states is None else [client_states]
         sums = ft.federated_map(score, (frozen.broadcast(state), client_data, *kept))
-        if is_uniform:
-            metrics = _mean_over_clients(ft.federated_map(model.finalize_metrics, sums), add)
-        else:
-            metrics = ft.federated_map(model.finalize_metrics, add(sums))
-        if per_client:
-            each = ft.federated_collect(ft.federated_map(model.finalize_metrics, sums))
-            metrics = {**named_fields(metrics), "per_client": each}
-        output = state, at_server({"eval": metrics})
+        output = state, at_server({"eval": report(sums)})
         return StatefulLearningProcessOutput(*output, *kept) if kept else LearningProcessOutput(*output)
 
     types = [ft.type_at_server(weights_type), ft.type_at_clients(ft.SequenceType(model.input_type))]
@@ -86,6 +77,60 @@ def build_fed_eval(
     )
     frozen.share_in(process.next, process.set_model_weights)
     return process
+
+
+def build_personal_eval(
+    model: Model,
+    process: LearningProcess,
+    *,
+    client_weighting: ClientWeighting | str = ClientWeighting.NUM_EXAMPLES,
+    per_client: bool = False,
+    metrics_aggregator: Any = None,
+) -> ft.Computation:
+    """Scores each client's personal model on its test data. The options are those of `build_fed_eval`.
+
+    The computation takes the process's `state`, the `client_data` for training, `test_data`, and any
+    `client_states`, and gives the metrics. `ft.simulation.PersonalModels` calls it for clients with ids.
+    """
+    check_instance("model", model, Model)
+    check_instance("process", process, LearningProcess)
+    report = _reporter(model, client_weighting, per_client, metrics_aggregator)
+    takes: Any = process._personalization.type_signature.parameter
+    test_type = ft.type_at_clients(ft.SequenceType(model.input_type))
+
+    def personal_evaluation(state: Any, client_data: Any, test_data: Any, client_states: Any = None) -> Any:
+        kept = [] if client_states is None else [client_states]
+        weights = process.get_personal_weights(state, client_data, *kept)
+        sums = ft.federated_map(lambda own, test: evaluate_dataset(model, own, test), (weights, test_data))
+        return at_server(report(sums))
+
+    computation: ft.Computation = ft.federated_computation(
+        personal_evaluation, takes[0], takes[1], test_type, *list(takes)[2:]
+    )
+    FrozenWeights.of(model).share_in(computation)
+    return computation
+
+
+def _reporter(
+    model: Model, client_weighting: ClientWeighting | str, per_client: bool, metrics_aggregator: Any
+) -> Callable[[Any], Any]:
+    """The function from the clients' unfinalized metrics to the metrics at the server."""
+    if metrics_aggregator is not None:
+        check_unweighted("metrics_aggregator", metrics_aggregator)
+    add = ft.federated_sum if metrics_aggregator is None else functools.partial(_add, metrics_aggregator)
+    is_uniform = ClientWeighting(client_weighting) is ClientWeighting.UNIFORM
+
+    def report(sums: Any) -> Any:
+        if is_uniform:
+            metrics = _mean_over_clients(ft.federated_map(model.finalize_metrics, sums), add)
+        else:
+            metrics = ft.federated_map(model.finalize_metrics, add(sums))
+        if per_client:
+            each = ft.federated_collect(ft.federated_map(model.finalize_metrics, sums))
+            metrics = {**named_fields(metrics), "per_client": each}
+        return metrics
+
+    return report
 
 
 def _add(factory: Any, sums: Any) -> Any:

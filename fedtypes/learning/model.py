@@ -144,6 +144,17 @@ class Model:
                 ft.numpy_computation(compare, weights_type_from_model(self), self.input_type, np.uint64)
         return flags
 
+    @property
+    def statistics(self) -> tuple[str, ...]:
+        """The names of the non-trainable weights that training changes, such as running means."""
+        return tuple(
+            name
+            for name, is_frozen in by_name(
+                self.weight_names.non_trainable, self._frozen.non_trainable
+            ).items()
+            if not is_frozen
+        )
+
     def forward(
         self, weights: ModelWeights, batch: Any, *, training: bool = False, key: Array = None
     ) -> ForwardOutput:

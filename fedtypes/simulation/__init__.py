@@ -39,6 +39,7 @@ from fedtypes.simulation.experiments.running import run_experiment
 from fedtypes.simulation.training.board import TrainingBoard
 from fedtypes.simulation.training.export import load_weights, save_weights
 from fedtypes.simulation.training.loop import run_training_process
+from fedtypes.simulation.training.personal import PersonalModels
 from fedtypes.simulation.training.stopping import EarlyStopping
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "EpochSampler",
     "GroupDelay",
     "LogNormalDelay",
+    "PersonalModels",
     "PoissonSampler",
     "ProportionalDelay",
     "ResultTable",

@@ -88,3 +88,44 @@ def test_mistakes(mistake, kind, message):
     with pytest.raises(ft.FedtypesError, match=message) as raised:
         mistake()
     assert isinstance(raised.value, kind)
+
+
+def test_nesterov_momentum_steps_ahead():
+    optimizer = optimizers.build_sgdm(0.1, 0.9, 0.5, nesterov=True)
+    state, found, expected, velocity = optimizer.initialize("float64"), np.float64(1), 1.0, 0.0
+    for gradient in (1.0, -2.0, 0.5):
+        state, found = optimizer.next(state, found, np.float64(gradient))
+        gradient += 0.5 * expected
+        velocity = 0.9 * velocity + gradient
+        expected -= 0.1 * (gradient + 0.9 * velocity)
+    assert found == pytest.approx(expected)
+    with pytest.raises(ft.FedtypesError, match="needs a `momentum`"):
+        optimizers.build_sgdm(0.1, nesterov=True)
+
+
+@pytest.mark.parametrize("name", ["sgdm", "adagrad", "rmsprop", "adam", "adamw", "yogi"])
+def test_gradients_are_clipped_by_their_joint_norm(name):
+    def after(gradients, **options):
+        optimizer, weights = getattr(optimizers, f"build_{name}")(1.0, **options), (np.float32(1),) * 2
+        state = optimizer.initialize(ft.type_from_tensors(weights))
+        for each in gradients:
+            state, weights = optimizer.with_learning_rate(0.1).next(state, weights, each)
+        return weights
+
+    expected = after([(0.6, 0.8), (0.3, 0.0)])
+    assert after([(3.0, 4.0), (0.3, 0.0)], clip_norm=1) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        (optimizers.cosine_schedule(1.0, 3, 0.2), [1, 0.8, 0.4, 0.2, 0.2]),
+        (optimizers.step_schedule(1.0, 2, 0.5), [1, 1, 0.5, 0.5, 0.25]),
+        (optimizers.warmup_schedule(0.3, 3), [0.1, 0.2, 0.3, 0.3, 0.3]),
+        (optimizers.warmup_schedule(optimizers.cosine_schedule(1.0, 2), 2), [0.5, 1, 1, 0.5, 0]),
+    ],
+)
+def test_schedules_on_ordinary_and_traced_steps(schedule, rates):
+    with ft.LocalExecutor(backend="numpy"):
+        for function in (schedule, ft.numpy_computation(schedule, np.int32)):
+            assert list(map(function, range(5))) == pytest.approx(rates, abs=1e-7)

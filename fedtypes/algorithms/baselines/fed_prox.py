@@ -5,19 +5,24 @@ from typing import Any, Unpack
 import attrs
 
 from fedtypes import trees
-from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
-from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
-from fedtypes.algorithms.rounds.options import BuilderOptions
-from fedtypes.algorithms.rounds.process import LearningProcess
-from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
-from fedtypes.core.checks import number_in
+from fedtypes.algorithms import (
+    BuilderOptions,
+    ClientRule,
+    ClientTask,
+    LearningProcess,
+    LocalResult,
+    build_algorithm,
+    checks,
+    takes_options,
+)
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import Optimizer
 
 
 @attrs.frozen
-class _FedProxRule(FedAvgRule):
-    proximal_strength: float = attrs.field(validator=number_in("[0, inf)"))
+class _FedProxRule(ClientRule):
+    client_optimizer: Optimizer = attrs.field(validator=checks.optimizer)
+    proximal_strength: float = attrs.field(validator=checks.number_in("[0, inf)"))
 
     def run(self, task: ClientTask) -> LocalResult:
         def step(state: Any, trainable: Any, gradients: Any) -> tuple[Any, Any]:

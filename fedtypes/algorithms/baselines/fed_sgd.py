@@ -2,10 +2,15 @@
 
 from typing import Unpack
 
-from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
-from fedtypes.algorithms.rounds.options import BuilderOptions
-from fedtypes.algorithms.rounds.process import LearningProcess
-from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.algorithms import (
+    BuilderOptions,
+    ClientRule,
+    ClientTask,
+    LearningProcess,
+    LocalResult,
+    build_algorithm,
+    takes_options,
+)
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm
 

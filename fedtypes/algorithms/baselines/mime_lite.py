@@ -5,17 +5,23 @@ from typing import Any, Self, Unpack
 import attrs
 
 from fedtypes import trees
-from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
-from fedtypes.algorithms.rounds.options import BuilderOptions
-from fedtypes.algorithms.rounds.process import LearningProcess
-from fedtypes.algorithms.rounds.rules import ClientRule, ClientTask, LocalResult
+from fedtypes.algorithms import (
+    BuilderOptions,
+    ClientRule,
+    ClientTask,
+    LearningProcess,
+    LocalResult,
+    build_algorithm,
+    checks,
+    takes_options,
+)
 from fedtypes.learning import Model, weights_type_from_model
-from fedtypes.learning.optimizers import Optimizer, check_optimizer
+from fedtypes.learning.optimizers import Optimizer
 
 
 @attrs.frozen
 class _MimeLiteRule(ClientRule):
-    base_optimizer: Optimizer
+    base_optimizer: Optimizer = attrs.field(validator=checks.optimizer)
 
     supports_local_weights = False
 
@@ -52,5 +58,4 @@ def build_weighted_mime_lite(
     After the round that state takes one step, on the gradient of the cohort's mean loss at the round's first
     weights. `build_algorithm` describes the options.
     """
-    check_optimizer("base_optimizer", base_optimizer)
     return build_algorithm(model, _MimeLiteRule(base_optimizer), server_optimizer, **options)

@@ -7,14 +7,17 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes import trees
-from fedtypes.algorithms.baselines.fed_avg import FedAvgRule
-from fedtypes.algorithms.rounds.assembly import build_algorithm, takes_options
-from fedtypes.algorithms.rounds.options import OptionsButWeighting
-from fedtypes.algorithms.rounds.process import LearningProcess
-from fedtypes.algorithms.rounds.rules import ClientTask, LocalResult
-from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
-from fedtypes.core.checks import integer_in
-from fedtypes.core.errors import FedtypesValueError
+from fedtypes.algorithms import (
+    BuilderOptions,
+    ClientRule,
+    ClientTask,
+    ClientWeighting,
+    LearningProcess,
+    LocalResult,
+    build_algorithm,
+    checks,
+    takes_options,
+)
 from fedtypes.learning import Model, ModelWeights, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer
 
@@ -27,8 +30,9 @@ class Control(NamedTuple):
 
 
 @attrs.frozen
-class _ScaffoldRule(FedAvgRule):
-    num_clients: int | None = attrs.field(validator=attrs.validators.optional(integer_in(1)))
+class _ScaffoldRule(ClientRule):
+    client_optimizer: Optimizer = attrs.field(validator=checks.linear_optimizer)
+    num_clients: int | None = attrs.field(validator=attrs.validators.optional(checks.integer_in(1)))
 
     def initial_client_state(self, model: Model) -> Any:
         return Control(trees.zeros_like(weights_type_from_model(model).trainable), np.int32(0))
@@ -69,23 +73,14 @@ class _ScaffoldRule(FedAvgRule):
         return Control(trees.divide_no_nan(total, count), count), {}
 
 
-def _check_linear(optimizer: Optimizer) -> None:
-    state = optimizer.initialize(ft.TensorType(np.float32))
-    single, double = (optimizer.next(state, np.float32(0), np.float32(slope))[1] for slope in (1, 2))
-    if not np.isclose(double, 2 * single, atol=0):
-        message = "SCAFFOLD reads gradients off the weights, so its client steps must be linear in them"
-        raise FedtypesValueError(message, hint="use `build_sgdm` on the clients; the server may use any")
-
-
-@takes_options
+@takes_options(client_weighting=ClientWeighting.UNIFORM)
 def build_scaffold(
     model: Model,
     client_optimizer: Optimizer,
     server_optimizer: Optimizer | None = None,
     *,
     num_clients: int | None = None,
-    client_weighting: Weighting = ClientWeighting.UNIFORM,
-    **options: Unpack[OptionsButWeighting],
+    **options: Unpack[BuilderOptions],
 ) -> LearningProcess:
     """Each local gradient gains `c - cᵢ`, the server's control variate less the client's own.
 
@@ -95,5 +90,4 @@ def build_scaffold(
     `build_algorithm` describes the options.
     """
     rule = _ScaffoldRule(client_optimizer, num_clients)
-    _check_linear(client_optimizer)
-    return build_algorithm(model, rule, server_optimizer, client_weighting=client_weighting, **options)
+    return build_algorithm(model, rule, server_optimizer, **options)

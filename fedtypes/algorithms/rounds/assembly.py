@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ParamSpec, Unpack
+from typing import Any, ParamSpec, Unpack, overload
 
 import attrs
 import numpy as np
@@ -30,7 +30,7 @@ from fedtypes.algorithms.rounds.parts import (
 from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule
 from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
-from fedtypes.core.checks import choices
+from fedtypes.core.checks import choices, look_up
 from fedtypes.core.errors import Code, FedtypesTypeError, warn
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm, check_optimizer
@@ -61,23 +61,35 @@ class Options:
     dp_sgd: DPSGD | None = None
 
 
-def takes_options(builder: Callable[P, LearningProcess]) -> Callable[P, LearningProcess]:
+@overload
+def takes_options(builder: Callable[P, LearningProcess], /) -> Callable[P, LearningProcess]: ...
+@overload
+def takes_options(
+    **defaults: Unpack[BuilderOptions],
+) -> Callable[[Callable[P, LearningProcess]], Callable[P, LearningProcess]]: ...
+def takes_options(builder: Any = None, /, **defaults: Any) -> Any:
     """Decorates a builder that passes `**options` on to `build_algorithm`.
 
     Its signature then spells them out, so configs can set them, and any other keyword is refused.
+    `@takes_options(client_weighting="uniform")` also changes an option's default.
     """
+    if builder is None:
+        return functools.partial(takes_options, **defaults)
     signature = inspect.signature(builder)
     own = {name: p for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
     shared = {name: p for name, p in inspect.signature(Options).parameters.items() if name not in own}
+    for name, default in defaults.items():
+        shared[name] = look_up(shared, name, "option").replace(default=default)
     known = own | shared
 
     @functools.wraps(builder)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> LearningProcess:
+    def checked(*args: Any, **kwargs: Any) -> LearningProcess:
         for name in sorted(kwargs.keys() - known.keys()):
             raise FedtypesTypeError(
                 f"`{builder.__name__}` has no argument `{name}`", Code.SIGNATURE, hint=choices(name, known)
             )
-        return builder(*args, **kwargs)
+        process: LearningProcess = builder(*args, **defaults | kwargs)
+        return process
 
     checked.__dict__["__signature__"] = signature.replace(parameters=list(known.values()))
     return checked
@@ -223,8 +235,7 @@ def _warn_of_bypasses(options: Options, client_work: ClientWorkProcess, aggregat
 
 def _warn_of_unfitted_statistics(model: Model, options: Options) -> None:
     """Privacy freezes BatchNorm's statistics, so the model would train by other ones than it predicts by."""
-    flags = zip(*(ft.tree_leaves(x.non_trainable) for x in (model.weight_names, model._frozen)))
-    if not options.local_weights and (names := [name for name, is_frozen in flags if not is_frozen]):
+    if not options.local_weights and (names := model.statistics):
         warn(
             f"under differential privacy, non-trainable weights like {names[0]!r} keep their first values, "
             "so a model with BatchNorm's statistics predicts far worse than it trains",

@@ -10,6 +10,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.core.containers import fields_of
 from fedtypes.core.tensor.array import Array
+from fedtypes.learning.features import record_features
 from fedtypes.learning.frameworks.keras_layers import Masked, Pass, Step, convert_layer
 from fedtypes.learning.frameworks.source import NativeForward, Unconvertible
 from fedtypes.learning.model import ForwardOutput
@@ -83,7 +84,21 @@ def _convert(layer: Any, name_of: Mapping[int, str]) -> Step:
         return lambda state, x: functools.reduce(lambda x, step: step(state, x), steps, x)
     if isinstance(layer, keras.Sequential | keras.Function):
         return _functional(getattr(layer, "_functional", layer), name_of)
-    return convert_layer(layer, name_of)
+    return _noting_input(layer, convert_layer(layer, name_of), name_of)
+
+
+def _noting_input(layer: Any, step: Step, name_of: Mapping[int, str]) -> Step:
+    """`step`, with its input as the features of the layer, under the path that its weights start with."""
+    paths = [name_of[id(variable)] for variable in getattr(layer, "weights", ())]
+    holder, found, _ = f"/{paths[0]}".rpartition(f"/{layer.name}/") if paths else ("", "", "")
+    name = f"{holder}/{layer.name}"[1:] if found else layer.name
+
+    def run(state: Pass, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Masked):
+            record_features(name, args[0].array)
+        return step(state, *args, **kwargs)
+
+    return run
 
 
 def _own_functions(layer: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """An exported graph as steps in native operations, with PyTorch's rules for views and writes in place."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.core.errors import FedtypesError, in_layer
 from fedtypes.core.tensor.array import Array
+from fedtypes.learning.features import record_features
 from fedtypes.learning.frameworks.aten.rules.base import Rule, Updates, cast
 from fedtypes.learning.frameworks.aten.rules.random import Draws
 from fedtypes.learning.frameworks.source import Unconvertible
@@ -68,8 +70,13 @@ class Program:
         values = {ref: own[name] for ref, name in self.weights.items()}
         values |= {ref: _Value(ft.ops.asarray(array)) for ref, array in self.constants.items()}
         values |= {ref: _Value(array) for ref, array in zip(self.inputs, inputs, strict=True)}
-        draws = Draws(key)
+        draws, from_inputs = Draws(key), set(self.inputs)
         for step in self.steps:
+            if read := [ref for ref in _refs(step.args) if ref in from_inputs]:
+                from_inputs |= {step.result, step.target or step.result}
+                # A submodule's input is what its first operator reads that is no weight and no constant.
+                for layer in itertools.accumulate(filter(None, step.layer.split(".")), "{}.{}".format):
+                    record_features(layer, values[read[0]].read())
             try:
                 with in_layer(step.layer):
                     values[step.result] = _execute(step, values, draws)
@@ -131,6 +138,12 @@ class _View(_Value):
 
     def select(self, array: Array) -> Any:
         return self._view(self._base.select(array))
+
+
+def _refs(argument: Any) -> list[Ref]:
+    if isinstance(argument, list | tuple):
+        return [ref for item in argument for ref in _refs(item)]
+    return [argument] if isinstance(argument, Ref) else []
 
 
 def _resolve(argument: Any, values: Mapping[Ref, _Value]) -> Any:

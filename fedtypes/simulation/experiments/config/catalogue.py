@@ -69,13 +69,36 @@ ALGORITHMS: Kinds = {
     "adaptive_fed_avg": algorithms.build_adaptive_fed_avg,
     "fed_pa": algorithms.build_fed_pa,
     "scaffold": algorithms.build_scaffold,
+    "fed_avg_with_fine_tuning": algorithms.build_fed_avg_with_fine_tuning,
+    "local_training": algorithms.build_local_training,
+    "ditto": algorithms.build_ditto,
+    "fed_dyn": algorithms.build_fed_dyn,
+    "fed_nova": algorithms.build_fed_nova,
+    "fed_recon": algorithms.build_fed_recon,
+    "fed_rep": algorithms.build_fed_rep,
+    "ifca": algorithms.build_ifca,
+    "moon": algorithms.build_moon,
+    "per_fed_avg": algorithms.build_per_fed_avg,
+    "pfedme": algorithms.build_pfedme,
+    "q_fed_avg": algorithms.build_q_fed_avg,
     "fed_async": algorithms.build_fed_async,
     "fed_buff": algorithms.build_fed_buff,
     "semi_sync": algorithms.build_semi_sync,
     "decentralized_sgd": algorithms.build_decentralized_sgd,
 }
 # Those whose clients have personal models. On a partition, each client then holds out its own test part.
-PERSONAL_ALGORITHMS = frozenset[str]()
+PERSONAL_ALGORITHMS = frozenset(
+    [
+        "fed_avg_with_fine_tuning",
+        "local_training",
+        "ditto",
+        "fed_recon",
+        "fed_rep",
+        "ifca",
+        "per_fed_avg",
+        "pfedme",
+    ]
+)
 _DISCOUNTS: Kinds = {
     "constant": algorithms.ConstantDiscount,
     "polynomial": algorithms.PolynomialDiscount,
