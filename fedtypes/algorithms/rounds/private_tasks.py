@@ -79,7 +79,7 @@ class _AuditedTask(ClientTask):
         if self.key is not audit.given.key:
             audit.flaws.append("the rule trains with a key of its own, so its noise may repeat")
         dataset = audit.protected if self.dataset is audit.given.dataset else self.dataset
-        return ClientTask(**_fields(self) | {"dataset": dataset})
+        return attrs.evolve(ClientTask(**_fields(self)), dataset=dataset)
 
     def _with_exact_metrics(self, result: LocalResult) -> LocalResult:
         return result._replace(metrics=self.evaluate() | {"num_examples": self.num_examples()})
