@@ -37,6 +37,7 @@ from fedtypes.simulation.experiments.results.runs import Run, load_runs
 from fedtypes.simulation.experiments.results.tables import ResultTable, tabulate_runs
 from fedtypes.simulation.experiments.running import run_experiment
 from fedtypes.simulation.training.board import TrainingBoard
+from fedtypes.simulation.training.example_budget import calibrate_dp_sgd
 from fedtypes.simulation.training.export import load_weights, save_weights
 from fedtypes.simulation.training.loop import run_training_process
 from fedtypes.simulation.training.personal import PersonalModels
@@ -63,6 +64,7 @@ __all__ = [
     "UniformSampler",
     "VirtualClock",
     "Visit",
+    "calibrate_dp_sgd",
     "compose_dataset_computation_with_computation",
     "compose_dataset_computation_with_iterative_process",
     "compose_dataset_computation_with_learning_process",

@@ -7,7 +7,6 @@ import pytest
 
 import fedtypes as ft
 from fedtypes import algorithms, simulation
-from fedtypes.simulation.training.example_budget import calibrate_dp_sgd
 from tests.algorithms.test_dp_sgd import SGD, batch_of, regression
 
 dp_accounting = pytest.importorskip("dp_accounting")
@@ -78,7 +77,7 @@ def test_the_loop_reports_the_largest_epsilon_of_any_client():
 def test_the_published_setting():
     data = simulation.ClientData.from_arrays({"x": np.zeros(60_000, np.uint8)}, np.zeros(60_000, int))
     select = simulation.ClientSelection(data, batch_size=2048, poisson_batches=True)
-    assert calibrate_dp_sgd(2.591, 1e-5, select, 40) == pytest.approx(2.15, rel=2e-3)
+    assert simulation.calibrate_dp_sgd(2.591, 1e-5, select, 40) == pytest.approx(2.15, rel=2e-3)
 
 
 def test_a_resumed_run_pays_for_each_round_as_it_was_trained(tmp_path):
@@ -94,7 +93,7 @@ def test_the_loop_stops_before_a_client_would_pass_the_budget():
 
 
 def test_calibrated_noise_just_meets_the_target():
-    noise = calibrate_dp_sgd(3.0, 1e-5, selection(), 5)
+    noise = simulation.calibrate_dp_sgd(3.0, 1e-5, selection(), 5)
     assert 2.98 < epsilons(private(noise), selection(), 5, target_epsilon=3.0)[4] <= 3.0
 
 
