@@ -15,6 +15,7 @@ NAMES = (
     "devices",
     "algorithms",
     "cohorts",
+    "federated_gradient",
     "fed_buff",
     "dask_workers",
     "csv_load",

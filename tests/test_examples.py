@@ -16,7 +16,7 @@ import numpy as np
 def images():
     return {"x": np.ones((50, 28, 28, 1), "f"), "y": np.arange(50) % 10}
 """
-# For each script, its function and that one's arguments. `lora.py` has a test of its own.
+# For each script, its function and that one's arguments. The others have tests of their own.
 RUNS = {
     "algorithms.py": (),
     "async_vs_sync.py": ("learning_curves",),
@@ -49,7 +49,9 @@ def test_a_config_gives_no_warning(config, capsys):
     assert (status, capsys.readouterr().err) == (0, "")
 
 
-@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"lora.py"}))
+@pytest.mark.parametrize(
+    "name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"lora.py", "learned_rate.py"})
+)
 def test_a_script_gives_no_warning(name, monkeypatch):
     if name.startswith("jax"):
         pytest.importorskip("jax")
@@ -70,3 +72,9 @@ def test_a_script_gives_no_warning(name, monkeypatch):
     if RUNS[name]:
         function, *arguments = RUNS[name]
         things[function](*arguments)
+
+
+def test_the_learned_rate_grows_until_it_works():
+    (first_rate, first_loss), *_, (rate, loss) = runpy.run_path(str(EXAMPLES / "learned_rate.py"))["main"]()
+    assert rate > 100 * first_rate
+    assert loss < first_loss / 3

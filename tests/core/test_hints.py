@@ -78,7 +78,7 @@ FEDERATED = [
     ),
     (
         ["float32", FLOATS],
-        lambda w, x: ft.grad(lambda w: ft.federated_mean(fmap(lambda v: squared(w, v), x)))(w),
+        lambda w, x: ft.grad(lambda w: fmap(lambda v: squared(w, v), x))(w),
         "gradient inside `federated_map`",
         lambda w, x: ft.federated_mean(fmap(lambda v: ft.grad(squared)(w, v), x)),
         [0.0, [1.0, 3.0]],

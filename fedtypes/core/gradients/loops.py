@@ -134,7 +134,7 @@ def _refuse(source: Var, cotangents: Cotangents) -> Cotangents:
         f"`{maker.op.name}` has no gradient here" if maker else "a dataset that is sent has no gradient",
         Code.GRADIENT,
         hint="do what depends on the argument last, in a `map` right before `reduce` or in the step itself",
-        span=maker and maker.span,
+        span=maker.span if maker else None,
     )
 
 

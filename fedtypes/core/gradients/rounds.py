@@ -134,7 +134,7 @@ class _BackwardPass:
     def work(self, outputs: Iterable[Var], includes: Callable[[Node, Var], bool]) -> Graph:
         """The part of the graph that gives `outputs`, back to the variables whose makers are left out."""
         outputs = tuple(dict.fromkeys(outputs))
-        pending, params, nodes = list(outputs), {}, set()
+        pending, params, nodes = list(outputs), dict[Var, None](), set()
         while pending:
             var = pending.pop()
             if (node := self.makers.get(var)) is None or not includes(node, var):

@@ -5,13 +5,13 @@ from collections.abc import Container, Mapping, Sequence
 import attrs
 
 from fedtypes.core.data.loops import Loop
-from fedtypes.core.data.primitives import SLICES, columns_of
+from fedtypes.core.data.primitives import SLICES, batched, columns_of
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.gradients.loops import for_recomputing
 from fedtypes.core.gradients.parties import ByVariable, Members, add_up, has_known_shape, shaped_as
 from fedtypes.core.gradients.pipelines import fuse_pipelines
 from fedtypes.core.graph.builder import build_graph
-from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var, var_type
+from fedtypes.core.graph.nodes import Graph, Node, Var, var_type
 from fedtypes.core.graph.replay import inline
 from fedtypes.core.tensor.backward import linearize, or_zeros
 from fedtypes.core.tensor.batching import batch_graph
@@ -26,7 +26,7 @@ def stand_ins(select: Node) -> list[Var]:
             Code.GRADIENT,
             span=select.span,
         )
-    return [Var(Shaped(column.dtype, (count, *(column.shape or ())))) for column in columns]
+    return [Var(var_type(batched(column, count))) for column in columns]
 
 
 def stacked(slices: Var, leaves: Sequence[Var]) -> Sequence[Var]:
@@ -60,9 +60,8 @@ def pull_back_select(select: Node, cotangents: Sequence[Var | None], active: Con
         args = [own[var] for var in (keys, *outer)]
         types = [attrs.evolve(args[0].type, shape=()), *(var.type for var in args[1:])]
         mapped = [True] + [False] * len(outer)
-        graph = batch_graph(
-            build_graph(types, one_slice).graph, *args[0].type.shape, mapped, [True] * len(cotangents)
-        )
+        one = build_graph(types, one_slice).graph
+        graph = batch_graph(one, args[0].type.shape[0], mapped, [True] * len(cotangents))
         slices, pull_back = linearize(fuse_pipelines(graph, flags), args, flags, list(map(bool, cotangents)))
         seeds = [var and shaped_as(own[var], like).variable for var, like in zip(cotangents, slices)]
         return [found for found, flag in zip(or_zeros(pull_back(seeds), args), flags) if flag]

@@ -143,7 +143,7 @@ def _scalar(value: Any) -> TracedArray | Placed:
     if is_placed and found.placement is CLIENTS:
         hint = "aggregate it with `federated_mean`, or take each client's own gradient inside `federated_map`"
     elif is_scalar and member.dtype.kind == "f":
-        return value if is_placed else lift(strong(value))  # type: ignore[no-any-return]
+        return value if is_placed else lift(strong(value))
     elif is_scalar:
         hint = "compute it from floats: integers and booleans have no gradient"
     elif is_placed:

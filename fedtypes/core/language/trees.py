@@ -75,7 +75,8 @@ def norm(tree: Any, order: float = 2) -> Array:
     # The updates that most need clipping are those whose squares overflow a float32.
     power = np.square if order == 2 else np.abs
     total: Any = sum((np.sum(power(x.astype(np.float64))) for x in leaves), np.float64(0))
-    return (np.sqrt(total) if order == 2 else total).astype(np.float32)
+    # The maximum makes the gradient at zeros 0 and not NaN, as clipping the update of an idle client needs.
+    return (np.sqrt(np.maximum(total, 0)) if order == 2 else total).astype(np.float32)
 
 
 def clip_by_global_norm(tree: Any, clip_norm: Array, use_norm: Array | None = None) -> tuple[Any, Array]:

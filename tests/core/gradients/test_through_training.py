@@ -73,3 +73,8 @@ def test_a_round_of_a_built_algorithm():
 
     point = MODEL.initial_weights
     assert_slopes(function, point, (ft.type_at_server(ft.type_from_tensors(point)), DATA))
+
+
+def test_clipping_an_update_of_zeros():
+    slope = ft.grad(lambda x: np.sum(ft.ops.clip_by_global_norm([x], 1.0)[0][0]))
+    assert slope(np.zeros(2, np.float32)).tolist() == [1, 1]
