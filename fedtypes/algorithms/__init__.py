@@ -1,6 +1,6 @@
 """Federated algorithms and the parts that they are made of, all written in the public language."""
 
-from fedtypes.algorithms import aggregators, analytics, checks, simple_fedavg, topologies
+from fedtypes.algorithms import aggregators, analytics, attacks, checks, simple_fedavg, topologies
 from fedtypes.algorithms.asynchronous.discounts import ConstantDiscount, HingeDiscount, PolynomialDiscount
 from fedtypes.algorithms.asynchronous.process import AsynchronousProcess
 from fedtypes.algorithms.asynchronous.servers import build_fed_async, build_fed_buff, build_semi_sync
@@ -51,11 +51,14 @@ from fedtypes.algorithms.rounds.weighting import ClientWeighting
 from fedtypes.algorithms.baselines.controls import build_fed_avg_with_fine_tuning, build_local_training
 from fedtypes.algorithms.baselines.ditto import build_ditto
 from fedtypes.algorithms.baselines.fed_dyn import build_fed_dyn
+from fedtypes.algorithms.baselines.fed_lc import build_fed_lc
 from fedtypes.algorithms.baselines.fed_nova import build_fed_nova
 from fedtypes.algorithms.baselines.fed_prox import build_weighted_fed_prox
 from fedtypes.algorithms.baselines.fed_recon import build_fed_recon
 from fedtypes.algorithms.baselines.fed_rep import build_fed_rep
+from fedtypes.algorithms.baselines.fed_sam import build_fed_sam
 from fedtypes.algorithms.baselines.fed_sgd import build_fed_sgd
+from fedtypes.algorithms.baselines.hierarchical import build_hierarchical_fed_avg
 from fedtypes.algorithms.baselines.ifca import build_ifca
 from fedtypes.algorithms.baselines.mime_lite import build_weighted_mime_lite
 from fedtypes.algorithms.baselines.moon import build_moon
@@ -63,6 +66,7 @@ from fedtypes.algorithms.baselines.per_fed_avg import build_per_fed_avg
 from fedtypes.algorithms.baselines.pfedme import build_pfedme
 from fedtypes.algorithms.baselines.q_fed_avg import build_q_fed_avg
 from fedtypes.algorithms.baselines.scaffold import build_scaffold
+from fedtypes.algorithms.baselines.top_k import build_top_k_fed_avg
 
 __all__ = [
     "DPSGD",
@@ -93,6 +97,7 @@ __all__ = [
     "StatefulLearningProcessOutput",
     "aggregators",
     "analytics",
+    "attacks",
     "build_adaptive_fed_avg",
     "build_algorithm",
     "build_apply_optimizer_finalizer",
@@ -107,11 +112,14 @@ __all__ = [
     "build_fed_dyn",
     "build_fed_eval",
     "build_fed_kmeans",
+    "build_fed_lc",
     "build_fed_nova",
     "build_fed_pa",
     "build_fed_recon",
     "build_fed_rep",
+    "build_fed_sam",
     "build_fed_sgd",
+    "build_hierarchical_fed_avg",
     "build_ifca",
     "build_local_training",
     "build_model_delta_client_work",
@@ -122,6 +130,7 @@ __all__ = [
     "build_q_fed_avg",
     "build_scaffold",
     "build_semi_sync",
+    "build_top_k_fed_avg",
     "build_unweighted_fed_avg",
     "build_weighted_fed_avg",
     "build_weighted_fed_avg_with_optimizer_schedule",
