@@ -16,6 +16,7 @@ from fedtypes.learning import Model
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.data.selection import ClientSelection
+from fedtypes.simulation.experiments.config.attack import attack_part, attack_settings
 from fedtypes.simulation.experiments.config.imports import keywords_of
 from fedtypes.simulation.experiments.config.parts import blaming, build, maker
 from fedtypes.simulation.experiments.config.sections import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
@@ -71,7 +72,9 @@ def assemble(config: Config) -> Experiment:
     population = load_population(config)
     count = len(population.train.client_ids)
     sampler = build(config.sampler, "sampler", {"population": count, "seed": config.seed})
-    options = config.client | {"settings": build_settings(config.client.get("settings", {}))}
+    settings = build_settings(config.client.get("settings", {}))
+    settings |= attack_settings(config.attack, population.train.client_ids, config.seed)
+    options = config.client | {"settings": settings}
     options["poisson_batches"] = config.dp_sgd is not None
     with blaming("client"):
         selection = ClientSelection(population.train, sampler, **options, seed=config.seed)
@@ -84,13 +87,35 @@ def assemble(config: Config) -> Experiment:
         config, supplied, lambda type_: _build_model(config, supplied | {"input_type": type_})
     )
     known = supplied | {"model": model} | _from_sampler(config, selection.sampler)
+    known["dataset_epochs"] = config.client["epochs"]
+    if config.attack is not None:
+        known["attack"] = build(attack_part(config.attack), "attack", supplied)
     process = with_dp_sgd(config, selection, functools.partial(_build_algorithm, config, known))
     setup = Setup(config, population, selection, model, build(config.clock, "clock", supplied))
     for kind, prepare in _KINDS_OF_RUN.items():
         if isinstance(process, kind):
-            return prepare(setup, process)
+            return _with_success_rate(prepare(setup, process), known.get("attack"))
     wanted = " or ".join(kind.__name__ for kind in _KINDS_OF_RUN)
     raise config_error(f"`algorithm` must give a {wanted}, found {describe(process)}")
+
+
+def _with_success_rate(experiment: Experiment, attack: Any) -> Experiment:
+    """A backdoor's success on all the test data joins the test metrics."""
+    if not isinstance(attack, algorithms.attacks.Backdoor):
+        return experiment
+    setup = experiment.setup
+    success_rate, pooled = attack.build_success_rate(setup.model), _pooled_test_data(setup)
+
+    def evaluate() -> Any:
+        return {**experiment.evaluate(), "backdoor_success_rate": success_rate(experiment.weights(), pooled)}
+
+    return attrs.evolve(experiment, evaluate=evaluate)
+
+
+def _pooled_test_data(setup: Setup) -> Any:
+    return setup.population.test.create_dataset_from_all_clients().batch(
+        HeldOut(**setup.config.test).batch_size
+    )
 
 
 def _build_model(config: Config, supplied: dict[str, Any]) -> Model:
@@ -143,9 +168,7 @@ def _build_algorithm(config: Config, supplied: dict[str, Any], **options: Any) -
 def central_evaluation(setup: Setup, weights: Callable[[], Any]) -> Callable[[], Any]:
     """Evaluates on all the test data together."""
     evaluate = algorithms.build_centralized_evaluation(setup.model)
-    pooled = setup.population.test.create_dataset_from_all_clients().batch(
-        HeldOut(**setup.config.test).batch_size
-    )
+    pooled = _pooled_test_data(setup)
     return lambda: evaluate(weights(), pooled)
 
 

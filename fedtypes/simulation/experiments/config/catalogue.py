@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from fedtypes import algorithms, learning
-from fedtypes.algorithms import aggregators, topologies
+from fedtypes.algorithms import aggregators, attacks, topologies
 from fedtypes.learning import layers, losses, metrics, models, optimizers
 from fedtypes.simulation.clock import delays
 from fedtypes.simulation.clock.settings import VirtualClock
@@ -81,6 +81,10 @@ ALGORITHMS: Kinds = {
     "per_fed_avg": algorithms.build_per_fed_avg,
     "pfedme": algorithms.build_pfedme,
     "q_fed_avg": algorithms.build_q_fed_avg,
+    "fed_sam": algorithms.build_fed_sam,
+    "fed_lc": algorithms.build_fed_lc,
+    "top_k_fed_avg": algorithms.build_top_k_fed_avg,
+    "hierarchical_fed_avg": algorithms.build_hierarchical_fed_avg,
     "fed_async": algorithms.build_fed_async,
     "fed_buff": algorithms.build_fed_buff,
     "semi_sync": algorithms.build_semi_sync,
@@ -144,6 +148,15 @@ AGGREGATORS: Kinds = {
     "masked_mean": aggregators.MaskedMeanFactory,
     **PRIVATE_AGGREGATORS,
 }
+_ATTACKS: Kinds = {
+    "label_flip": attacks.LabelFlip,
+    "sign_flip": attacks.SignFlip,
+    "gaussian_noise": attacks.GaussianNoise,
+    "a_little_is_enough": attacks.ALittleIsEnough,
+    "inner_product_manipulation": attacks.InnerProductManipulation,
+    "backdoor": attacks.Backdoor,
+    "model_replacement": attacks.ModelReplacement,
+}
 OPTIMIZERS: Kinds = {**_prefixed(optimizers, "build_"), "schedule": optimizers.schedule_learning_rate}
 _SCHEDULES: Kinds = {
     "cosine": optimizers.cosine_schedule,
@@ -168,6 +181,7 @@ _KINDS_BY_KEY: Mapping[str, Kinds] = {
     "loss": _subclasses(losses, losses.Loss),
     "metrics": _subclasses(metrics, metrics.Metric),
     "algorithm": ALGORITHMS,
+    "attack": _ATTACKS,
     "discount": _DISCOUNTS,
     "topology": _TOPOLOGIES,
     "clock": _CLOCKS,

@@ -18,7 +18,7 @@ from fedtypes.simulation.experiments.config.torch_model import torch_model
 from fedtypes.simulation.training.results import join
 
 # The run gives these to each maker that takes them. A config may give the second lot itself.
-_RESERVED = ("model", "input_type", "labels", "population", "client_settings")
+_RESERVED = ("model", "input_type", "labels", "population", "client_settings", "attack", "dataset_epochs")
 _SUPPLIED = ("seed", "num_clients", "num_classes", "clients_per_round", "noise_multiplier")
 
 

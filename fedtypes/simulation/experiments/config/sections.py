@@ -9,6 +9,7 @@ import attrs
 
 from fedtypes.core.checks import check_instance, check_integer, check_number, number_in
 from fedtypes.runtime.backend import BACKENDS
+from fedtypes.simulation.experiments.config.attack import resolve_attack
 from fedtypes.simulation.experiments.config.catalogue import PRIVATE_AGGREGATORS, kinds_for
 from fedtypes.simulation.experiments.config.imports import keywords_of
 from fedtypes.simulation.experiments.config.parts import blaming, maker, nested_parts, resolve_arguments
@@ -132,6 +133,7 @@ class Config:
     client_optimizer: Table | None = None
     server_optimizer: Table | None = None
     aggregator: Table | None = None
+    attack: Table | None = None
     clock: Table | None = None
     dp_sgd: Table | None = None
     privacy: Table | None = None
@@ -171,7 +173,8 @@ def resolve_config(given: Table) -> Config:
     if given.get("version", VERSION) != VERSION:
         found = inline(given["version"])
         raise config_error(f"this fedtypes reads configs of version {VERSION}, and this one has {found}")
-    table = resolve_arguments(Config, _with_default_kinds(with_shared_rates(given)), "")
+    sections = {name: value for name, value in given.items() if name != "attack"}
+    table = resolve_arguments(Config, _with_default_kinds(with_shared_rates(sections)), "")
     for name, value in table.items():
         if (name in _PLAIN_SECTIONS or kinds_for(name)) and not isinstance(value, dict):
             raise config_error(
@@ -190,7 +193,9 @@ def resolve_config(given: Table) -> Config:
             table[name] = resolve_arguments(section, defaults | table[name], name)
             with blaming(name):
                 section(**table[name])
-    build_settings(table["client"].get("settings", {}))
+    settings = build_settings(table["client"].get("settings", {}))
+    if "attack" in given:
+        table["attack"] = resolve_attack(given["attack"], settings)
     _check_algorithm_takes_sections(table)
     return Config(**table)
 
@@ -213,7 +218,7 @@ def _check_algorithm_takes_sections(table: Table) -> None:
     if table["client"].get("settings") and "client_settings" not in takes:
         hint = "give it the parameter `client_settings`, and pass that on to the builder"
         raise config_error(f"the algorithm {algorithm['kind']!r} takes no [client.settings]", hint)
-    for section, keywords in (ALGORITHM_KEYWORDS | {"dp_sgd": ("dp_sgd",)}).items():
+    for section, keywords in (ALGORITHM_KEYWORDS | {"dp_sgd": ("dp_sgd",), "attack": ("attack",)}).items():
         if section in table and not any(keyword in takes for keyword in keywords):
             raise config_error(
                 f"the algorithm {algorithm['kind']!r} takes no [{section}]", "remove that section"
