@@ -10,7 +10,7 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Shape
 from fedtypes.core.tensor.array import Array, as_dim, as_shape
 from fedtypes.core.tensor.functions import as_array, as_floats, check, gather
-from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, operand, to_axis
+from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, operand, shape_error, to_axis
 from fedtypes.core.tensor.primitives.elementwise import THREEFRY
 from fedtypes.core.tensor.primitives.layout import broadcast, iota, reshape
 from fedtypes.core.tensor.promotion import convert
@@ -160,6 +160,8 @@ def categorical(key: Array, logits: Array, axis: int = -1, shape: Any = None) ->
     """
     logits = as_floats(logits)
     logits = np.moveaxis(logits, to_axis(axis, logits.ndim), -1)
+    if dims_of(logits)[-1] == 0:
+        raise shape_error("`categorical` needs at least one class")
     if shape is not None:
         logits = broadcast(logits, (*as_shape(shape), dims_of(logits)[-1]))
     logits = convert(logits, np.float64)
