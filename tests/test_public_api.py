@@ -11,6 +11,7 @@ from pathlib import Path
 import attrs
 
 import fedtypes as ft
+from fedtypes.core.porting import AbsentAttribute
 from fedtypes.simulation.experiments.config import catalogue, sections
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
@@ -59,10 +60,11 @@ def signature(function):
 
 def declared_names(cls):
     """What its body defines or annotates, and what its `__init__` assigns."""
-    init = vars(cls).get("__init__")
+    init = inspect.unwrap(vars(cls).get("__init__"))
     steps = dis.get_instructions(init) if inspect.isfunction(init) else ()
     assigned = [step.argval for step in steps if step.opname == "STORE_ATTR"]
-    return [*vars(cls), *inspect.get_annotations(cls), *assigned]
+    present = [name for name, value in vars(cls).items() if not isinstance(value, AbsentAttribute)]
+    return [*present, *inspect.get_annotations(cls), *assigned]
 
 
 def members(cls):

@@ -1,6 +1,8 @@
 """One party's machine learning: models, layers, losses, metrics and optimizers."""
 
-from fedtypes.learning import layers, losses, metrics, models, optimizers
+import sys
+
+from fedtypes.learning import keras_hints, layers, losses, metrics, models, optimizers
 from fedtypes.learning.features import record_features
 from fedtypes.learning.forward_pass import ForwardPass
 from fedtypes.learning.frameworks import from_keras_model, from_torch_module
@@ -29,3 +31,5 @@ __all__ = [
     "weights_type_from_model",
     "with_preprocessing",
 ]
+
+keras_hints.add_hints(sys.modules[__name__])

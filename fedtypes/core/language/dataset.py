@@ -16,7 +16,7 @@ from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.graph.builder import Closure, emit, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import resolve
 from fedtypes.core.graph.nodes import Op, Var, var_type
-from fedtypes.core.language import values
+from fedtypes.core.language import tf_data, values
 from fedtypes.core.language.binding import Parameters, call_with, name_of, signature_error, takes
 from fedtypes.core.language.padding import padded_types, padding_scalars
 from fedtypes.core.language.purity import watching
@@ -24,6 +24,7 @@ from fedtypes.core.language.sequence_value import SequenceValue
 from fedtypes.core.language.slicing import columns_and_row_type, lists_as_tensors
 from fedtypes.core.language.tensors import column_order
 from fedtypes.core.memo import memoize_by_identity
+from fedtypes.core.porting import explain_arguments, explain_attributes
 from fedtypes.core.tensor import random
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.operands import dims_of, dtype_error, lift, operand
@@ -262,6 +263,8 @@ class Dataset(SequenceValue, Generic[Element_co]):
 
 
 SequenceValue._public_class = Dataset
+explain_arguments(Dataset, [name for name in vars(Dataset) if not name.startswith("_")], tf_data.ARGUMENTS)
+explain_attributes(Dataset, tf_data.ATTRIBUTES)
 
 
 def _apply(op: Op, element_type: Type, *operands: Any, endless: bool = False, **params: Any) -> Dataset:
