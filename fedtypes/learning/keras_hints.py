@@ -64,7 +64,7 @@ _METRIC_ATTRIBUTES = {
 }
 
 _OPTIMIZER_ARGUMENTS = {
-    "clipnorm global_clipnorm clipvalue": "write `clip_norm`, which bounds the norm of all gradients together",
+    "clipnorm global_clipnorm clipvalue": "write `clip_norm`, which bounds the global norm of the gradients",
     "rho": "write `decay`",
     "initial_accumulator_value": "write `initial_preconditioner_value`",
     "weight_decay": "`build_sgdm` and `build_adamw` have it",

@@ -247,6 +247,15 @@ class Model:
         finalized = {metric.name: metric.finalize(sums[metric.name]) for metric in self.metrics}
         return {"loss": labels.ratio(*sums["loss"]), **finalized, "num_examples": sums["num_examples"]}
 
+    @functools.cached_property
+    def federated_output_computation(self) -> ft.Computation:
+        """From the clients' unfinalized metrics to the finalized metrics of their sum, at the server."""
+
+        def federated_output(metrics: Any) -> Any:
+            return ft.federated_map(self.finalize_metrics, ft.federated_sum(metrics))
+
+        return ft.federated_computation(federated_output, ft.type_at_clients(self._metrics_type))
+
     def summary(self) -> None:
         """Prints a table of the model's weights, with their totals."""
         print(weights_table(self.weight_names, self.initial_weights))

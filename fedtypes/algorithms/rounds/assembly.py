@@ -59,6 +59,7 @@ class Options:
     client_learning_rate_fn: Callable[[Any], Any] | None = None
     attack: Attack | None = None
     dp_sgd: DPSGD | None = None
+    dataset_preprocess_comp: ft.Computation | None = None
 
 
 @overload
@@ -127,6 +128,8 @@ def build_algorithm(
             their optimizer's own. It is traced, so it branches with `np.where`.
         attack: One of `attacks`. The clients whose setting `hostile` is true carry it out.
         dp_sgd: Clips each example's gradient and adds noise, in every step of the clients.
+        dataset_preprocess_comp: A computation from a client's data to the model's batches. `next` then takes
+            that data. A second parameter of type `uint64` gets a key of the client and the round.
     """
     if isinstance(attack := options.get("attack"), Attack):
         options["attack"] = attack._against(server_optimizer_or_default(server_optimizer))
@@ -173,6 +176,7 @@ def assemble(
         client_learning_rate_fn=options.client_learning_rate_fn,
         attack=options.attack,
         dp_sgd=options.dp_sgd,
+        dataset_preprocess_comp=options.dataset_preprocess_comp,
     )
     output: Any = client_work.next.type_signature.result
     update_type = output.result.member.update

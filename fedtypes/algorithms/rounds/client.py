@@ -14,6 +14,7 @@ from fedtypes.algorithms.attacks.roles import HOSTILE, forged, poisoned, with_ro
 from fedtypes.algorithms.privacy.dp_sgd import DPSGD, ExampleMechanism, check_model
 from fedtypes.algorithms.rounds.local_weights import LocalWeights
 from fedtypes.algorithms.rounds.parts import ClientResult
+from fedtypes.algorithms.rounds.preprocessing import Preprocessing
 from fedtypes.algorithms.rounds.private_tasks import PrivateTask, audit
 from fedtypes.algorithms.rounds.rules import ClientRule, defines
 from fedtypes.algorithms.rounds.settings import ClientInput, Settings, to_setting_types
@@ -21,7 +22,7 @@ from fedtypes.algorithms.rounds.task import ClientTask, LocalResult, training_me
 from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
 from fedtypes.core.checks import check_function, check_instance
 from fedtypes.core.containers import fields_of
-from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 from fedtypes.core.language.values import is_same
 from fedtypes.core.spans import return_span
 from fedtypes.learning import Model, ModelWeights
@@ -40,6 +41,7 @@ class Client:
     learning_rate_fn: Callable[[Any], Any] | None
     attack: Attack | None
     dp_sgd: DPSGD | None
+    preprocessing: Preprocessing
 
     @staticmethod
     def of(
@@ -53,6 +55,7 @@ class Client:
         client_learning_rate_fn: Callable[[Any], Any] | None = None,
         attack: Attack | None = None,
         dp_sgd: DPSGD | None = None,
+        dataset_preprocess_comp: ft.Computation | None = None,
     ) -> "Client":
         """From the arguments of `build_client_work`, which it checks."""
         check_instance("model", model, Model)
@@ -70,16 +73,31 @@ class Client:
         if dp_sgd is not None:
             check_instance("dp_sgd", dp_sgd, DPSGD)
             check_model(model)
+            if dataset_preprocess_comp is not None:
+                message = "DP-SGD cannot tell how often `dataset_preprocess_comp` uses each example"
+                raise FedtypesValueError(
+                    message, Code.PRIVACY, hint="let a `ClientSelection` make the batches"
+                )
+        preprocessing = Preprocessing.of(dataset_preprocess_comp, model)
         averages = non_trainable == "average"
         return Client(
-            model, rule, weighting, averages, local, settings, client_learning_rate_fn, attack, dp_sgd
+            model,
+            rule,
+            weighting,
+            averages,
+            local,
+            settings,
+            client_learning_rate_fn,
+            attack,
+            dp_sgd,
+            preprocessing,
         )
 
     @property
     def data_type(self) -> ft.Type:
-        """What a cohort holds for each client: its batches, in a `ClientInput` if it has settings."""
-        batches = ft.SequenceType(self.model.input_type)
-        return ft.to_type(ClientInput(batches, dict(self.settings))) if self.settings else batches
+        """What a cohort holds for each client: its data, in a `ClientInput` if it has settings."""
+        data = self.preprocessing.data_type
+        return ft.to_type(ClientInput(data, dict(self.settings))) if self.settings else data
 
     @property
     def has_personal_weights(self) -> bool:
@@ -97,6 +115,7 @@ class Client:
     def task(self, weights: Any, data: Any, key: Any, message: Any, client_state: Any) -> ClientTask:
         """The client's task, from the server's weights and the rule's message."""
         dataset, settings = data if self.settings else (data, {})
+        dataset = self.preprocessing.batches(dataset, key)
         if self.local.names:
             weights = self.local.personalize(weights, client_state)
         own = Settings(dict(settings))

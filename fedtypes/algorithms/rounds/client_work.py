@@ -54,6 +54,7 @@ def build_client_work(
     client_learning_rate_fn: Callable[[Any], Any] | None = None,
     attack: Attack | None = None,
     dp_sgd: DPSGD | None = None,
+    dataset_preprocess_comp: ft.Computation | None = None,
 ) -> ClientWorkProcess:
     """Runs `rule` at each client. The options are those of `build_algorithm`.
 
@@ -70,6 +71,7 @@ def build_client_work(
         client_learning_rate_fn=client_learning_rate_fn,
         attack=attack,
         dp_sgd=dp_sgd,
+        dataset_preprocess_comp=dataset_preprocess_comp,
     )
     check_integer("seed", seed)
     check_instance("per_client", per_client, bool)

@@ -28,6 +28,7 @@ class _CommonOptions(TypedDict, total=False):
     client_settings: Mapping[str, Any] | None
     attack: Attack | None
     dp_sgd: DPSGD | None
+    dataset_preprocess_comp: ft.Computation | None
 
 
 class OptionsButWeighting(_CommonOptions, total=False):
