@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -14,17 +14,18 @@ from fedtypes.core.errors import Code, FedtypesError, FedtypesWarning, warn
 from fedtypes.core.language.computation import Computation
 from fedtypes.learning import Model
 from fedtypes.simulation.client_states import ClientStateStore
-from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.experiments.config.attack import attack_part, attack_settings
 from fedtypes.simulation.experiments.config.imports import keywords_of
 from fedtypes.simulation.experiments.config.parts import blaming, build, maker
-from fedtypes.simulation.experiments.config.sections import ALGORITHM_KEYWORDS, Config, HeldOut, Privacy
+from fedtypes.simulation.experiments.config.sections import ALGORITHM_KEYWORDS, Config, Privacy
 from fedtypes.simulation.experiments.config.settings import build_settings
 from fedtypes.simulation.experiments.config.toml import Table, config_error
 from fedtypes.simulation.experiments.dp_sgd import with_dp_sgd
-from fedtypes.simulation.experiments.population import Population, load_population
+from fedtypes.simulation.experiments.population import load_population
 from fedtypes.simulation.experiments.preprocessing import preprocessed_model
+from fedtypes.simulation.experiments.scoring import Scorer, scorer_for
+from fedtypes.simulation.experiments.setup import Setup
 from fedtypes.simulation.training.budget import FITTED_SCHEMA, AnyBudget, budget_of, sampling_of
 from fedtypes.simulation.training.cohorts import shortened
 from fedtypes.simulation.training.kinds import trainer_for
@@ -33,37 +34,19 @@ from fedtypes.simulation.training.trainer import Trainer
 
 
 @attrs.frozen
-class Setup:
-    """What every kind of run has before its algorithm is built."""
-
-    config: Config
-    population: Population
-    selection: ClientSelection
-    model: Model
-    clock: VirtualClock | None
-
-
-@attrs.frozen
 class Experiment:
     """A run that is ready to start.
 
     Attributes:
         a_round: The computation of a round.
-        weights: Gives the model's weights as they are now.
-        evaluate: Gives their metrics on the test data.
-        evaluate_clients: Gives them for each client of the test data by its id, if it has clients.
-        local_weights: The store of the weights that stay on the clients, if any do.
         topology: Who gossips with whom, if there is no server.
     """
 
     setup: Setup
     trainer: Trainer
     a_round: Computation
-    weights: Callable[[], Any]
-    evaluate: Callable[[], Any]
-    evaluate_clients: Callable[[], dict[Any, Any]]
+    scorer: Scorer
     budget: AnyBudget | None = None
-    local_weights: ClientStateStore | None = None
     topology: algorithms.topologies.Topology | None = None
 
 
@@ -74,7 +57,7 @@ def assemble(config: Config) -> Experiment:
     sampler = build(config.sampler, "sampler", {"population": count, "seed": config.seed})
     settings = build_settings(config.client.get("settings", {}))
     settings |= attack_settings(config.attack, population.train.client_ids, config.seed)
-    options = config.client | {"settings": settings}
+    options: Table = config.client | {"settings": settings}
     options["poisson_batches"] = config.dp_sgd is not None
     with blaming("client"):
         selection = ClientSelection(population.train, sampler, **options, seed=config.seed)
@@ -91,31 +74,13 @@ def assemble(config: Config) -> Experiment:
     if config.attack is not None:
         known["attack"] = build(attack_part(config.attack), "attack", supplied)
     process = with_dp_sgd(config, selection, functools.partial(_build_algorithm, config, known))
-    setup = Setup(config, population, selection, model, build(config.clock, "clock", supplied))
+    clock = build(config.clock, "clock", supplied)
+    setup = Setup(config, population, selection, model, clock, known.get("attack"))
     for kind, prepare in _KINDS_OF_RUN.items():
         if isinstance(process, kind):
-            return _with_success_rate(prepare(setup, process), known.get("attack"))
+            return prepare(setup, process)
     wanted = " or ".join(kind.__name__ for kind in _KINDS_OF_RUN)
     raise config_error(f"`algorithm` must give a {wanted}, found {describe(process)}")
-
-
-def _with_success_rate(experiment: Experiment, attack: Any) -> Experiment:
-    """A backdoor's success on all the test data joins the test metrics."""
-    if not isinstance(attack, algorithms.attacks.Backdoor):
-        return experiment
-    setup = experiment.setup
-    success_rate, pooled = attack.build_success_rate(setup.model), _pooled_test_data(setup)
-
-    def evaluate() -> Any:
-        return {**experiment.evaluate(), "backdoor_success_rate": success_rate(experiment.weights(), pooled)}
-
-    return attrs.evolve(experiment, evaluate=evaluate)
-
-
-def _pooled_test_data(setup: Setup) -> Any:
-    return setup.population.test.create_dataset_from_all_clients().batch(
-        HeldOut(**setup.config.test).batch_size
-    )
 
 
 def _build_model(config: Config, supplied: dict[str, Any]) -> Model:
@@ -165,36 +130,12 @@ def _build_algorithm(config: Config, supplied: dict[str, Any], **options: Any) -
     return build(arguments, "algorithm", supplied)
 
 
-def central_evaluation(setup: Setup, weights: Callable[[], Any]) -> Callable[[], Any]:
-    """Evaluates on all the test data together."""
-    evaluate = algorithms.build_centralized_evaluation(setup.model)
-    pooled = _pooled_test_data(setup)
-    return lambda: evaluate(weights(), pooled)
-
-
 def _synchronous(setup: Setup, process: algorithms.LearningProcess) -> Experiment:
     budget = _budget(setup, process)
     store = None if process.initialize_client is None else ClientStateStore(process.initialize_client)
     trainer = trainer_for(process, setup.selection, setup.clock, store, budget)
     _warm_up(process, trainer.state, setup.selection)
-
-    def weights() -> Any:
-        return process.get_model_weights(trainer.state)
-
-    if local_weights := setup.config.algorithm.get("local_weights"):
-        evaluate = _personal_evaluation(setup, weights, local_weights, store)
-    else:
-        evaluate = central_evaluation(setup, weights)
-    return Experiment(
-        setup,
-        trainer,
-        process.next,
-        weights,
-        evaluate,
-        lambda: _evaluate_clients(setup, weights(), local_weights or (), store),
-        budget,
-        store if local_weights else None,
-    )
+    return Experiment(setup, trainer, process.next, scorer_for(setup, process, store), budget)
 
 
 def _warm_up(process: algorithms.LearningProcess, state: Any, selection: ClientSelection) -> None:
@@ -229,43 +170,11 @@ def _decentralized(setup: Setup, process: algorithms.DecentralizedProcess) -> Ex
 def _without_privacy(setup: Setup, process: Any, trainer: Trainer, a_round: Computation) -> Experiment:
     if setup.config.privacy is not None:
         raise config_error(f"no epsilon holds for {setup.config.algorithm['kind']!r}", "remove [privacy]")
-
-    def weights() -> Any:
-        return process.get_model_weights(trainer.state)
-
-    evaluate = central_evaluation(setup, weights)
-    return Experiment(setup, trainer, a_round, weights, evaluate, lambda: _evaluate_clients(setup, weights()))
+    return Experiment(setup, trainer, a_round, scorer_for(setup, process))
 
 
 def _first_batch(selection: ClientSelection) -> Any:
     return shortened(selection.cohort([0], 0)[0], 1)
-
-
-def _personal_evaluation(
-    setup: Setup, weights: Callable[[], Any], names: list[str], store: Any
-) -> Callable[[], Any]:
-    """Evaluates each client's test data with its own local weights."""
-    test = setup.population.test
-    if not setup.population.tests_each_client:
-        hint = "hold out a `test.fraction`, with `test.per_client = true` if there is a [partition]"
-        raise config_error("`local_weights` needs test data that belongs to the training clients", hint)
-    evaluate = algorithms.build_fed_eval(setup.model, local_weights=names)
-    cohort = ClientSelection(test, batch_size=HeldOut(**setup.config.test).batch_size)(0)
-    return lambda: evaluate(weights(), cohort, store.get(cohort.client_ids))
-
-
-def _evaluate_clients(
-    setup: Setup, weights: Any, local_weights: Sequence[str] = (), store: Any = None
-) -> dict[Any, Any]:
-    """The test data has clients if it belongs to the training clients, or to others of the same source."""
-    test = setup.population.test
-    has_own_clients = setup.config.partition is None and len(test.client_ids) > 1
-    if not (setup.population.tests_each_client or has_own_clients):
-        return {}
-    evaluate = algorithms.build_fed_eval(setup.model, per_client=True, local_weights=local_weights)
-    cohort = ClientSelection(test, batch_size=HeldOut(**setup.config.test).batch_size)(0)
-    states = [store.get(cohort.client_ids)] if local_weights else []
-    return dict(zip(cohort.client_ids, evaluate(weights, cohort, *states)["per_client"], strict=True))
 
 
 def _budget(setup: Setup, process: algorithms.LearningProcess) -> AnyBudget | None:

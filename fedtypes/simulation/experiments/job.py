@@ -20,7 +20,6 @@ from fedtypes.simulation.experiments.config.toml import Table
 from fedtypes.simulation.experiments.folder import CHECKPOINTS, claim, describe_run, new_record, record_result
 from fedtypes.simulation.experiments.results.runs import ROUND, Columns, Run, make_run, read_run
 from fedtypes.simulation.training.board import TrainingBoard
-from fedtypes.simulation.training.export import save_weights
 from fedtypes.simulation.training.results import METRICS, WEIGHTS
 from fedtypes.simulation.training.rounds import Outcome, Plan, run_rounds
 from fedtypes.simulation.training.stopping import EarlyStopping
@@ -41,8 +40,7 @@ def run_job(trial: Trial, folder: Path | None, *, progress: bool) -> Run:
             reporting.introduce(experiment)
         outcome = run_rounds(experiment.trainer, plan)
         if folder is not None:
-            model, weights = experiment.setup.model, experiment.weights()
-            save_weights(folder / WEIGHTS, model, weights, client_states=experiment.local_weights)
+            experiment.scorer.save(folder / WEIGHTS, experiment.trainer.state)
         record["result"], clients = _result(experiment, outcome), _client_scores(experiment)
         if folder is not None:
             record_result(folder, record, clients)
@@ -56,7 +54,7 @@ def _plan(experiment: Experiment) -> Plan:
     config = experiment.setup.config
     return Plan(
         total_rounds=config.rounds,
-        evaluate=lambda _: experiment.evaluate(),
+        evaluate=lambda _: experiment.scorer.evaluate(experiment.trainer.state),
         evaluation_name="test",
         rounds_per_evaluation=config.rounds_per_evaluation,
         rounds_per_checkpoint=config.rounds_per_checkpoint,
@@ -98,7 +96,7 @@ def _traffic(experiment: Experiment) -> Table:
 
 
 def _result(experiment: Experiment, outcome: Outcome) -> Table:
-    scores = _numbers({"test": experiment.evaluate()})
+    scores = _numbers({"test": experiment.scorer.evaluate(experiment.trainer.state)})
     return {
         "last_round": outcome.last_round,
         "model_round": outcome.model_round,
@@ -108,7 +106,7 @@ def _result(experiment: Experiment, outcome: Outcome) -> Table:
 
 
 def _client_scores(experiment: Experiment) -> Columns:
-    if not (scores := experiment.evaluate_clients()):
+    if not (scores := experiment.scorer.evaluate_clients(experiment.trainer.state)):
         return {}
     rows = [_numbers({"test": metrics}) for metrics in scores.values()]
     return {"client_id": np.array(list(scores)), **_columns(rows)}

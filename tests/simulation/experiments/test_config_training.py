@@ -114,3 +114,17 @@ def test_clipping_and_nesterov_momentum(weight, keys, expected):
 def test_a_mistake_names_its_key(key, value, message):
     with pytest.raises(ft.FedtypesError, match=message):
         run_experiment(CONFIG, overrides={key: value})
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["local_training", {"kind": "ditto", "proximal_strength": 0.0}], ids=["local", "ditto"]
+)
+def test_personal_models_are_scored_and_exported(tmp_path, algorithm):
+    (run,) = run_experiment(CONFIG, tmp_path, overrides={"algorithm": algorithm})
+    personal = {name: x.item() for name, x in load_file(tmp_path / "weights.personal.safetensors").items()}
+    assert personal == {"lima/dense/kernel": 0.5, "oslo/dense/kernel": 1.5}
+    assert dict(zip(run.client_metrics["client_id"], run.client_metrics["test/loss"])) == {
+        "lima": 0.25,
+        "oslo": 2.25,
+    }
+    assert run.final["test/loss"] == 1.25

@@ -106,7 +106,7 @@ def _sign(metric: str, mode: str) -> int:
 
 
 def _is_share(metric: str) -> bool:
-    return metric.endswith("accuracy")
+    return metric.endswith(("accuracy", "success_rate"))
 
 
 def _checked_target(metric: str, target: float | None) -> float | None:
