@@ -7,6 +7,7 @@ nav:
       - Tutorial: tutorial.md
       - csv-tutorial.md
       - comparing.md
+      - coming-from-flower.md
       - coming-from-tff.md
   - Language:
       - language.md
