@@ -100,6 +100,18 @@ def test_the_architecture_shows_the_ir_that_is_printed(capsys):
         assert all(line.strip() in printed for line in shown["body"].splitlines() if line.strip() != "...")
 
 
+def public_modules(module):
+    yield module.__name__
+    for name in module.__all__:
+        if isinstance(member := getattr(module, name), types.ModuleType):
+            yield from public_modules(member)
+
+
+def test_the_api_reference_shows_each_public_module():
+    pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs" / "api").glob("*.md"))
+    assert sorted(re.findall(r"^::: (\S+)", pages, re.M)) == sorted(public_modules(ft))
+
+
 @pytest.mark.parametrize("code", Code, ids=lambda code: code.value)
 def test_each_code_has_a_failing_and_a_mended_example(code):
     sections = re.split(r"\n###? ", (ROOT / "docs" / "errors.md").read_text(encoding="utf-8"))
