@@ -1,4 +1,8 @@
-"""The time of a round of other algorithms, and of a hand-written FedAvg, over that of the built-in FedAvg."""
+"""The time of a round of other algorithms, and of a hand-written FedAvg, over that of the built-in FedAvg.
+
+An algorithm that makes more passes over the data is also held to the time of those passes alone: so many
+rounds of FedAvg for the ones that train, and so many evaluations for the ones that only predict.
+"""
 
 import models
 import numpy as np
@@ -6,6 +10,7 @@ from timing import alternate
 from workloads import WORKLOADS
 
 import fedtypes as ft
+from fedtypes import algorithms
 from fedtypes.algorithms import aggregators
 from fedtypes.learning import optimizers
 
@@ -43,26 +48,57 @@ def hand_written(workload, clients):
     return {"FedAvg by hand": lambda: fed_avg(weights, clients)}
 
 
-def baselines(workload, clients):
-    model, sgd = models.model(workload, clients[0].element_type), models.client_optimizer(workload)
+def clipped_fed_adam(model, sgd):
     norm = aggregators.PrivateQuantileEstimationProcess.no_noise(1.0, 0.8, 0.2)
     clipping = aggregators.clipping_factory(norm, aggregators.MeanFactory())
-    fed_adam = ft.algorithms.build_weighted_fed_avg(
+    return algorithms.build_weighted_fed_avg(
         model, sgd, optimizers.build_adam(0.01), model_aggregator=clipping
     )
-    scaffold = ft.algorithms.build_scaffold(model, sgd)
-    return {
-        "FedAdam with adaptive clipping": one_round(fed_adam, workload, clients),
-        "FedProx": one_round(ft.algorithms.build_weighted_fed_prox(model, 0.01, sgd), workload, clients),
-        "SCAFFOLD": one_round(scaffold, workload, clients, [scaffold.initialize_client() for _ in clients]),
-    }
 
 
-print("| algorithm | workload | round | times FedAvg's |\n|---|---|---|---|")
-for name, others in (("softmax", hand_written), ("mlp", baselines)):
-    workload = WORKLOADS[name]
-    clients = models.datasets(workload)
-    fed_avg = one_round(models.fed_avg(workload, clients), workload, clients)
-    seconds = alternate({"FedAvg": fed_avg, **others(workload, clients)})
-    for algorithm, time in seconds.items():
-        print(f"| {algorithm} | `{name}` | {1e3 * time:.1f} ms | {time / seconds['FedAvg']:.2f} |")
+# Each builder, with its passes that train and those that only predict.
+BASELINES = {
+    "FedAdam with adaptive clipping": (clipped_fed_adam, 1, 0),
+    "FedProx": (lambda model, sgd: algorithms.build_weighted_fed_prox(model, 0.01, sgd), 1, 0),
+    "SCAFFOLD": (algorithms.build_scaffold, 1, 0),
+    "FedNova": (algorithms.build_fed_nova, 1, 0),
+    "FedDyn": (lambda model, sgd: algorithms.build_fed_dyn(model, sgd, num_clients=100), 1, 0),
+    "q-FedAvg": (lambda model, sgd: algorithms.build_q_fed_avg(model, 0.01), 1, 1),
+    "MOON": (algorithms.build_moon, 1, 2),
+    "Ditto": (algorithms.build_ditto, 2, 0),
+    "FedRep": (algorithms.build_fed_rep, 2, 0),
+    "FedRecon": (algorithms.build_fed_recon, 2, 0),
+    "Per-FedAvg": (algorithms.build_per_fed_avg, 1, 0),
+    "pFedMe": (algorithms.build_pfedme, 5, 0),
+    "IFCA": (algorithms.build_ifca, 1, 4),
+    "Local training": (algorithms.build_local_training, 1, 0),
+}
+
+
+def baselines(workload, clients):
+    model, sgd = models.model(workload, clients[0].element_type), models.client_optimizer(workload)
+    evaluate = algorithms.build_fed_eval(model)
+    rounds = {"Evaluation": lambda: evaluate(model.initial_weights, clients)}
+    for name, (build, *_) in BASELINES.items():
+        process = build(model, sgd)
+        kept = [[process.initialize_client() for _ in clients]] if process.initialize_client else []
+        rounds[name] = one_round(process, workload, clients, *kept)
+    return rounds
+
+
+def main():
+    print("| algorithm | workload | round | times FedAvg's | times its passes' |\n|---|---|---|---|---|")
+    for name, others in (("softmax", hand_written), ("mlp", baselines)):
+        workload = WORKLOADS[name]
+        clients = models.datasets(workload)
+        fed_avg = one_round(models.fed_avg(workload, clients), workload, clients)
+        seconds = alternate({"FedAvg": fed_avg, **others(workload, clients)})
+        base, evaluation = seconds["FedAvg"], seconds.pop("Evaluation", 0)
+        for algorithm, time in seconds.items():
+            _, training, predicting = BASELINES.get(algorithm, (None, 1, 0))
+            ratios = time / base, time / (training * base + predicting * evaluation)
+            print(f"| {algorithm} | `{name}` | {1e3 * time:.1f} ms | {ratios[0]:.2f} | {ratios[1]:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

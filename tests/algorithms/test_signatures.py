@@ -58,6 +58,10 @@ def learning(
     return f"({parameter} -> <state={state},metrics={metrics}{last}>)"
 
 
+def stepping(report, rule="<>"):
+    return f"<rule={rule},key=uint64,metrics_aggregator=<>,report={report}>"
+
+
 def aggregation(state="<>", measures="<>", more="", value="float32[1000]", name="value"):
     return (
         f"(<state={state}@SERVER,{name}={{{value}}}@CLIENTS{more}>"
@@ -83,6 +87,22 @@ SIGNATURES = {
         names=RESEARCH,
     ),
     "scaffold": learning(rule=CONTROL, kept=CONTROL),
+    "fed_nova": learning(
+        work=stepping("<float32,float32>"), data=f"<dataset={BATCHES},settings=<epochs=int32>>"
+    ),
+    "fed_dyn": learning(work=stepping("int32", TRAINABLE), kept=TRAINABLE),
+    "q_fed_avg": learning(work=stepping("<float64,float64>")),
+    **dict.fromkeys(["moon", "ditto"], learning(kept=WEIGHTS)),
+    "fed_rep": learning(kept="<local_weights=<dense/bias=float32[10]>,has_trained=bool>"),
+    **dict.fromkeys(["fed_recon", "per_fed_avg", "fine_tuning"], learning()),
+    "pfedme": learning(kept=f"<weights={WEIGHTS},has_trained=bool>"),
+    "ifca": learning(
+        work=stepping("<sizes=int32[2],weights=float32[2]>", f"<{TRAINABLE}>"),
+        train=f"{TRAIN},cluster_sizes=int32[2]",
+    ),
+    "local_training": learning(
+        kept="<local_weights=<dense/kernel=float32[64,10],dense/bias=float32[10]>,has_trained=bool>"
+    ),
     "fed_kmeans": learning(
         weights="float32[10,64]",
         data="float32[64]*",
@@ -157,6 +177,8 @@ MODELS_DOWN_AND_UP = {
     "fed_pa": 1,
     "adaptive_fed_avg": 1,
     "dp_fed_avg": 1,
+    **dict.fromkeys(["fed_nova", "fed_dyn", "q_fed_avg", "moon", "ditto", "per_fed_avg", "pfedme"], 1),
+    "ifca": 2,
     "mime_lite": 2,
     "scaffold": 2,
 }

@@ -69,17 +69,20 @@ def test_a_weight_file_with_frozen_parameters_opens():
 # Files name these by their modules. One that moves needs an entry in `FORMER_PATHS`, and stays listed here.
 STORED_CLASSES = """
 algorithms.aggregators.bounding NormClippedAggregationMetrics
+algorithms.analytics.histogram Bin
+algorithms.analytics.trie_hh Trie
 algorithms.asynchronous.servers ServerState
 algorithms.baselines.plateau ReduceLROnPlateau
 algorithms.baselines.scaffold Control
 algorithms.decentralized ObserverState
 algorithms.learner Upload
-algorithms.rounds.client_work ClientWorkState
+algorithms.rounds.client_work ClientWorkState SteppingState
 algorithms.rounds.composition LearningAlgorithmState
 algorithms.rounds.local_weights PersonalWeights
 algorithms.rounds.parts ClientResult
 algorithms.rounds.process LearningProcessOutput StatefulLearningProcessOutput
 algorithms.rounds.rules LocalResult
+algorithms.rounds.settings ClientInput
 algorithms.simple_fedavg BroadcastMessage ClientOutput ClientProgress ServerState
 algorithms.templates.composition LearningAlgorithmState
 algorithms.templates.parts ClientResult

@@ -5,7 +5,6 @@ from typing import Any, Unpack
 import attrs
 import numpy as np
 
-import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms import (
     BuilderOptions,
@@ -32,15 +31,10 @@ class _PerFedAvgRule(ClientRule):
         # moves the weights that the pair began with.
         def step(state: Any, trainable: Any, gradients: Any) -> tuple[Any, Any]:
             optimizer_state, before, is_second = state
-            optimizer_state, after = ft.ops.cond(
-                is_second,
-                lambda: self.client_optimizer.next(optimizer_state, before, gradients),
-                lambda: (
-                    optimizer_state,
-                    trees.add_scaled(trainable, gradients, -self.personal_learning_rate),
-                ),
-            )
-            return (optimizer_state, trainable, ~is_second), after
+            stepped = self.client_optimizer.next(optimizer_state, before, gradients)
+            adapted = trees.add_scaled(before, gradients, -self.personal_learning_rate)
+            kept = trees.where(is_second, stepped, (optimizer_state, before))
+            return (*kept, ~is_second), trees.where(is_second, stepped[1], adapted)
 
         first = task.optimizer_state(self.client_optimizer), task.weights.trainable, np.False_
         result, state = task.train(step, first)
