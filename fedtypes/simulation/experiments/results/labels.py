@@ -21,7 +21,7 @@ class Name(str):
 
 
 def label_groups(groups: Sequence[Group]) -> list[Label]:
-    """No two labels are equal."""
+    """A label for each group, with the algorithm first. Folders tell apart what settings do not."""
     settings = [_with_kinds(group) for group in groups]
     columns = _variant_columns(groups)
     keys = dict.fromkeys(key for own in settings for key in own)
@@ -37,7 +37,8 @@ def label_groups(groups: Sequence[Group]) -> list[Label]:
             if (folders := _folder_names(groups)) and not any("=" in name for name in folders):
                 return [{"folder": name} for name in folders]
             labels = _numbered(labels, section, texts)
-    unclear = [x.is_ambiguous or labels.count(label) > 1 for x, label in zip(groups, labels)]
+    texts = list(map(label_text, labels))
+    unclear = [group.is_ambiguous or texts.count(text) > 1 for group, text in zip(groups, texts)]
     places = iter(_places([group for group, is_unclear in zip(groups, unclear) if is_unclear]))
     labels = [x | {"folder": next(places)} if is_unclear else x for x, is_unclear in zip(labels, unclear)]
     return [label or {"algorithm": Name(own["algorithm.kind"])} for label, own in zip(labels, settings)]
@@ -134,14 +135,12 @@ def _shortened(key: str, values: dict[int, Any]) -> dict[int, Any]:
 
 def _numbered(labels: Sequence[Label], section: str, texts: Sequence[str]) -> list[Label]:
     """With one number, as in `model=#1`, in place of all the settings of a section."""
-    distinct = list(dict.fromkeys(texts))
+    numbers = {text: f"#{number}" for number, text in enumerate(dict.fromkeys(texts), 1)}
+    is_named = any(isinstance(label.get(section), Name) for label in labels)
+    heading = f"{section} settings" if is_named else section
     return [
         {key: x for key, x in label.items() if _section(key) != section or isinstance(x, Name)}
-        | {
-            f"{section} settings"
-            if isinstance(label.get(section), Name)
-            else section: f"#{distinct.index(text) + 1}"
-        }
+        | {heading: numbers[text]}
         for label, text in zip(labels, texts)
     ]
 

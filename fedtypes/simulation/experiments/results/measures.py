@@ -47,13 +47,13 @@ class Measures:
     target: float | None = None
 
     def last(self, run: Run) -> float:
-        if self.metric in run.final:
+        if self.is_final(run):
             return _finite(run.final[self.metric], f"the last {self.metric}")
         rows = self.rows_up_to_the_end(run)
         return _finite(run.metrics[self.metric][rows[-1]], f"the last {self.metric}")
 
     def best(self, run: Run) -> float:
-        values = np.append(self._curve(run), run.final.get(self.metric, math.nan))
+        values = np.append(self._curve(run), self._final(run))
         scores = self.sign * values[np.isfinite(values)]
         return _finite(self.sign * scores.max(initial=-math.inf), f"the best {self.metric}")
 
@@ -77,7 +77,7 @@ class Measures:
         def total(run: Run) -> float:
             assert self.target is not None
             (rows,) = np.nonzero(self.sign * self._curve(run) >= self.sign * self.target)
-            if not len(rows) and self.sign * run.final.get(self.metric, math.nan) >= self.sign * self.target:
+            if not len(rows) and self.sign * self._final(run) >= self.sign * self.target:
                 rows = np.array([-1])  # The last round was not due for evaluation, but its model was scored.
             if not len(rows):
                 raise Missing("never", "the target was never reached")
@@ -112,12 +112,22 @@ class Measures:
             },
         }
 
+    def is_final(self, run: Run) -> bool:
+        """Whether the metric was measured in the round of the model that the run ended with."""
+        return self.metric in run.final and run.final.get(self._count) != 0
+
+    def _final(self, run: Run) -> float:
+        return run.final[self.metric] if self.is_final(run) else math.nan
+
+    @property
+    def _count(self) -> str:
+        """A round without examples has the accuracy 0, which is no score. This column tells."""
+        return f"{self.metric.rpartition('/')[0]}/num_examples"
+
     def _curve(self, run: Run) -> np.ndarray:
         if self.metric not in run.metrics:
             raise Missing("n/a", f"there is no {self.metric}")
-        # A round without examples has the accuracy 0, which is no score.
-        examples = run.metrics.get(f"{self.metric.rpartition('/')[0]}/num_examples", 1)
-        return np.where(examples == 0, np.nan, run.metrics[self.metric])
+        return np.where(run.metrics.get(self._count, 1) == 0, np.nan, run.metrics[self.metric])
 
 
 def _finite(value: float, what: str) -> float:

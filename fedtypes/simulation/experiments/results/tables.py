@@ -230,7 +230,7 @@ def _not_last(run: Run, measures: Measures) -> str | None:
     """A note if the value under `last` is that of an earlier round."""
     if measures.metric not in run.metrics or ROUND not in run.final:
         return None
-    rounds, is_final = run.metrics[ROUND], measures.metric in run.final
+    rounds, is_final = run.metrics[ROUND], measures.is_final(run)
     try:
         found = int(run.final[ROUND] if is_final else rounds[measures.rows_up_to_the_end(run)[-1]])
     except Missing:

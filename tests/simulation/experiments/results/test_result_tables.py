@@ -171,6 +171,13 @@ def test_damaged_and_foreign_metrics(shell, write_run):
     assert cells(table)[1] == ["mine", "1", "1.000", "n/a"]
 
 
+def test_a_round_without_examples_has_no_score(write_run):
+    write_run("run", [0, 0])
+    Path("run/metrics.csv").write_text("round_number,train/accuracy,train/num_examples\n0,0.5,8\n1,0.0,0\n")
+    table = tabulate_runs("run", metrics="train/accuracy")
+    assert table.rows[0]["last"] == 0.5 and "that of round 0" in table.notes[0]
+
+
 def test_loading_imports_nothing_that_a_config_names(write_run):
     Path("planted.py").write_text("raise SystemExit")
     write_run("run", [0.5], algorithm={"kind": "planted:build"})
