@@ -25,7 +25,7 @@ from fedtypes.runtime.passes.estimates import estimate_size
 from fedtypes.runtime.passes.rewriting import Producers
 from fedtypes.runtime.passes.sparse_update import is_zeros, merged_updates
 
-_LEAST_SAVING = 4  # A stack must be so many times as large as its parts.
+_LEAST_SAVING = 2  # A stack must be so many times as large as its parts.
 _DEEPEST = 16
 
 # Changes a part of a stack, given a function that spreads one number for each matrix over that part.
