@@ -126,7 +126,7 @@ def opacus_ways(workload, x, y):
 
     warnings.filterwarnings("ignore", "Full backward hook")
     x, y = torch.from_numpy(x), torch.from_numpy(y).long()
-    x = x.permute(0, 3, 1, 2) if x.ndim == 4 else x
+    x = x.reshape(-1, 1, 28, 28) if x.ndim == 4 else x
 
     def make(mode, size, layout):
         is_ghost = mode == "ghost"
@@ -163,6 +163,7 @@ def opacus_ways(workload, x, y):
         for mode in ("hooks", "ew", "ghost")
         for size in part_sizes(len(y))
         for layout in layouts
+        if (mode, layout) != ("ew", "channels_last")  # PyTorch's expanded weights fail in that layout.
     }
 
 

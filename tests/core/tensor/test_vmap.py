@@ -210,6 +210,29 @@ def test_nested_with_two_unknown_sizes(backend):
     assert_same(compiled(distances, a, b)(a, b), np.sum((a - b[:, None]) ** 2, -1))
 
 
+def test_at_clients_inside_and_around_a_loop_over_batches(backend):
+    rates, clients = np.float32([0.1, 0.5]), [[floats(3), floats(1)], [floats(2)]]
+
+    def train(rate, data):
+        def step(w, batch):
+            slopes = ft.vmap(ft.grad(lambda w, x: (w - x) ** 2), (None, 0))(w, batch)
+            return w - rate * np.sum(np.clip(slopes, -1, 1))
+
+        return data.reduce(np.float32(0), step)
+
+    @ft.federated_computation("{float32[?]*}@CLIENTS")
+    def mean(data):
+        return ft.federated_mean(ft.federated_map(lambda own: ft.vmap(train, (0, None))(rates, own), data))
+
+    def by_hand(batches):
+        w = np.zeros_like(rates)
+        for batch in batches:
+            w -= rates * np.clip(2 * (w[:, None] - batch), -1, 1).sum(1)
+        return w
+
+    assert_same(mean(clients), (by_hand(clients[0]) + by_hand(clients[1])) / 2)
+
+
 def test_axes_may_be_structs_that_end_early():
     def function(batch, text, scale):
         assert text == "as it is"

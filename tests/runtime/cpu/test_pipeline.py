@@ -205,6 +205,9 @@ PINS = [
         ("float32[256,128]", "float32[?,256]"),
         {
             "norm": clipped(dense, each_by_its_norm(np.linalg.norm)),
+            "by the global norm": clipped(
+                dense, lambda g: np.sum(ft.vmap(ops.clip_by_global_norm, (0, None))(g, 1.0)[0], 0)
+            ),
             "a power": clipped(dense, each_by_its_norm(lambda g: np.sum(g**2) ** 0.5)),
             "in float64": clipped(dense, each_by_its_norm(lambda g: np.sqrt(np.sum(g * g, dtype=float)))),
             "products": clipped(
