@@ -12,21 +12,16 @@ from typing import Any
 import attrs
 
 from fedtypes.core.data import primitives, scan
-from fedtypes.core.data.loops import LOOPS, Loop
+from fedtypes.core.data.loops import Loop
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.gradients.pipelines import MOVABLE
+from fedtypes.core.gradients.recomputation import for_recomputing, warn_of_opaque_code
 from fedtypes.core.graph.builder import new_scope, open_nodes
 from fedtypes.core.graph.nodes import Graph, Op, Shaped, Var
 from fedtypes.core.tensor import control
 from fedtypes.core.tensor.array import TracedArray
-from fedtypes.core.tensor.backward import RULES, Cotangents, Flags, PullBack, linearize, or_zeros
-from fedtypes.core.tensor.primitives.effects import CHECK, DEBUG_PRINT, WARN
+from fedtypes.core.tensor.backward import Cotangents, Flags, LinearizeRule, PullBack, linearize, or_zeros
 from fedtypes.core.tensor.primitives.layout import zeros_as
-
-
-def for_recomputing(graph: Graph) -> Graph:
-    """`graph` without the checks, warnings and prints that its first run has seen to."""
-    return control.without(graph, (CHECK, DEBUG_PRINT, WARN))
 
 
 @attrs.frozen
@@ -76,6 +71,7 @@ def _step_back(loop: Loop, active: Flags, wanted: Flags) -> _StepBack:
             (TracedArray(t) + TracedArray(found[first_outer + i])).variable for t, i in zip(totals, outer)
         ]
         step = scope.finish([*sums, *(found[i] for i in moving), *(found[first_row + i] for i in stacks)])
+    warn_of_opaque_code(step.graph)
     read = {var for node in step.graph.nodes for var in node.inputs}
     saved = _positions([var in read for var in state])
     if not all(isinstance(state[i].type, Shaped) for i in saved):
@@ -138,4 +134,8 @@ def _refuse(source: Var, cotangents: Cotangents) -> Cotangents:
     )
 
 
-RULES.update({op: functools.partial(_linearize_loop, op) for op in LOOPS} | {control.SCAN: _linearize_scan})
+RULES: dict[Op, LinearizeRule] = {
+    control.SCAN: _linearize_scan,
+    primitives.REDUCE: functools.partial(_linearize_loop, primitives.REDUCE),
+    scan.SCAN: functools.partial(_linearize_loop, scan.SCAN),
+}

@@ -7,8 +7,8 @@ import attrs
 
 from fedtypes.core.federated.aggregation import federated_sum
 from fedtypes.core.federated.primitives import AGGREGATE, BROADCAST, COHORT, MAP, VALUE
-from fedtypes.core.gradients.loops import for_recomputing
 from fedtypes.core.gradients.pipelines import fuse_pipelines
+from fedtypes.core.gradients.recomputation import for_recomputing, warn_of_opaque_code
 from fedtypes.core.graph.builder import Scope, build_graph, emit, new_scope
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var, public_type, symbols_of_param
 from fedtypes.core.graph.replay import inline
@@ -97,6 +97,7 @@ def map_at(
         body = scope.finish(results.values())
     if not results:
         return {}
+    warn_of_opaque_code(body.graph)
     read = {*body.graph.outputs, *(var for node in body.graph.nodes for var in node.inputs)}
     given = [var for var, own in members.items() if own is not var and (own in read or _names_sizes(own))]
     graph = attrs.evolve(body.graph, params=(*map(members.__getitem__, given), *body.captured))
@@ -133,6 +134,7 @@ def add_up(
 
     halves = list(zeros.values())
     graphs = {"accumulate": step(values, terms), "merge": step(halves, lambda own: [own[x] for x in halves])}
+    warn_of_opaque_code(graphs["accumulate"])
     inputs = [*halves, *values, *outer]
     return dict(zip(like, emit(AGGREGATE, inputs, kind=kind, values=len(values), clients=COHORT, **graphs)))
 

@@ -7,9 +7,9 @@ import attrs
 from fedtypes.core.data.loops import Loop
 from fedtypes.core.data.primitives import SLICES, batched, columns_of
 from fedtypes.core.errors import Code, FedtypesTypeError
-from fedtypes.core.gradients.loops import for_recomputing
 from fedtypes.core.gradients.parties import ByVariable, Members, add_up, has_known_shape, shaped_as
 from fedtypes.core.gradients.pipelines import fuse_pipelines
+from fedtypes.core.gradients.recomputation import for_recomputing
 from fedtypes.core.graph.builder import build_graph
 from fedtypes.core.graph.nodes import Graph, Node, Var, var_type
 from fedtypes.core.graph.replay import inline

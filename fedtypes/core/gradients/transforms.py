@@ -6,7 +6,7 @@ from typing import Any
 
 from fedtypes.core.containers import Struct, tree_leaves, tree_map
 from fedtypes.core.errors import Code, FedtypesTypeError
-from fedtypes.core.gradients import rounds
+from fedtypes.core.gradients import loops, rounds
 from fedtypes.core.gradients.parties import member_of, placement_of, zeros_at_server
 from fedtypes.core.gradients.pipelines import fuse_pipelines
 from fedtypes.core.graph.builder import innermost_scope, is_tracing, new_scope
@@ -17,13 +17,15 @@ from fedtypes.core.language.sequence_value import SequenceValue
 from fedtypes.core.language.transforms import staged
 from fedtypes.core.language.values import flatten, from_vars, type_of
 from fedtypes.core.tensor.array import TracedArray
-from fedtypes.core.tensor.backward import Flags, is_float, linearize
+from fedtypes.core.tensor.backward import RULES, Flags, is_float, linearize
 from fedtypes.core.tensor.operands import lift
 from fedtypes.core.tensor.primitives.layout import zeros_as
 from fedtypes.core.tensor.promotion import strong
 from fedtypes.core.types import CLIENTS, SERVER, FederatedType, TensorType, Type
 from fedtypes.core.types.classes import contains
 from fedtypes.core.types.leaves import replace_leaves
+
+RULES.update(loops.RULES)  # Every gradient starts here, so `linearize` knows of datasets in time.
 
 
 def value_and_grad(

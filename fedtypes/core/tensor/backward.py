@@ -18,11 +18,12 @@ from fedtypes.core.types.leaves import tensor_types
 Flags = Sequence[bool]
 Cotangents = Sequence[Var | None]  # None stands for zeros.
 PullBack = Callable[[Cotangents], Cotangents]
+LinearizeRule = Callable[..., tuple[Sequence[Var], PullBack]]
 
 IDENTITY = Op("identity", lambda x: x, lambda x: x, lambda g, out, x: [g])
 
 # Rules as `Op.linearize` has them, for ops whose backward pass is made of ops that are defined after them.
-RULES: dict[Op, Callable[..., tuple[Sequence[Var], PullBack]]] = {}
+RULES: dict[Op, LinearizeRule] = {}
 
 
 def is_float(var: Var) -> bool:

@@ -8,7 +8,7 @@ import attrs
 
 from fedtypes.core.analysis.dependence import opaque_nodes
 from fedtypes.core.federated import primitives as federated
-from fedtypes.core.gradients.loops import for_recomputing
+from fedtypes.core.gradients.recomputation import for_recomputing
 from fedtypes.core.graph.builder import needed_nodes
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var, symbols_of_param
 from fedtypes.core.types import CLIENTS, FederatedType

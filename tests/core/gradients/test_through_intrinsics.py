@@ -200,12 +200,35 @@ def test_without_clients():
     assert slope_of(lambda w, x: ft.federated_sum(squares(w, x)))(1, []) == 0
 
 
+@pytest.mark.filterwarnings("error")
 def test_opaque_code_in_a_map_of_its_own_runs_once():
     draws = iter(range(1, 100))
     draw = ft.python_computation(lambda x: next(draws), "float32", returns="float32")
     slope = slope_of(lambda w, x: ft.federated_mean(squares(w, ft.federated_map(draw, x))))
     with ft.LocalExecutor(1):
         assert slope(0, [0, 0, 0]) == -4
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda w, x, draw: w * draw(x),
+        lambda w, x, draw: ft.Dataset.range(2).reduce(w, lambda v, _: v * draw(x)),
+    ],
+    ids=["in a map", "in a step"],
+)
+def test_opaque_code_that_runs_again_is_named(work):
+    @ft.python_computation("float32", returns="float32")
+    def draw(x):
+        return x
+
+    def function(w, x):
+        return ft.federated_sum(
+            ft.federated_map(lambda w, x: work(w, x, draw), (ft.federated_broadcast(w), x))
+        )
+
+    with pytest.warns(ft.FedtypesWarning, match="calls `draw` again"):
+        assert slope_of(function)(5, [1, 0, 1]) == 2
 
 
 def test_the_backward_pass_has_its_traffic_counted():
