@@ -169,5 +169,5 @@ def _padded_stack(leaves: Sequence[np.ndarray], row: TensorType, fill: np.ndarra
     dtype = np.result_type(fill.dtype, *{leaf.dtype for leaf in leaves})  # Strings differ in width.
     stack = np.full((len(leaves), *shape), fill, dtype)
     for i, leaf in enumerate(leaves):
-        stack[(i, *map(slice, leaf.shape))] = leaf
+        stack[i, ...][tuple(slice(size) for size in leaf.shape)] = leaf
     return stack

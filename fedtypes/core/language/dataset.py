@@ -83,7 +83,7 @@ class Dataset(SequenceValue, Generic[Element_co]):
             batches = pipeline.batch(self._stream, int(size), bool(drop_remainder))
             return Dataset(element_type, batches, self._endless)
         params = {"drop_remainder": bool(drop_remainder), "rows": rows}
-        return _apply(primitives.BATCH, element_type, self, size, endless=self._endless, **params)
+        return self._then(primitives.BATCH, element_type, size, **params)
 
     def padded_batch(
         self,
@@ -102,23 +102,23 @@ class Dataset(SequenceValue, Generic[Element_co]):
         size = _as_count(batch_size, 1)
         rows = int(size) if drop_remainder and not isinstance(size, TracedArray) else None
         leaves = padded_types(self._element_type, padded_shapes)
-        operands = self, size, *padding_scalars(self._element_type, padding_values)
-        if leaves == tensor_types(self._element_type) and all(None not in x.shape for x in leaves):
+        fills = padding_scalars(self._element_type, padding_values)
+        if leaves == tensor_types(self._element_type) and all(None not in (x.shape or ()) for x in leaves):
             return self.batch(batch_size, drop_remainder)
         element_type = _batch_type(_with_leaves(self._element_type, leaves), rows)
         params = {"drop_remainder": bool(drop_remainder), "rows": rows, "type": flat_sequence(leaves)}
-        return _apply(regrouping_ops.PADDED_BATCH, element_type, *operands, endless=self._endless, **params)
+        return self._then(regrouping_ops.PADDED_BATCH, element_type, size, *fills, **params)
 
     def unbatch(self) -> Dataset:
         """The rows of each element, in turn."""
         rows = regrouping_ops.UNBATCH.infer(var_type(self.type_signature))
         element_type = _with_leaves(self._element_type, rows.element)
-        return _apply(regrouping_ops.UNBATCH, element_type, self, endless=self._endless)
+        return self._then(regrouping_ops.UNBATCH, element_type)
 
     def enumerate(self, start: Array = 0) -> Dataset:
         """Pairs of an `int64` position, counted from `start`, and an element."""
         element_type = StructType([TensorType(np.int64), self._element_type], tuple)
-        return _apply(regrouping_ops.ENUMERATE, element_type, self, _as_count(start), endless=self._endless)
+        return self._then(regrouping_ops.ENUMERATE, element_type, _as_count(start))
 
     def concatenate(self, dataset: Dataset) -> Dataset:
         """These elements and then those of `dataset`. A size in which the two differ becomes unknown."""
@@ -127,7 +127,7 @@ class Dataset(SequenceValue, Generic[Element_co]):
             raise FedtypesTypeError(f"datasets of {own} and of {other} cannot be concatenated")
         if order != sorted(order):
             other = _with_leaves(own, [tensor_types(other)[i] for i in order])
-            dataset = _apply(primitives.REORDER, other, dataset, endless=dataset._endless, order=tuple(order))
+            dataset = dataset._then(primitives.REORDER, other, order=tuple(order))
         leaves = map(regrouping_ops.common_type, tensor_types(own), tensor_types(other))
         endless = self._endless or dataset._endless
         return _apply(regrouping_ops.CONCATENATE, _with_leaves(own, leaves), self, dataset, endless=endless)
@@ -146,7 +146,7 @@ class Dataset(SequenceValue, Generic[Element_co]):
 
     def skip(self, count: Array) -> Dataset:
         """All but the first `count` elements."""
-        return _apply(primitives.SKIP, self._element_type, self, _as_count(count, 0), endless=self._endless)
+        return self._then(primitives.SKIP, self._element_type, _as_count(count, 0))
 
     def shuffle(self, *args: Array, buffer_size: Array = None, seed: Array = None) -> Dataset:
         """The elements in an order that a seed or a key fixes. A later `repeat` reshuffles each time.
@@ -174,9 +174,7 @@ class Dataset(SequenceValue, Generic[Element_co]):
             epoch, position, element = counted
             return _call_with_key(function, element, random.fold_in(random.fold_in(base, epoch), position))
 
-        return _apply(regrouping_ops.EPOCHS, element_type, numbered, endless=self._endless)._mapped(
-            map_func, call
-        )
+        return numbered._then(regrouping_ops.EPOCHS, element_type)._mapped(map_func, call)
 
     def flat_map(self, map_func: Callable[..., Dataset]) -> Dataset:
         """The elements of the datasets that `map_func` gives for each element, in turn. It is traced."""
@@ -186,18 +184,14 @@ class Dataset(SequenceValue, Generic[Element_co]):
             body = scope.finish([inner._variable])
         params = {"body": body.graph, "cycles": inner._endless}
         endless = self._endless or inner._endless
-        return _apply(
-            regrouping_ops.FLAT_MAP, inner._element_type, self, *body.captured, endless=endless, **params
-        )
+        operands = self, *body.captured
+        return _apply(regrouping_ops.FLAT_MAP, inner._element_type, *operands, endless=endless, **params)
 
     def filter(self, predicate: Callable[..., Any]) -> Dataset:
         """The elements for which `predicate` is true. It is traced."""
         result_type, body = self._traced(predicate, call_with)
         check_assignable(TensorType(bool), result_type, "a filter must give one boolean")
-        operands = self, *body.captured
-        return _apply(
-            primitives.FILTER, self._element_type, *operands, endless=self._endless, body=body.graph
-        )
+        return self._then(primitives.FILTER, self._element_type, *body.captured, body=body.graph)
 
     def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
         """Folds `reduce_func(state, element)` over the elements. The state keeps its type and shape."""
@@ -221,12 +215,14 @@ class Dataset(SequenceValue, Generic[Element_co]):
         inputs = [self._variable, *initial, *step.captured]
         return state.final(body, emit(primitives.REDUCE, inputs, body=step.graph))
 
+    def _then(self, op: Op, element_type: Type, *operands: Any, **params: Any) -> Dataset:
+        """After a step that ends only if this dataset does."""
+        return _apply(op, element_type, self, *operands, endless=self._endless, **params)
+
     def _mapped(self, function: Callable[..., Any], call: Callable[..., Any]) -> Dataset:
         result_type, body = self._traced(function, call)
         element_type = SequenceType(result_type).element
-        return _apply(
-            primitives.MAP, element_type, self, *body.captured, endless=self._endless, body=body.graph
-        )
+        return self._then(primitives.MAP, element_type, *body.captured, body=body.graph)
 
     def _traced(self, function: Callable[..., Any], call: Callable[..., Any]) -> tuple[Type, Closure]:
         """The type and the graph of `call(function, element)`."""

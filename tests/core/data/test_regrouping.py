@@ -218,3 +218,17 @@ def test_a_list_that_fits_both_ways_stays_a_struct_and_warns():
     with pytest.warns(ft.FedtypesWarning, match=r"(?s)FT401.*np\.stack.*tuple"):
         dataset = Dataset.from_tensor_slices({"x": [np.int32([1, 2]), np.int32([3, 4])], "y": [0, 1]})
     assert plain(dataset) == [{"x": [1, 3], "y": 0}, {"x": [2, 4], "y": 1}]
+
+
+def test_the_analyses_follow_data_through_each_step():
+    def local(public, private):
+        mixed = Dataset.zip(public.enumerate(), public.flat_map(lambda _: public.concatenate(private)))
+        return ft.sequence_sum(mixed.batch(2).padded_batch(2).unbatch().unbatch().map(lambda _, x: x))
+
+    @ft.federated_computation("{int64*}@CLIENTS", "{int64*}@CLIENTS")
+    def total(public, private):
+        return ft.federated_sum(ft.federated_map(local, (public, private)))
+
+    (sent,) = (flow for flow in ft.analyze_flow(total) if flow.destination == "server")
+    assert set(sent.sources) == {"public", "private"}
+    assert [transfer.intrinsic for transfer in ft.analyze_traffic(total).transfers] == ["federated_sum"]

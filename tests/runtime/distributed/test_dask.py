@@ -91,6 +91,9 @@ def test_a_dataset_travels_with_its_pipeline(client):
 
     rows = ft.Dataset.from_tensor_slices(ROWS)
     cohort = [rows.take(4).shuffle(seed=3), rows.skip(7).take(2).repeat(), rows.map(lambda row: 2 * row)]
+    noisy = rows.take(3).map(lambda row, key: row + ft.ops.random.normal(key, 3), key=0)
+    cohort += [noisy, noisy.batch(2).padded_batch(1).unbatch().unbatch().concatenate(rows)]
+    cohort.append(ft.Dataset.zip(rows, noisy).flat_map(lambda a, b: noisy.map(lambda row: row + a - b)))
     digest(cohort)  # Now they hold this process's addresses.
     check_same_bits(client, digest, cohort)
 

@@ -1,6 +1,5 @@
 """Chooses the steps of pipelines that run natively. This depends on the program alone."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ import attrs
 
 from fedtypes.core.data import primitives as ops
 from fedtypes.core.data import regrouping_ops
-from fedtypes.core.graph.nodes import Graph, Node, Var
+from fedtypes.core.graph import dims
+from fedtypes.core.graph.nodes import Graph, Node, Var, var_type
 from fedtypes.core.tensor.primitives.effects import DEBUG_PRINT, OPAQUE
 from fedtypes.core.types import SequenceType
 from fedtypes.runtime.cpu.lowering import user_code
@@ -144,10 +144,9 @@ def _can_be_native(step: Node, demand: Demand, constants: Mapping[Var, Any]) -> 
 
 
 def _has_small_batches(batch: Node, size: Any) -> bool:
-    shapes = [(column.dtype.itemsize, *column.shape) for column in ops.columns_of(batch.inputs[0].type)]
-    if size is None or any(None in shape for shape in shapes):
-        return False
-    return 0 < int(size) * sum(map(math.prod, shapes)) <= _LARGEST_BATCH
+    rows = map(var_type, ops.columns_of(batch.inputs[0].type))
+    row_bytes = sum(row.dtype.itemsize * dims.product(row.shape) for row in rows)
+    return size is not None and isinstance(row_bytes, int) and 0 < int(size) * row_bytes <= _LARGEST_BATCH
 
 
 def _holds_native_elements(function: Graph, step: Node) -> bool:

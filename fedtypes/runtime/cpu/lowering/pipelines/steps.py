@@ -15,7 +15,7 @@ from fedtypes.core.errors import FedtypesError, relocate
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.evaluator import run_node
-from fedtypes.core.graph.nodes import Node
+from fedtypes.core.graph.nodes import Node, var_type
 from fedtypes.runtime.cpu.ir.statements import Fence, Tensor
 from fedtypes.runtime.cpu.lowering.emitter import Emitter
 from fedtypes.runtime.cpu.lowering.pipelines.runs import (
@@ -204,12 +204,12 @@ def unbatched(e: Emitter, node: Node, source: Source) -> Source:
 
 def batched(e: Emitter, node: Node, source: Source, given: Tensor) -> Source:
     """Copies elements into one batch's memory. A batch may take its rows from several runs."""
-    rows, columns = node.params["rows"], columns_of(node.inputs[0].type)
+    rows, columns = node.params["rows"], list(map(var_type, columns_of(node.inputs[0].type)))
     size = rows or _constant(given)
     assert size
 
     def read(reader: Reader) -> None:
-        stacks = [allocate(column.dtype, (size, *(column.shape or ()))) for column in columns]
+        stacks = [allocate(column.dtype, (size, *column.shape)) for column in columns]
         fence, waiting = Fence(frozenset(map(buffer_of, stacks))), Counter(e)
         full = rows or Counter(e, size).get()  # If the type does not promise it, kernels must not rely on it.
 
