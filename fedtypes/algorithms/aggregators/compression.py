@@ -21,6 +21,7 @@ from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, mechanism_of
 from fedtypes.core.checks import integer_in, number_in
 
 _SIDE = 32  # A rotation mixes blocks of 32 × 32 entries.
+_SHORT = 1000  # So few entries are sorted faster than they are searched.
 
 
 def _sum_encoded(messages: Any, value_type: ft.Type, add_decoded: Callable[[Any, Any], Any]) -> Any:
@@ -116,14 +117,38 @@ class TopKFactory(UnweightedAggregationFactory):
 
 
 def _positions_of_largest(x: Any, count: int) -> Any:
-    """They lie in the `count` columns with the largest entries, so two short sorts replace a long one."""
+    """They lie in the `count` columns with the largest entries, so two short searches replace a long one."""
     ranks = np.where(np.isnan(x), -np.inf, -np.abs(x))  # NaN comes first, so that the server sees it.
     rows = math.isqrt(x.size // count) if count else 1
     columns = -(-x.size // rows)
     ranks = np.pad(ranks, (0, rows * columns - x.size), constant_values=1)
-    best = np.argsort(np.min(ranks.reshape(rows, columns), axis=0), stable=True)[:count]
+    best = _positions_of_least(np.min(ranks.reshape(rows, columns), axis=0), count)
     candidates = np.ravel(best + columns * np.arange(rows)[:, None])
-    return candidates[np.argsort(ranks[candidates], stable=True)[:count]]
+    return candidates[_positions_of_least(ranks[candidates], count)]
+
+
+def _positions_of_least(x: Any, count: int) -> Any:
+    """`np.argsort(x, stable=True)[:count]` for an `x` without NaN. If it is long, only those are sorted."""
+    if x.size < max(_SHORT, 2 * count):
+        return np.argsort(x, stable=True)[:count]
+
+    def narrow(bounds: Any) -> Any:
+        """Both bounds stay entries of `x`, and one of them moves."""
+        low, high = bounds
+        middle = low / 2 + high / 2
+        is_below = x <= np.where((low <= middle) & (middle < high), middle, low)
+        is_enough = np.sum(is_below, dtype=np.int32) >= count
+        below, above = np.max(np.where(is_below, x, low)), np.min(np.where(is_below, high, x))
+        return np.where(is_enough, low, above), np.where(is_enough, below, high)
+
+    _, last = ft.ops.while_loop(lambda bounds: bounds[0] < bounds[1], narrow, (np.min(x), np.max(x)))
+    ties = np.cumsum(x == last, dtype=np.int32) <= count - np.sum(x < last, dtype=np.int32)
+    is_chosen = (x < last) | ((x == last) & ties)
+    slots = np.where(
+        is_chosen, np.cumsum(is_chosen, dtype=np.int32) - 1, count
+    )  # The rest share a spare one.
+    chosen = ft.ops.index_update(ft.ops.zeros([count + 1], np.int64), slots, ft.ops.arange(x.size))[:count]
+    return chosen[np.argsort(x[chosen], stable=True)]
 
 
 @attrs.frozen

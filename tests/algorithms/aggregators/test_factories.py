@@ -225,6 +225,16 @@ def test_top_k_of_a_long_vector(fraction, count):
     np.testing.assert_array_equal(once(TopKFactory(fraction), [VECTOR]).result, expected)
 
 
+def test_top_k_of_a_vector_that_is_searched_and_not_sorted(backend):
+    rng = np.random.default_rng(0)
+    spread = (rng.normal(size=20_000) * 10.0 ** rng.uniform(-44, 37, 20_000)).astype("f4")
+    spread[:3] = np.nan, np.inf, -np.inf
+    for x in (spread, rng.integers(-20, 21, 20_000).astype("f4"), np.eye(1, 20_000, 7, "f4")[0]):
+        found = once(TopKFactory(0.05), [x]).result
+        np.testing.assert_array_equal(found, np.where(found == 0, 0, x))
+        np.testing.assert_array_equal(np.sort(np.abs(found))[-1001:], [0, *np.sort(np.abs(x))[-1000:]])
+
+
 def krum(rows, byzantine, selected):
     distances = np.sort(np.sum((rows[:, None] - rows) ** 2, -1), 1)
     return rows[np.argsort(distances[:, 1 : len(rows) - byzantine - 1].sum(1))[:selected]].mean(0)
