@@ -1,13 +1,15 @@
 """The models that a run is judged by: the server's, or each client's own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fedtypes import algorithms
+from fedtypes.algorithms.attacks.roles import HOSTILE
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.experiments.config.sections import HeldOut
@@ -33,16 +35,20 @@ class Scorer:
 
 
 def scorer_for(setup: Setup, process: Any, client_states: ClientStateStore | None = None) -> Scorer:
-    """A backdoor's success is always measured on the server's model."""
+    """The scorer of each client's own model if the process names one, and else of the server's."""
     is_personal = getattr(process, "has_personal_weights", False)
-    scorer = _personal(setup, process, client_states) if is_personal else _of_server(setup, process)
+    return _personal(setup, process, client_states) if is_personal else _of_server(setup, process)
+
+
+def _with_backdoor(scorer: Scorer, setup: Setup, cases: Callable[[Any], Iterable[tuple[Any, Any]]]) -> Scorer:
+    """Adds a backdoor's success rate, if there is one: its mean over a state's pairs of weights and data."""
     if not isinstance(setup.attack, algorithms.attacks.Backdoor):
         return scorer
-    success_rate, pooled = setup.attack.build_success_rate(setup.model), _pooled_test_data(setup)
-    name = "server_backdoor_success_rate" if is_personal else "backdoor_success_rate"
+    success_rate = setup.attack.build_success_rate(setup.model)
 
     def evaluate(state: Any) -> Any:
-        return {**scorer.evaluate(state), name: success_rate(process.get_model_weights(state), pooled)}
+        rates = [rate for case in cases(state) if not np.isnan(rate := success_rate(*case))]
+        return {**scorer.evaluate(state), "backdoor_success_rate": np.mean(rates or [np.nan])}
 
     return attrs.evolve(scorer, evaluate=evaluate)
 
@@ -60,11 +66,12 @@ def _of_server(setup: Setup, process: Any) -> Scorer:
         metrics = algorithms.build_fed_eval(model, per_client=True)(weights(state), cohort)
         return dict(zip(cohort.client_ids, metrics["per_client"], strict=True))
 
-    return Scorer(
+    scorer = Scorer(
         lambda state: evaluation(weights(state), pooled),
         evaluate_clients,
         lambda path, state: save_weights(path, model, weights(state)),
     )
+    return _with_backdoor(scorer, setup, lambda state: [(weights(state), pooled)])
 
 
 def _personal(setup: Setup, process: Any, client_states: ClientStateStore | None) -> Scorer:
@@ -82,7 +89,15 @@ def _personal(setup: Setup, process: Any, client_states: ClientStateStore | None
         ids = ClientSelection(test)(0).client_ids
         return dict(zip(ids, evaluate(state, per_client=True)["per_client"], strict=True))
 
-    return Scorer(evaluate, evaluate_clients, models.save)
+    def of_honest_clients(state: Any) -> Iterator[tuple[Any, Any]]:
+        ids = setup.population.train.client_ids
+        members = dict(zip(ids, setup.selection.cohort(range(len(ids)), 0), strict=True))
+        tests = ClientSelection(test, batch_size=_batch_size(setup))(0)
+        for name, data in zip(tests.client_ids, tests, strict=True):
+            if not members[name].settings[HOSTILE]:
+                yield models.weights(state, name), data
+
+    return _with_backdoor(Scorer(evaluate, evaluate_clients, models.save), setup, of_honest_clients)
 
 
 def _batch_size(setup: Setup) -> int:

@@ -31,6 +31,14 @@ def test_a_backdoor_succeeds_unless_it_is_clipped(shell):
     assert float(last(shell, "clipped", *attack, clipped)["test/backdoor_success_rate"]) < 0.5
 
 
+def test_personal_models_show_a_backdoor_only_if_it_reaches_the_honest_clients(shell):
+    attack = ["rounds=2", 'attack={kind="backdoor", target=7, share=0.25, poison_fraction=1.0, boost=20}']
+    shared = last(shell, "shared", *attack, 'algorithm.local_weights=["dense/bias"]')
+    alone = last(shell, "alone", *attack, "algorithm.kind=local_training")
+    assert float(shared["test/backdoor_success_rate"]) > 0.9
+    assert float(alone["test/backdoor_success_rate"]) < 0.2
+
+
 def test_fed_lc_counts_each_example_once_however_many_epochs_there_are(shell):
     lc = ["rounds=1", "algorithm.kind=fed_lc", "client.shuffle=false"]
     repeated, own = (
