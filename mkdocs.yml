@@ -22,6 +22,7 @@ nav:
       - lora.md
       - algorithms.md
       - privacy.md
+      - robustness.md
       - asynchronous.md
       - decentralized.md
       - extending.md

@@ -4,6 +4,8 @@ An algorithm that makes more passes over the data is also held to the time of th
 rounds of FedAvg for the ones that train, and so many evaluations for the ones that only predict.
 """
 
+import functools
+
 import models
 import numpy as np
 from timing import alternate
@@ -11,7 +13,7 @@ from workloads import WORKLOADS
 
 import fedtypes as ft
 from fedtypes import algorithms
-from fedtypes.algorithms import aggregators
+from fedtypes.algorithms import aggregators, attacks
 from fedtypes.learning import optimizers
 
 
@@ -56,6 +58,23 @@ def clipped_fed_adam(model, sgd):
     )
 
 
+def fed_avg_with(**options):
+    return functools.partial(algorithms.build_weighted_fed_avg, **options)
+
+
+def with_settings(process, clients):
+    """The cohort, in which every fifth client is hostile, or is on the same edge."""
+    wanted = process.next.type_signature.parameter[1].member
+    if isinstance(wanted, ft.SequenceType):
+        return clients
+    ((name, type_),) = wanted["settings"].items()
+    values = np.arange(len(clients)) % 5 if name == "edge" else np.arange(len(clients)) % 5 == 0
+    return [
+        algorithms.ClientInput(data, {name: value.astype(type_.dtype)})
+        for data, value in zip(clients, values)
+    ]
+
+
 # Each builder, with its passes that train and those that only predict.
 BASELINES = {
     "FedAdam with adaptive clipping": (clipped_fed_adam, 1, 0),
@@ -71,6 +90,18 @@ BASELINES = {
     "Per-FedAvg": (algorithms.build_per_fed_avg, 1, 0),
     "pFedMe": (algorithms.build_pfedme, 5, 0),
     "IFCA": (algorithms.build_ifca, 1, 4),
+    "FedSAM": (algorithms.build_fed_sam, 2, 0),
+    "FedLC": (algorithms.build_fed_lc, 1, 0),
+    "Top-k with error feedback": (functools.partial(algorithms.build_top_k_fed_avg, fraction=0.01), 1, 0),
+    "Hierarchical FedAvg": (
+        functools.partial(algorithms.build_hierarchical_fed_avg, num_edges=5, edge_rounds=2),
+        2,
+        0,
+    ),
+    "A Little Is Enough": (fed_avg_with(attack=attacks.ALittleIsEnough()), 1, 0),
+    "Model replacement": (fed_avg_with(attack=attacks.ModelReplacement(target=0)), 1, 0),
+    "Geometric median": (fed_avg_with(model_aggregator=aggregators.GeometricMedianFactory()), 1, 0),
+    "Centered clipping": (fed_avg_with(model_aggregator=aggregators.CenteredClippingFactory(1.0)), 1, 0),
     "Local training": (algorithms.build_local_training, 1, 0),
 }
 
@@ -82,7 +113,7 @@ def baselines(workload, clients):
     for name, (build, *_) in BASELINES.items():
         process = build(model, sgd)
         kept = [[process.initialize_client() for _ in clients]] if process.initialize_client else []
-        rounds[name] = one_round(process, workload, clients, *kept)
+        rounds[name] = one_round(process, workload, with_settings(process, clients), *kept)
     return rounds
 
 

@@ -37,6 +37,10 @@ fed_nova = algorithms.build_fed_nova(model, sgd, client_settings={"epochs": np.i
 fed_dyn = algorithms.build_fed_dyn(model, sgd, alpha=0.01, num_clients=100)
 q_fed_avg = algorithms.build_q_fed_avg(model, 0.1, q=1.0)
 moon = algorithms.build_moon(model, sgd)
+fed_sam = algorithms.build_fed_sam(model, sgd)
+fed_lc = algorithms.build_fed_lc(model, sgd)
+top_k_fed_avg = algorithms.build_top_k_fed_avg(model, sgd, fraction=0.01)
+hierarchical = algorithms.build_hierarchical_fed_avg(model, sgd, num_edges=5, edge_rounds=2)
 fed_kmeans = algorithms.build_fed_kmeans(10, [64])
 simple_fedavg = algorithms.simple_fedavg.build_federated_averaging_process(model)
 
@@ -48,6 +52,9 @@ pfedme = algorithms.build_pfedme(model, sgd)
 ifca = algorithms.build_ifca(model, sgd, num_clusters=2)
 fine_tuning = algorithms.build_fed_avg_with_fine_tuning(model, sgd)
 local_training = algorithms.build_local_training(model, sgd)
+
+backdoored = algorithms.build_weighted_fed_avg(model, sgd, attack=algorithms.attacks.Backdoor(target=0))
+colluded = algorithms.build_weighted_fed_avg(model, sgd, attack=algorithms.attacks.ALittleIsEnough())
 
 fed_async = algorithms.build_fed_async(model, sgd)
 fed_buff = algorithms.build_fed_buff(model, sgd)

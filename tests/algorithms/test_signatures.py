@@ -17,6 +17,8 @@ WEIGHTS = f"<trainable={TRAINABLE},non_trainable=<>>"
 BATCHES = "<x=float32[?,64],y=int32[?]>*"
 SCORES = "loss=float32,accuracy=float32,num_examples=int64"
 TRAIN = f"{SCORES},non_finite_clients=int32"
+HOSTILE = f"<dataset={BATCHES},settings=<hostile=bool>>"
+ATTACKED = f"{SCORES},hostile_clients=int32,non_finite_clients=int32"
 MEAN_STATE, MEAN_MEASURES = "<value_sum_process=<>,weight_sum_process=<>>", "<mean_value=<>,mean_weight=<>>"
 QUANTILE = "<estimate=float32,key=uint64>"
 NOISE_MEASURES = "<clipping_norm=float32,noise_stddev=float32>"
@@ -103,6 +105,11 @@ SIGNATURES = {
     "local_training": learning(
         kept="<local_weights=<dense/kernel=float32[64,10],dense/bias=float32[10]>,has_trained=bool>"
     ),
+    **dict.fromkeys(["fed_sam", "fed_lc"], learning()),
+    "top_k_fed_avg": learning(kept=TRAINABLE),
+    "hierarchical": learning(data=f"<dataset={BATCHES},settings=<edge=int32>>"),
+    "backdoored": learning(data=HOSTILE, train=ATTACKED),
+    "colluded": learning(data=HOSTILE, train=f"{ATTACKED},attack_skipped=int32"),
     "fed_kmeans": learning(
         weights="float32[10,64]",
         data="float32[64]*",
@@ -175,6 +182,9 @@ MODELS_DOWN_AND_UP = {
     "fed_prox": 1,
     "fed_sgd": 1,
     "fed_pa": 1,
+    "fed_sam": 1,
+    "fed_lc": 1,
+    "backdoored": 1,
     "adaptive_fed_avg": 1,
     "dp_fed_avg": 1,
     **dict.fromkeys(["fed_nova", "fed_dyn", "q_fed_avg", "moon", "ditto", "per_fed_avg", "pfedme"], 1),
