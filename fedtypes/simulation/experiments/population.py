@@ -1,6 +1,6 @@
 """The training clients and the test data that a config describes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from fedtypes.core.containers import describe, tree_map
+from fedtypes.core.errors import Code, warn
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.census import count_classes, labels_of
 from fedtypes.simulation.data.client_data import ClientData
@@ -73,6 +74,16 @@ def load_population(config: Config) -> Population:
     return (
         population if config.max_examples is None else _limited(population, config.max_examples, config.seed)
     )
+
+
+def warn_of_unlike_tests(configs: Sequence[Config]) -> None:
+    """Before a sweep whose algorithms would be scored on different examples by default."""
+    by_default = [config for config in configs if config.partition and "per_client" not in config.test]
+    if len({_partitions_first(config, HeldOut(**config.test)) for config in by_default}) > 1:
+        message = "only the runs with personal models hold out each client's own test data"
+        warn(
+            message, Code.DOUBTFUL_DATA, hint="to compare all on the same data, set `test.per_client = true`"
+        )
 
 
 def _partitions_first(config: Config, held_out: HeldOut) -> bool:

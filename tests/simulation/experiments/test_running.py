@@ -99,6 +99,12 @@ def test_an_edited_module_is_noticed(shell):
     assert "rows.py changed between its runs" in tabulate_runs("runs").notes[0]
 
 
+def test_a_sweep_warns_before_it_scores_algorithms_on_different_data():
+    with pytest.warns(ft.FedtypesWarning, match="set `test.per_client = true`"):
+        runs = run_experiment(CONFIG | {"rounds": 0}, sweep={"algorithm": ["scaffold", "local_training"]})
+    assert "have other data" in tabulate_runs(runs).notes[-1]
+
+
 def test_named_variants_end_in_a_table(shell):
     Path("sweep.toml").write_text(SMALL + VARIANTS, encoding="utf-8")
     said = shell.ok("run", "sweep.toml", "--out", "runs", set=["rounds=1"])

@@ -104,13 +104,16 @@ def _draw(
     rows = -(-len(metrics) * cells_per_metric // width)
     heights = [3.4 if panels == [""] else 2.8] * rows + [2.0] * len(pictures)
     grid = figure.add_gridspec(len(heights), width, height_ratios=heights)
+    is_all_diverged = all(run.status == "diverged" for entry in entries for run in entry.group.runs)
     lines: dict[int, Any] = {}
     for number, metric in enumerate(metrics):
         shared = None
         for index, panel in enumerate(panels, number * cells_per_metric):
             axes = figure.add_subplot(grid[divmod(index, width)], sharey=shared)
             own = [entry for entry in entries if entry.panel == panel]
-            lines |= _draw_curves(axes, {names.index(entry.name): entry.group for entry in own}, x, metric)
+            lines |= _draw_curves(
+                axes, {names.index(entry.name): entry.group for entry in own}, x, metric, is_all_diverged
+            )
             words = metric.replace("/", " ")
             axes.set(title=panel or words, ylabel=words if panel and index % width == 0 else "")
             shared = shared or axes
@@ -154,7 +157,9 @@ def _mean_and_spread(curves: Sequence[Curve]) -> tuple[np.ndarray, ...]:
     return points[is_spanned], table.mean(axis=0)[is_spanned], table.std(axis=0)[is_spanned]
 
 
-def _draw_curves(axes: Any, groups: dict[int, Group], x: str, y: str) -> dict[int, Any]:
+def _draw_curves(
+    axes: Any, groups: dict[int, Group], x: str, y: str, is_all_diverged: bool
+) -> dict[int, Any]:
     """Takes the groups, and gives their lines, by their position in the legend."""
     lines, singles, diverged = {}, [], []
     for index, group in groups.items():
@@ -172,7 +177,7 @@ def _draw_curves(axes: Any, groups: dict[int, Group], x: str, y: str) -> dict[in
     limits = axes.dataLim.intervaly.copy()
     for style, xs, ys in diverged:
         axes.plot(xs, ys, linewidth=0.6, **style)
-    if np.isfinite(limits).all():  # Or one loss of 1e30 would flatten all other curves.
+    if not is_all_diverged:  # Or one loss of 1e30 would flatten all other curves.
         axes.dataLim.intervaly = limits
     axes.set(xlabel=x.removesuffix("_number").replace("_", " "))
     axes.locator_params("x", integer=x != WALL_CLOCK)

@@ -79,3 +79,6 @@ def test_a_mean_is_of_finished_runs_in_the_rounds_that_all_have(write_run):
     assert (rest.tolist(), diverged.tolist()) == ([0.2, 0.9], [0, 1e30])
     assert figure.axes[0].get_ylim()[1] < 1
     assert legend(figure) == ["weighted_fed_avg (2 runs, 1 diverged)"]
+    write_run("runs/d", [0.0, 1e30], status="diverged")
+    with pytest.warns(ft.FedtypesWarning):
+        assert plot_runs("runs", y=["test/accuracy"], by="rounds").axes[1].get_ylim()[1] < 1
