@@ -147,7 +147,7 @@ def _continued(old: Table, new: Table, folder: Path) -> Table:
         raise FedtypesValueError(
             f"the data has changed since the run in {folder} began", Code.DATA, hint=_ELSEWHERE
         )
-    checksums: dict[str, str] = old.get("files", new["files"])
+    checksums = (new | old)["files"]
     record: Table = new | {"versions": old["versions"], "files": checksums}
     if old["versions"][-1:] != new["versions"]:
         warn("this run goes on with other versions of software, so its bits may differ", Code.INCOMPLETE)
