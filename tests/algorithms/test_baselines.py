@@ -14,6 +14,7 @@ CLIENTS = [*linear.CLIENTS, make_client(3, 2, 2, 2, 1)]
 SIZES = np.array([9, 3, 6, 7])
 TURNS = [[0, 1], [1, 2, 3], [0, 3]]
 SCALAR_BATCH = {"x": "float32[?]", "y": "float32[?]"}
+MEDIAN = algorithms.aggregators.CoordinateMedianFactory()
 
 
 def train(process, clients=CLIENTS, turns=TURNS):
@@ -136,8 +137,11 @@ def test_worked_values_of_ifca():
     assert list(metrics["train"]["cluster_sizes"]) == [1, 1, 0]
 
 
-@pytest.mark.parametrize(("momentum", "strength"), [(0.9, 0.0), (None, 2.0)])
-def test_fed_nova(momentum, strength, backend):
+def test_fed_nova_with_a_proximal_term():
+    test_fed_nova(None, momentum=None, strength=2.0)
+
+
+def test_fed_nova(backend, momentum=0.9, strength=0.0):
     w, m = START, momentum or 0
     for turn in TURNS:
         p, deltas, a = SIZES[turn] / SIZES[turn].sum(), [], []
@@ -233,8 +237,11 @@ def test_per_fed_avg(backend):
     assert_models(process, w, [w - 0.05 * gradient(w, batch) for batch in whole])
 
 
-@pytest.mark.parametrize("steps", [1, 3])
-def test_pfedme(steps, backend):
+def test_pfedme_with_one_step():
+    test_pfedme(None, steps=1)
+
+
+def test_pfedme(backend, steps=3):
     w, own = START, {}
     for turn in TURNS[::2]:
         ends = []
@@ -287,7 +294,7 @@ def test_the_controls(backend):
             own[i] = iterates(own[i], CLIENTS[i], 0.1)[-1]
     tuning = algorithms.build_fed_avg_with_fine_tuning(MODEL, SGD, fine_tuning_epochs=2, fine_tuned="*/bias")
     assert_models(tuning, w, [partly(w, 2 * batches, IS_BIAS) for batches in CLIENTS])
-    alone = algorithms.build_local_training(MODEL, SGD)
+    alone = algorithms.build_local_training(MODEL, SGD, model_aggregator=MEDIAN)
     assert_models(alone, START, own)
     assert ft.analyze_traffic(alone.next).upload < 64
 
@@ -340,6 +347,7 @@ REFUSALS = {
     "of one type": lambda: algorithms.build_ifca([MODEL, NORMALIZED], SGD),
     "share the statistics": lambda: algorithms.build_ifca(NORMALIZED, SGD),
     "no argument `head_epoch`": lambda: algorithms.build_fed_recon(MODEL, SGD, head_epoch=2),
+    "cannot be robust": lambda: algorithms.build_ifca(MODEL, SGD, model_aggregator=MEDIAN),
     "expected a Model": lambda: algorithms.build_ifca([], SGD),
 }
 

@@ -72,6 +72,9 @@ def build_local_training(
 ) -> LearningProcess:
     """Each client trains its own model alone, from the server's weights, and uploads nothing but metrics.
 
-    `next` takes and returns `client_states`. `build_algorithm` describes the options.
+    `next` takes and returns `client_states`. `build_algorithm` describes the options, of which
+    `model_aggregator` has nothing to do.
     """
+    checks.require(tuple(options["local_weights"]) == ("*",), "in local training all weights are local")
+    options["model_aggregator"] = None  # So that it can be the control in a sweep that has one.
     return build_algorithm(model, _LocalRule(client_optimizer), **options)

@@ -31,6 +31,7 @@ class _IfcaRule(ClientRule):
     others: tuple[Any, ...]
 
     supports_local_weights = False
+    supports_robust_aggregation = False  # Most clients give zeros for any one model.
 
     def initial_server_state(self, model: Model) -> Any:
         return self.others

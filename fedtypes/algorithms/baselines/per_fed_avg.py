@@ -5,6 +5,7 @@ from typing import Any, Unpack
 import attrs
 import numpy as np
 
+import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms import (
     BuilderOptions,
@@ -38,8 +39,13 @@ class _PerFedAvgRule(ClientRule):
 
         first = task.optimizer_state(self.client_optimizer), task.weights.trainable, np.False_
         result, state = task.train(step, first)
-        paired, _ = task.train(step, state, weights=result.weights, steps=state[2].astype(np.int32))
-        return result._replace(weights=paired.weights)
+        first_batch = attrs.evolve(task, weights=result.weights, dataset=task.dataset.take(1), settings={})
+        trainable = ft.ops.cond(
+            state[2],
+            lambda: first_batch.train(step, state)[0].weights.trainable,
+            lambda: result.weights.trainable,
+        )
+        return result._replace(weights=ModelWeights(trainable, result.weights.non_trainable))
 
     def personal_weights(self, task: ClientTask) -> ModelWeights:
         gradients = task.full_gradient().update
@@ -58,8 +64,9 @@ def build_per_fed_avg(
 ) -> LearningProcess:
     """A step takes two batches, and applies `∇f(w - personal_learning_rate·∇f(w; B₁); B₂)` at `w`.
 
-    A last batch that is left over pairs with the first. A client's personal model is the server's after one
-    step at `personal_learning_rate` on all its training data. `build_algorithm` describes the options.
+    A last batch that is left over pairs with the first, and the setting `steps` counts batches. A client's
+    personal model is the server's after one step at `personal_learning_rate` on all its training data.
+    `build_algorithm` describes the options.
     """
     rule = _PerFedAvgRule(client_optimizer, personal_learning_rate)
     return build_algorithm(model, rule, server_optimizer, **options)

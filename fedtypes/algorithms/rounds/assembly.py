@@ -31,7 +31,7 @@ from fedtypes.algorithms.rounds.process import LearningProcess
 from fedtypes.algorithms.rounds.rules import ClientRule
 from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
 from fedtypes.core.checks import choices, look_up
-from fedtypes.core.errors import Code, FedtypesTypeError, warn
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm, check_optimizer
 
@@ -181,6 +181,10 @@ def assemble(
     output: Any = client_work.next.type_signature.result
     update_type = output.result.member.update
     aggregator = _create_aggregator(options, update_type)
+    if not rule.supports_robust_aggregation and is_robust(aggregator):
+        raise FedtypesValueError(
+            "this algorithm needs the mean of the updates, so its aggregator cannot be robust"
+        )
     if client_work.server_step is not None:
         step_signature: Any = client_work.server_step.type_signature
         update_type = step_signature.result[1]

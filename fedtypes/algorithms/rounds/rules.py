@@ -17,6 +17,9 @@ class ClientRule(abc.ABC):
     supports_local_weights: ClassVar[bool] = True
     """Whether some weights may stay on the client: `run` must train them, and report nothing of them."""
 
+    supports_robust_aggregation: ClassVar[bool] = True
+    """Whether a median or the like may stand in for the mean of the updates."""
+
     def initial_server_state(self, model: Model) -> Any:
         """What the rule keeps at the server."""
         return ()

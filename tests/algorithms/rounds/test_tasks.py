@@ -6,7 +6,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes import algorithms, simulation
-from fedtypes.learning import layers, optimizers
+from fedtypes.learning import layers, losses, optimizers
 from tests.algorithms import linear
 from tests.algorithms.linear import CLIENTS, MODEL, SIZES, START, assert_weights, iterates, run
 
@@ -109,6 +109,33 @@ def test_a_rule_decides_the_servers_step_and_a_skipped_round_undoes_it():
     assert (state.client_work.rule, metrics["finalizer"]["skipped"]) == (19, 1)
     with pytest.raises(ft.FedtypesError, match="synchronous rounds"):
         algorithms.build_fed_buff(MODEL, Halving())
+
+
+class HeteroFL(algorithms.ClientRule):
+    """A client holds the first `width` entries, and each entry moves by the mean of its holders."""
+
+    def run(self, task):
+        holds = (np.arange(4) < task.settings["width"]).astype(np.float32)
+        result, _ = task.train(lambda state, w, g: (state, (w[0] - 2 * holds * g[0],)))
+        fall = task.weights.trainable[0] - result.weights.trainable[0]
+        return result._replace(update=(fall, holds))
+
+    def server_step(self, model, server_state, update, report, weights):
+        return server_state, (ft.ops.divide_no_nan(*update),)
+
+
+def test_clients_of_different_widths():
+    def forward(weights, batch, *, training, key):
+        return batch["x"] * weights.trainable[0]
+
+    batch_type = {"x": "float32[?,4]", "y": "float32[?,4]"}
+    model = ft.learning.Model((np.full(4, 9, "f4"),), batch_type, forward, losses.MeanSquaredError())
+    process = algorithms.build_algorithm(model, HeteroFL(), client_settings={"width": np.int32})
+    ones = np.ones((1, 4), "f4")
+    cohort = [
+        ([{"x": ones, "y": ones * np.float32(y)}], {"width": n}) for y, n in (([1, 2, 3, 4], 3), (5, 1))
+    ]
+    assert_weights(process, run(process, cohort)[0], [3, 2, 3, 9])
 
 
 def test_a_server_step_that_reads_reports_voids_epsilon():
