@@ -3,13 +3,14 @@
 from types import ModuleType
 
 from fedtypes.core.porting import explain_attributes, explain_module
-from fedtypes.learning import layers, losses, metrics, optimizers
+from fedtypes.learning import layers, losses, metrics, models, optimizers
 from fedtypes.learning.model import Model
 
 _INPUT = "a model's `input_type` gives the shape, as in `from_layers(layers, input_type, loss)`"
 _OWN_LAYER = "subclass `layers.Layer`, or write the model in Keras and use `from_keras_model`"
 _WEIGHTS = "the weights are values: start from `model.initial_weights`, and see `model.weights_by_name`"
 _TRAINING = "train with a process, such as that of `ft.algorithms.build_weighted_fed_avg(model, optimizer)`"
+_SETTINGS = {"get_config from_config": "its settings are its attributes"}
 
 _LAYER_ARGUMENTS = {
     "input_shape input_dim input_length batch_input_shape batch_shape batch_size": _INPUT,
@@ -38,11 +39,11 @@ _LAYER_NAMES = {
 }
 _LAYER_ATTRIBUTES = {
     "weights trainable_weights non_trainable_weights variables trainable_variables get_weights set_weights "
-    "count_params": f"a layer holds no weights. In a model, {_WEIGHTS}",
+    "count_params kernel bias": f"a layer holds no weights. In a model, {_WEIGHTS}",
     "build add_weight": "a layer gives its weights from `initialize(key, input_type)`",
     "input_shape compute_output_shape": "`model.summary()` shows each layer's output type",
     "add_loss": "return a `penalty` in the `ForwardOutput` of a model",
-    "get_config from_config": "a layer's settings are its attributes",
+    **_SETTINGS,
 }
 
 _SCORE_ARGUMENTS = {
@@ -60,7 +61,8 @@ _METRIC_NAMES = {
 _METRIC_ATTRIBUTES = {
     "update_state result reset_state reset_states merge_state variables": (
         "a metric keeps no state: add up the `sums` of batches, and give the total to `finalize`"
-    )
+    ),
+    **_SETTINGS,
 }
 
 _OPTIMIZER_ARGUMENTS = {
@@ -79,6 +81,7 @@ _OPTIMIZER_NAMES = {
 _OPTIMIZER_ATTRIBUTES = {
     "apply_gradients minimize": "write `state, weights = optimizer.next(state, weights, gradients)`",
     "variables iterations": "an optimizer's state is a value, which `initialize` and `next` give",
+    **_SETTINGS,
 }
 
 _MODEL_ARGUMENTS = {
@@ -109,8 +112,11 @@ def add_hints(learning: ModuleType) -> None:
     explain_module(losses, _LOSS_NAMES, _SCORE_ARGUMENTS)
     explain_module(metrics, _METRIC_NAMES, _SCORE_ARGUMENTS)
     explain_module(optimizers, _OPTIMIZER_NAMES, _OPTIMIZER_ARGUMENTS)
+    explain_module(models, {}, _MODEL_ARGUMENTS)
     explain_module(learning, {"Sequential": "write `from_layers`"}, _MODEL_ARGUMENTS)
     explain_attributes(layers.Layer, _LAYER_ATTRIBUTES)
+    explain_attributes(layers.Sequential, {"add pop": "give it all its layers at once"})
+    explain_attributes(losses.Loss, _SETTINGS)
     explain_attributes(metrics.Metric, _METRIC_ATTRIBUTES)
     explain_attributes(optimizers.Optimizer, _OPTIMIZER_ATTRIBUTES)
     explain_attributes(Model, _MODEL_ATTRIBUTES)

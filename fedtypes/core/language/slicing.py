@@ -27,7 +27,7 @@ def columns_and_row_type(tensors: Any) -> tuple[list[Array], Type]:
     outline = _outline(tensors, columns, lists)
     if not columns:
         raise shape_error("a dataset needs at least one array")
-    if any(map(_stacked_type, lists)) and _may_be_equal(list(_lengths_if_stacked(tensors))):
+    if lists and any(map(_stacked_type, lists)) and _may_be_equal(list(_lengths_if_stacked(tensors))):
         if not _may_be_equal([dims_of(column)[0] for column in columns]):
             return columns_and_row_type(_replace_lists(tensors, _stacked_type, _stack))
         warn(
