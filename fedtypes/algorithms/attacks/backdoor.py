@@ -105,6 +105,7 @@ class ModelReplacement(Backdoor, CohortAttack):
 
     An attacker with the share `p` of the cohort's weight divides its update by `p`, by the server's rate
     and by the round's number of attackers. That rate is read off the server's optimizer, unless you give it.
+    A rule with a server step of its own, such as FedDyn, goes on to scale the result as it does any mean.
     """
 
     server_learning_rate: float | None = attrs.field(
@@ -135,7 +136,7 @@ class ModelReplacement(Backdoor, CohortAttack):
 def _patch(images: ft.Type, size: int) -> np.ndarray:
     """Which entries of one image the patch covers."""
     is_pixels = isinstance(images, ft.TensorType) and (images.dtype.kind == "f" or images.dtype == np.uint8)
-    shape: Any = images.shape[1:] if is_pixels else ()  # type: ignore[attr-defined]
+    shape: Any = images.shape[1:] if is_pixels else ()
     match shape if None not in shape else ():
         case (int(pixels),) if math.isqrt(pixels) ** 2 == pixels:
             return _corner(math.isqrt(pixels), math.isqrt(pixels), size).ravel()

@@ -59,5 +59,12 @@ def forged(attack: Attack, is_hostile: Any, update: Any, client_key: Any) -> Any
     return ft.ops.cond(is_hostile, forge, lambda: update) if _defines(attack, "forge") else update
 
 
+def check_reach(attack: Attack, upload: Any) -> None:
+    """Raises if the attack changes only the update, of which clients upload nothing."""
+    if not (ft.tree_leaves(upload) or _defines(attack, "poison") or type(attack) is Attack):
+        message = f"{type(attack).__name__} forges updates, and under this algorithm clients send none"
+        raise FedtypesValueError(message)
+
+
 def _defines(attack: Attack, method: str) -> bool:
     return getattr(type(attack), method) is not getattr(Attack, method)

@@ -134,8 +134,8 @@ def build_hierarchical_fed_avg(
 
     A client's setting `edge` is a number below `num_edges`, and an edge weighs as much as its clients. The
     `train` metrics are those of the last edge round, but `non_finite_clients` is the most in any. Traffic is
-    that between clients and edges. Edges take plain means, so there is no `model_aggregator`.
-    `build_algorithm` describes the other options.
+    that between clients and edges, and counts frozen weights in each round. Edges take plain means, so
+    there is no `model_aggregator`. `build_algorithm` describes the other options.
     """
     work = algorithms.build_client_work(
         model,

@@ -85,6 +85,9 @@ def least_noise(epsilon_at: Callable[[float], float], target_epsilon: float, del
 
 def require_mechanism(process: Any) -> PrivacyMechanism:
     """The mechanism of a process that must be private."""
+    if hasattr(process, "epsilon"):
+        message = f"a {type(process).__name__} needs no accountant: read its `epsilon` and `delta`"
+        raise FedtypesValueError(message, Code.PRIVACY)
     if (mechanism := mechanism_of(process)) is None:
         hint = "aggregate with a `DifferentiallyPrivateFactory`. The training loop accounts for `dp_sgd=`"
         raise FedtypesValueError(

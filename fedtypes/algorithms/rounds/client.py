@@ -10,7 +10,7 @@ import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms import structs
 from fedtypes.algorithms.attacks import Attack
-from fedtypes.algorithms.attacks.roles import HOSTILE, forged, poisoned, with_role
+from fedtypes.algorithms.attacks.roles import HOSTILE, check_reach, forged, poisoned, with_role
 from fedtypes.algorithms.privacy.dp_sgd import DPSGD, ExampleMechanism, check_model
 from fedtypes.algorithms.rounds.local_weights import LocalWeights
 from fedtypes.algorithms.rounds.parts import ClientResult
@@ -196,6 +196,8 @@ class Client:
         shared = ModelWeights(update, fall)
         if self.local.names or not defines(rule, "server_step"):  # Otherwise it may have any structure.
             shared = self.local.leave_out(shared)
+        if self.attack is not None:
+            check_reach(self.attack, shared.trainable)
         new_state = self.local.state_of(done.weights) if self.local.names else done.client_state
         weight = task.weight_of(done)
 

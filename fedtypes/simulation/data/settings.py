@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedtypes.algorithms.attacks.roles import HOSTILE
 from fedtypes.core.checks import check_instance, check_integer, check_number, choices
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.simulation.data.common import generator
@@ -89,6 +90,13 @@ def _column(name: str, source: Any, ids: Sequence[str], random: np.random.Genera
     if name in ("epochs", "steps"):
         for value in possible:
             check_integer(name, value, 0, 2**31 - 1)
+    if name == HOSTILE and isinstance(source, ByShare) and not any(values):
+        shares = source.shares or [1] * len(source.values)
+        if any(share and is_hostile for is_hostile, share in zip(source.values, shares)):
+            hint = "raise it, or set it to 0 for a run without attackers"
+            raise FedtypesValueError(
+                f"so small a share makes none of the {len(ids)} clients hostile", hint=hint
+            )
     return np.array(values, _dtype(possible))
 
 

@@ -20,6 +20,8 @@ def test_worked_values():
     assert (process.epsilon, process.delta) == (math.inf, 0)
     private = build_histogram("str", epsilon=1, delta=1e-5)
     assert (private.threshold, private.epsilon, private.delta) == (pytest.approx(11.819778), 1, 1e-5)
+    with pytest.raises(ValueError, match="read its `epsilon`"):
+        ft.algorithms.privacy_spent(private, ft.algorithms.PoissonSampling(1.0), 1, 1e-5)
     assert str(process.next.type_signature) == (
         "(<state=uint64@SERVER,client_keys={str*}@CLIENTS>"
         " -> <state=uint64@SERVER,result=<key=str,clients=int64>*@SERVER,measurements=<>@SERVER>)"

@@ -49,7 +49,7 @@ def test_flipped_labels_on_ragged_clients_that_take_turns():
 
 
 def assert_trains_on(poison, attack):
-    turns = [{0: False, 1: True, 2: False}, {3: True, 1: True}, {0: False}]
+    turns = [{0: False, 1: True, 2: False}, {3: True, 1: True, 0: False}]
     process = algorithms.build_weighted_fed_avg(MODEL, SGD, attack=attack)
     state, _ = run(process, *map(cohort_of, turns))
     plain = algorithms.build_weighted_fed_avg(MODEL, SGD)

@@ -76,7 +76,7 @@ def test_ragged_clients_that_take_turns(attack, send, backend):
     process = algorithms.build_weighted_fed_avg(MODEL, SGD, attack=attack)
     state, weights = process.initialize(), START
     idle = [member([], True), member(DIVERGING, True), member(DIVERGING, False)]
-    for ids in ([0, 1, 2, 3, 4], [0, 2, 5], [4, 5, 3, 0]):
+    for ids in ([0, 1, 2, 3, 4], [0, 2, 5, 3], [4, 5, 3, 0]):
         state, metrics = process.next(state, cohort_of(ids) + idle)
         own = {i: iterates(weights, CLIENTS[i], 0.1)[-1] - weights for i in ids}
         honest, attackers = [own[i] for i in ids if i not in HOSTILE], len(HOSTILE & set(ids))
@@ -153,6 +153,16 @@ def test_an_attack_and_its_setting_never_come_alone():
         ft.simulation.run_training_process(process, selection, 1)
     with pytest.raises(ValueError, match="there is no attack"):
         algorithms.build_weighted_fed_avg(MODEL, SGD, client_settings={"hostile": bool})
+
+
+def test_an_attack_that_cannot_strike_is_refused():
+    with pytest.raises(ValueError, match="clients send none"):
+        algorithms.build_local_training(MODEL, SGD, attack=attacks.SignFlip())
+    data = ft.simulation.ClientData.from_arrays(CLIENTS[1][0], [0, 1, 2])
+    with pytest.raises(ValueError, match="makes none of the 3 clients hostile"):
+        ft.simulation.ClientSelection(
+            data, settings={"hostile": ft.simulation.ByShare([True, False], [0.1, 0.9])}
+        )
 
 
 class Misspelt(attacks.Attack):

@@ -45,9 +45,6 @@ def attack_settings(section: Table | None, client_ids: Sequence[str], seed: int)
         settings: Table = {HOSTILE: ById(dict.fromkeys(section["clients"], True), default=False)}
     else:
         settings = {HOSTILE: ByShare([True, False], [share, 1 - share])}
-    with blaming("attack"):
-        is_hostile = fill(settings, client_ids, seed)[HOSTILE]
-    if share and not is_hostile.any():
-        message = f"`attack.share` is {share}, which makes none of the {len(client_ids)} clients hostile"
-        raise config_error(message, "raise it, or set it to 0 for a run without attackers")
+    with blaming("attack"):  # A fault is then laid to this section, and not to `[client]`.
+        fill(settings, client_ids, seed)
     return settings
