@@ -39,23 +39,24 @@ class _FedLcRule(ClientRule):
         return attrs.evolve(task, model=calibrated).train(self.client_optimizer)[0]
 
 
-def _class_counts(task: ClientTask) -> Any:
-    model = task.model
-    predict = ft.numpy_computation(
-        lambda batch: model.forward(task.weights, batch).predictions, model.input_type
-    )
-    logits = predict.type_signature.result
-    takes_logits = getattr(model.loss, "from_logits", False) and not isinstance(
-        model.loss, losses.BinaryCrossentropy
-    )
+def _num_classes(model: Model) -> int:
+    def predict(weights: ModelWeights, batch: Any) -> Any:
+        return model.forward(weights, batch).predictions
+
+    types = ft.learning.weights_type_from_model(model), model.input_type
+    logits, loss = ft.numpy_computation(predict, *types).type_signature.result, model.loss
+    shape: Any = getattr(logits, "shape", ())
+    takes_logits = getattr(loss, "from_logits", False) and not isinstance(loss, losses.BinaryCrossentropy)
     message = "FedLC needs one row of logits for each example, and a categorical cross-entropy from logits"
-    checks.require(
-        takes_logits and len(getattr(logits, "shape", ())) == 2, f"{message}: found {logits} and {model.loss}"
-    )
-    classes = np.arange(logits.shape[1])
+    checks.require(takes_logits and len(shape) == 2, f"{message}: found {logits} and {loss}")
+    return int(shape[1])
+
+
+def _class_counts(task: ClientTask) -> Any:
+    classes = np.arange(_num_classes(task.model))
 
     def add(counts: Any, batch: Any) -> Any:
-        y = model.labels(batch)
+        y = task.model.labels(batch)
         is_one_hot = y.ndim == 2 and y.shape[1] > 1
         return counts + np.sum(y if is_one_hot else y.reshape(-1, 1) == classes, axis=0, dtype=np.float32)
 
@@ -81,10 +82,7 @@ def build_fed_lc(
         dataset_epochs: How often a client's dataset holds each example: a `ClientSelection`'s `epochs`.
             A config fills it in.
     """
-    is_native = getattr(model, "converted", True)
-    checks.require(
-        is_native, "FedLC changes the logits, so it needs a model that is converted to native kernels"
-    )
-    return build_algorithm(
-        model, _FedLcRule(client_optimizer, tau, dataset_epochs), server_optimizer, **options
-    )
+    message = "FedLC changes the logits, so it needs a model that is converted to native kernels"
+    checks.require(getattr(model, "converted", True), message)
+    rule = _FedLcRule(client_optimizer, tau, dataset_epochs)
+    return build_algorithm(model, rule, server_optimizer, **options)

@@ -205,7 +205,7 @@ def assemble(
 
 
 def _create_aggregator(options: Options, update_type: ft.Type) -> Any:
-    given = MeanFactory() if options.model_aggregator is None else options.model_aggregator
+    given: Any = MeanFactory() if options.model_aggregator is None else options.model_aggregator
     if isinstance(given, ft.Computation):
         given = stateless_aggregator(given)
     is_process = isinstance(given, ft.AggregationProcess)
