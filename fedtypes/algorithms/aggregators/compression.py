@@ -44,7 +44,7 @@ def _sum_encoded(messages: Any, value_type: ft.Type, add_decoded: Callable[[Any,
 class StochasticQuantizationFactory(UnweightedAggregationFactory):
     """Rounds each entry up or down at random, without bias, to one of `2**bits` levels (Suresh et al. 2017).
 
-    The levels span each tensor's own range. Codes of up to 4 bits share their bytes.
+    The levels span each tensor's own range. `8 // bits` entries share a byte. Above 8 bits, each takes two.
     """
 
     bits: int = attrs.field(default=8, validator=integer_in(1, 16))

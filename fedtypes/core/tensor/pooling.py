@@ -37,7 +37,10 @@ def _pool_arguments(pool_size: Any, strides: Any) -> tuple[tuple[int, ...], tupl
 def max_pool2d(
     x: Array, pool_size: int | Pair = 2, strides: int | Pair | None = None, padding: str = "valid"
 ) -> Array:
-    """The largest value in each window. Of equal ones, the first gets the gradient."""
+    """The largest value in each window. Of equal ones, the first gets the gradient.
+
+    `strides` defaults to `pool_size`.
+    """
     x = operand(x)
     return apply(
         MAX_WINDOW, _windows(x, *_pool_arguments(pool_size, strides), padding, identity_of("max", x.dtype))
@@ -47,7 +50,10 @@ def max_pool2d(
 def avg_pool2d(
     x: Array, pool_size: int | Pair = 2, strides: int | Pair | None = None, padding: str = "valid"
 ) -> Array:
-    """The mean of each window, over its cells that lie inside the image."""
+    """The mean of each window, over its cells that lie inside the image.
+
+    `strides` defaults to `pool_size`.
+    """
     x, (sizes, steps) = operand(x), _pool_arguments(pool_size, strides)
     windows = _windows(x, sizes, steps, padding, 0)
     if padding.lower() == "valid":

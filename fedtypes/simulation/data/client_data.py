@@ -121,7 +121,7 @@ class ClientData:
         Keyword Args:
             columns: The columns of a row that is a struct. By default, all but the client's.
             features: Or the columns that make up a vector `x`. With `label`, by default all others.
-            label: The column that is `y`.
+            label: The column that is `y`. With `features` alone, a row has none.
             dtypes: Dtypes by column. By default, floats and features are float32 and integers int32.
             categorical: A list of columns, or a dict that gives each its vocabulary, or None to fit one.
             missing: "error", "drop" the row, or fill in the "mean", the "median" or a number.
@@ -232,7 +232,10 @@ class ClientData:
         return Cohort(self, [self._position(client_id) for client_id in as_ids(client_ids)])
 
     def create_dataset_from_all_clients(self, seed: int | None = None) -> Dataset:
-        """The clients' datasets in turn: in the order of `client_ids`, or in one that `seed` fixes."""
+        """The clients' datasets in turn: in the order of `client_ids`, or in one that `seed` fixes.
+
+        For evaluation in large batches, call it before `preprocess`, and batch the result.
+        """
         source, count = self._source, len(self._ids)
         if isinstance(source, Rows) and not self._steps and seed is None:
             return source.view(0, count)

@@ -22,7 +22,12 @@ _MOST_CLIENTS = 1000  # Each is an event, and TensorBoard draws only a sample of
 
 
 class TrainingBoard(TensorBoardReleaseManager):
-    """Adds to the curves by round: accuracy by time, epochs and uploads, and histograms of `client_data`."""
+    """Adds to the curves by round: accuracy by time, epochs and uploads, and histograms of `client_data`.
+
+    The accuracy's tag gains `_by_wall_clock_time_ms`, `_by_virtual_time_ms`, `_by_epochs_x1000` or
+    `_by_uploads`. The histograms are `data/client_sizes`, and for the first 1,000 clients
+    `data/labels_by_client` and `data/clients_by_label`, whose steps are the client and the label.
+    """
 
     def __init__(self, summary_dir: str | PathLike[str], client_data: ClientData | None = None) -> None:
         super().__init__(summary_dir)
