@@ -65,7 +65,12 @@ def compose_dataset_computation_with_iterative_process(
         composed = compose_dataset_computation_with_computation(dataset_computation, process._personalization)
         return composed(state, client_data, *([] if client_states is None else [client_states]))
 
-    return with_next(process, next_fn, personal_weights if process.has_personal_weights else None)
+    composed = with_next(process, next_fn, personal_weights if process.has_personal_weights else None)
+    if (mechanism := process._example_mechanism) is not None:
+        composed._example_mechanism = mechanism.with_flaw(
+            "a dataset computation may repeat or regroup batches"
+        )
+    return composed
 
 
 def compose_dataset_computation_with_learning_process(

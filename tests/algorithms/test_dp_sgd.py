@@ -183,3 +183,12 @@ def test_four_passes_over_the_same_batches_cost_as_much_as_half_the_noise():
     four = algorithms.build_algorithm(regression(), rule_of(four_passes), dp_sgd=algorithms.DPSGD(2, 1, 4))
     one = algorithms.build_scaffold(regression(), SGD, dp_sgd=algorithms.DPSGD(1, 1, 4))
     assert epsilon_of(four) == epsilon_of(one)
+
+
+def test_batches_that_a_dataset_computation_has_changed_have_no_epsilon():
+    model = regression()
+    process = algorithms.build_weighted_fed_avg(model, SGD, dp_sgd=algorithms.DPSGD(1, 1, 4))
+    twice = ft.numpy_computation(lambda batches: batches.repeat(2), ft.SequenceType(model.input_type))
+    pytest.importorskip("dp_accounting")
+    with pytest.raises(ValueError, match="may repeat"):
+        epsilon_of(simulation.compose_dataset_computation_with_learning_process(twice, process))

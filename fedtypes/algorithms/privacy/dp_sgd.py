@@ -25,7 +25,8 @@ class DPSGD:
 
     Each step clips every example's gradient, adds Gaussian noise to their sum, and divides by `batch_size`.
     An example whose gradient is not finite adds zeros, and shows in the loss. Epsilon holds only for the
-    batches of a `ClientSelection` with `poisson_batches=True`, and the training loop reports it.
+    batches of a `ClientSelection` with `poisson_batches=True`, and the training loop reports it. It protects
+    one element of a client's dataset, so data that holds an example twice protects it less.
 
     Attributes:
         noise_multiplier: The noise's standard deviation over `l2_norm_clip`.
@@ -50,6 +51,9 @@ class ExampleMechanism:
     dp_sgd: DPSGD
     passes: int
     flaws: tuple[str, ...]
+
+    def with_flaw(self, flaw: str) -> "ExampleMechanism":
+        return attrs.evolve(self, flaws=(*self.flaws, flaw))
 
 
 def example_mechanism_of(process: Any) -> ExampleMechanism | None:

@@ -170,7 +170,7 @@ class _Parts:
         mechanism = self.client_work._example_mechanism
         if mechanism is None or not self._finalizer_reads_metrics():
             return mechanism
-        return attrs.evolve(mechanism, flaws=(*mechanism.flaws, _READS_METRICS))
+        return mechanism.with_flaw(_READS_METRICS)
 
     def mechanism(self) -> PrivacyMechanism | None:
         """That of the aggregator, with all that reaches the server by another way."""
