@@ -122,13 +122,15 @@ def _positions_of_largest(x: Any, count: int) -> Any:
     rows = math.isqrt(x.size // count) if count else 1
     columns = -(-x.size // rows)
     ranks = np.pad(ranks, (0, rows * columns - x.size), constant_values=1)
-    best = _positions_of_least(np.min(ranks.reshape(rows, columns), axis=0), count)
+    least = np.min(ranks.reshape(rows, columns), axis=0)
+    best = _positions_of_least(least, count)
+    best = best[np.argsort(least[best], stable=True)]  # Their order settles ties between the candidates.
     candidates = np.ravel(best + columns * np.arange(rows)[:, None])
     return candidates[_positions_of_least(ranks[candidates], count)]
 
 
 def _positions_of_least(x: Any, count: int) -> Any:
-    """`np.argsort(x, stable=True)[:count]` for an `x` without NaN. If it is long, only those are sorted."""
+    """Where the `count` least entries are, in an `x` without NaN. Of equal ones, the first come first."""
     if x.size < max(_SHORT, 2 * count):
         return np.argsort(x, stable=True)[:count]
 
@@ -147,8 +149,7 @@ def _positions_of_least(x: Any, count: int) -> Any:
     slots = np.where(
         is_chosen, np.cumsum(is_chosen, dtype=np.int32) - 1, count
     )  # The rest share a spare one.
-    chosen = ft.ops.index_update(ft.ops.zeros([count + 1], np.int64), slots, ft.ops.arange(x.size))[:count]
-    return chosen[np.argsort(x[chosen], stable=True)]
+    return ft.ops.index_update(ft.ops.zeros([count + 1], np.int64), slots, ft.ops.arange(x.size))[:count]
 
 
 @attrs.frozen
