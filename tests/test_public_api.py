@@ -16,7 +16,7 @@ from fedtypes.simulation.experiments.config import catalogue, sections
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 PROTOCOLS = {"__call__", "__contains__", "__enter__", "__getattr__", "__getitem__", "__iter__", "__len__"}
-# Users get these from decorators and factory methods, so their constructors are no part of the promise.
+# Users get these from the library's functions, so their constructors are no part of the promise.
 NOT_CONSTRUCTED = {
     "AtClients",
     "AtServer",
@@ -24,9 +24,14 @@ NOT_CONSTRUCTED = {
     "Computation",
     "Dataset",
     "DifferentiallyPrivateFactory",
-    "FrameworkModel",
     "EvaluationProcess",
+    "ForwardPass",
+    "FrameworkModel",
+    "HistogramProcess",
     "Profile",
+    "ResultTable",
+    "Run",
+    "TrieHHProcess",
 }
 
 

@@ -13,7 +13,7 @@ from fedtypes.learning.weights import ModelWeights
 
 
 class ForwardPass:
-    """One batch on its way through a model. Gradients flow through all that it gives."""
+    """What an `extra_loss` gets: one batch on its way through the model. Gradients flow through all of it."""
 
     def __init__(self, predictions: Any, mask: Array | None, inputs: Mapping[str, Any], last: str) -> None:
         self._predictions, self._mask, self._inputs, self._last = predictions, mask, inputs, last

@@ -124,17 +124,17 @@ class GeometricMedianFactory(_CenterFactory):
 class CenteredClippingFactory(_CenterFactory):
     """Moves the last result by the mean of the values' clipped offsets from it (Karimireddy et al. 2021).
 
-    Set `clipping_norm` near the norm of an honest value. The first centre is zeros. All clients with a weight
+    Set `clip_norm` near the norm of an honest value. The first centre is zeros. All clients with a weight
     count alike. The measurements are `last_step_norm`, `non_finite_count` and `too_few_clients`.
     """
 
-    clipping_norm: float = attrs.field(validator=number_in("(0, inf)"))
+    clip_norm: float = attrs.field(validator=number_in("(0, inf)"))
     num_steps: int = attrs.field(default=1, validator=integer_in(1, _MOST_STEPS))
     _keeps_center: ClassVar[bool] = True
 
     def _steps(self) -> list[Shares]:
         def clip(distance: Any, weight: Any) -> tuple[Any, Any]:
-            bound = float(self.clipping_norm)
+            bound = float(self.clip_norm)
             return bound / np.maximum(distance, bound), np.float32(1)
 
         return [clip] * self.num_steps

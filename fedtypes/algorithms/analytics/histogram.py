@@ -24,6 +24,8 @@ class Bin(NamedTuple):
 class HistogramProcess(ft.MeasuredProcess):
     """`next(state, {K*}@CLIENTS)` gives a dataset of `(key, clients)`, in the order of the keys.
 
+    `build_histogram` makes it.
+
     Attributes:
         threshold: The least count that is released.
         epsilon: What each call of `next` spends, for adding or removing a client. Without noise, infinity.

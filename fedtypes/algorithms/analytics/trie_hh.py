@@ -36,6 +36,8 @@ class Trie(NamedTuple):
 class TrieHHProcess(ft.IterativeProcess):
     """`next(state, {int32[max_rounds]}@CLIENTS)` is a round of votes on encoded words. `run` runs them all.
 
+    `build_trie_hh` makes it.
+
     Attributes:
         max_rounds: A word needs one for each character, and one for its end.
         threshold: The votes with which a prefix joins the trie.

@@ -48,14 +48,14 @@ class ColludingAttack(CohortAttack):
     defined, the attackers send their own updates, with a warning and the `train` metric `attack_skipped`.
     """
 
-    requirement: ClassVar[str] = "an honest client"
-    """What `is_defined` asks of a cohort, for that warning."""
+    _requirement: ClassVar[str] = "an honest client"
+    """What `_is_defined` asks of a cohort, for that warning."""
 
     def observe(self, update: Any) -> Any:
         """What the attackers learn the sum of, over the honest clients."""
         return update
 
-    def is_defined(self, num_honest: Any, num_attackers: Any) -> Any:
+    def _is_defined(self, num_honest: Any, num_attackers: Any) -> Any:
         """Whether `collude` has a meaning for such a cohort."""
         return num_honest > 0
 
@@ -70,8 +70,8 @@ class ColludingAttack(CohortAttack):
             return seen, is_honest.astype(np.int32), is_attacker.astype(np.int32)
 
         def plan(total: Any, num_honest: Any, num_attackers: Any) -> Any:
-            is_skipped = (num_attackers > 0) & np.logical_not(self.is_defined(num_honest, num_attackers))
-            message = f"{type(self).__name__} did not attack in a round: it needs {self.requirement}"
+            is_skipped = (num_attackers > 0) & np.logical_not(self._is_defined(num_honest, num_attackers))
+            message = f"{type(self).__name__} did not attack in a round: it needs {self._requirement}"
             warn_unless(~is_skipped, message, Code.UNPROTECTED)
             forged = self.collude(total, np.maximum(num_honest, 1), num_attackers)
             forged = ft.tree_map(lambda type_, x: x.astype(type_.dtype), update.type_signature.member, forged)

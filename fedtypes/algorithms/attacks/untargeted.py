@@ -90,13 +90,13 @@ class ALittleIsEnough(ColludingAttack):
     """
 
     z: float | None = attrs.field(default=None, validator=optional(number_in("(-inf, inf)")))
-    requirement: ClassVar[str] = "two honest clients, and without a `z` of your own no fewer than attackers"
+    _requirement: ClassVar[str] = "two honest clients, and without a `z` of your own no fewer than attackers"
 
     def observe(self, update: Any) -> Any:
         wide = ft.tree_map(lambda x: x.astype(np.float64), update)  # The variance is a difference of sums.
         return wide, ft.tree_map(np.square, wide)
 
-    def is_defined(self, num_honest: Any, num_attackers: Any) -> Any:
+    def _is_defined(self, num_honest: Any, num_attackers: Any) -> Any:
         return num_honest >= (np.maximum(num_attackers, 2) if self.z is None else 2)
 
     def collude(self, total: Any, num_honest: Any, num_attackers: Any) -> Any:

@@ -29,13 +29,13 @@ class DPSGD:
     one element of a client's dataset, so data that holds an example twice protects it less.
 
     Attributes:
-        noise_multiplier: The noise's standard deviation over `l2_norm_clip`.
-        l2_norm_clip: The bound on the norm of one example's gradient, over all weights.
+        noise_multiplier: The noise's standard deviation over `clip_norm`.
+        clip_norm: The bound on the norm of one example's gradient, over all weights.
         batch_size: The expected size of a batch. Each step counts as so many examples.
     """
 
     noise_multiplier: float = attrs.field(validator=number_in("[0, inf)"))
-    l2_norm_clip: float = attrs.field(validator=number_in("(0, inf)"))
+    clip_norm: float = attrs.field(validator=number_in("(0, inf)"))
     batch_size: int = attrs.field(validator=integer_in(1))
 
 
@@ -63,8 +63,7 @@ def example_mechanism_of(process: Any) -> ExampleMechanism | None:
 
 def check_model(model: Model) -> None:
     """Raises unless an example has a gradient of its own, which is all that training learns from it."""
-    flags = zip(*(ft.tree_leaves(x.non_trainable) for x in (model.weight_names, model._frozen)))
-    if names := [name for name, is_frozen in flags if not is_frozen]:
+    if names := model.statistics:
         raise FedtypesValueError(
             f"DP-SGD cannot bound what one example does to {names[0]!r}, which training updates directly",
             Code.PRIVACY,
@@ -94,7 +93,7 @@ def noisy_gradients(
     def sums_of(examples: Any, indices: Any) -> Any:
         metrics, gradients = ft.vmap(of_example)(examples, indices)
         is_real = indices < _count_rows(batch)
-        return _sum_rows(metrics, is_real), _clipped_sum(gradients, is_real, dp_sgd.l2_norm_clip)
+        return _sum_rows(metrics, is_real), _clipped_sum(gradients, is_real, dp_sgd.clip_norm)
 
     most_rows = max(1, _MOST_ELEMENTS // sum(x.size for x in ft.tree_leaves(model.initial_weights.trainable)))
     metrics, total = (
@@ -105,7 +104,7 @@ def noisy_gradients(
 
     def with_noise(x: Any, key: Any) -> Any:
         noise = ft.ops.random.normal(key, x.shape, x.dtype)
-        return (x + dp_sgd.noise_multiplier * dp_sgd.l2_norm_clip * noise) / dp_sgd.batch_size
+        return (x + dp_sgd.noise_multiplier * dp_sgd.clip_norm * noise) / dp_sgd.batch_size
 
     gradients = _with_penalty(ft.tree_map(with_noise, total, trees.split_key(noise_key, total)), penalty, 1)
     # The true size of a batch would tell whether an example is in it.

@@ -19,7 +19,7 @@ def with_dp_sgd(config: Config, selection: ClientSelection, build_algorithm: Cal
     section, privacy = DPSGDSection(**config.dp_sgd), Privacy(**config.privacy or {})
 
     def with_noise(noise: float) -> Any:
-        process = build_algorithm(dp_sgd=DPSGD(noise, section.l2_norm_clip, config.client["batch_size"]))
+        process = build_algorithm(dp_sgd=DPSGD(noise, section.clip_norm, config.client["batch_size"]))
         if example_mechanism_of(process) is None:
             raise config_error(f"the algorithm {config.algorithm['kind']!r} did not use its `dp_sgd`")
         return process

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("dp_accounting")
 RUN = ("run", "small.toml", "--out", "run")
-PRIVATE = ["partition.num_clients=1", "client.batch_size=50", "dp_sgd.l2_norm_clip=1"]
+PRIVATE = ["partition.num_clients=1", "client.batch_size=50", "dp_sgd.clip_norm=1"]
 
 
 def test_the_noise_follows_from_the_target_and_then_the_rounds_are_fixed(shell):

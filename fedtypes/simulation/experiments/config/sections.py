@@ -104,7 +104,7 @@ class Privacy:
 class DPSGDSection:
     """Without a `noise_multiplier`, the one that meets the target of `[privacy]` is found."""
 
-    l2_norm_clip: float = attrs.field(validator=number_in("(0, inf)"))
+    clip_norm: float = attrs.field(validator=number_in("(0, inf)"))
     noise_multiplier: float | None = attrs.field(
         default=None, validator=attrs.validators.optional(number_in("[0, inf)"))
     )
