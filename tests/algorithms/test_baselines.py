@@ -133,7 +133,7 @@ def test_worked_values_of_fed_recon():
 def test_worked_values_of_ifca():
     process = algorithms.build_ifca([scalar_model(start) for start in (0, 2.5, 9)], SGD)
     state, metrics = assert_models(process, 0.19, [0.19, 2.68], PAIR, [[0, 1]])
-    np.testing.assert_allclose(flat(state.client_work.rule), [2.68, 9], rtol=1e-6)
+    np.testing.assert_allclose(flat(state.client_work.rule["models"]), [2.68, 9], rtol=1e-6)
     assert list(metrics["train"]["cluster_sizes"]) == [1, 1, 0]
 
 
@@ -175,6 +175,13 @@ def test_q_fed_avg(backend):
         d = np.array([10 * (w - iterates(w, CLIENTS[i], 0.1)[-1]) for i in turn])
         w = w - f**q @ d / np.sum(q * f ** (q - 1) * np.sum(d**2, 1) + 10 * f**q)
     assert_models(algorithms.build_q_fed_avg(MODEL, 0.1, q=q), w)
+
+
+def test_q_fed_avg_goes_on_when_the_powers_of_the_loss_are_below_a_float32():
+    process, w = algorithms.build_q_fed_avg(scalar_model(0.9), 0.1, q=15), 0.9
+    for _ in range(30):
+        w += 0.1 * (1 - w) / (15 * 0.2 + 1)
+    linear.assert_weights(process, linear.run(process, *[ONCE[:1]] * 30)[0], w)
 
 
 def test_ditto(backend):
@@ -274,14 +281,17 @@ def test_ifca(backend):
     for turn in TURNS:
         picks = {i: best(i) for i in turn}
         for k in set(picks.values()):
-            ws[k] = np.mean([iterates(ws[k], CLIENTS[i], 0.1)[-1] for i in turn if picks[i] == k], 0)
+            mean = np.mean([iterates(ws[k], CLIENTS[i], 0.1)[-1] for i in turn if picks[i] == k], 0)
+            ws[k] = (ws[k] + mean) / 2
             picked.add(k)
     assert len(picked) > 1
-    assert_models(algorithms.build_ifca(models, SGD), ws[0], [ws[best(i)] for i in range(4)])
+    assert_models(
+        algorithms.build_ifca(models, SGD, optimizers.build_sgdm(0.5)), ws[0], [ws[best(i)] for i in range(4)]
+    )
 
 
 def test_ifca_makes_different_models_of_one():
-    others = algorithms.build_ifca(MODEL, SGD, num_clusters=3).initialize().client_work.rule
+    others = algorithms.build_ifca(MODEL, SGD, num_clusters=3).initialize().client_work.rule["models"]
     assert len({tuple(w) for w in (START, *map(flat, others))}) == 3
     assert all(sorted(flat(other)) == sorted(START) for other in others)
 

@@ -93,13 +93,13 @@ SIGNATURES = {
         work=stepping("<float32,float32>"), data=f"<dataset={BATCHES},settings=<epochs=int32>>"
     ),
     "fed_dyn": learning(work=stepping("int32", TRAINABLE), kept=TRAINABLE),
-    "q_fed_avg": learning(work=stepping("<float64,float64>")),
+    "q_fed_avg": learning(work=stepping("float64[3]", "float64")),
     **dict.fromkeys(["moon", "ditto"], learning(kept=WEIGHTS)),
     "fed_rep": learning(kept="<local_weights=<dense/bias=float32[10]>,has_trained=bool>"),
     **dict.fromkeys(["fed_recon", "per_fed_avg", "fine_tuning"], learning()),
     "pfedme": learning(kept=f"<weights={WEIGHTS},has_trained=bool>"),
     "ifca": learning(
-        work=stepping("<sizes=int32[2],weights=float32[2]>", f"<{TRAINABLE}>"),
+        work=stepping("<sizes=int32[2],weights=float32[2]>", f"<models=<{TRAINABLE}>,optimizer=<>>"),
         train=f"{TRAIN},cluster_sizes=int32[2]",
     ),
     "local_training": learning(

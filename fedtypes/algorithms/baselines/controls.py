@@ -68,13 +68,16 @@ def build_fed_avg_with_fine_tuning(
 
 @takes_options(local_weights=("*",))
 def build_local_training(
-    model: Model, client_optimizer: Optimizer, **options: Unpack[BuilderOptions]
+    model: Model,
+    client_optimizer: Optimizer,
+    server_optimizer: Optimizer | None = None,
+    **options: Unpack[BuilderOptions],
 ) -> LearningProcess:
     """Each client trains its own model alone, from the server's weights, and uploads nothing but metrics.
 
-    `next` takes and returns `client_states`. `build_algorithm` describes the options, of which
-    `model_aggregator` has nothing to do.
+    `next` takes and returns `client_states`. `build_algorithm` describes the options. The server's
+    optimizer and `model_aggregator` have nothing to do, and are taken so that any sweep can include it.
     """
     checks.require(tuple(options["local_weights"]) == ("*",), "in local training all weights are local")
-    options["model_aggregator"] = None  # So that it can be the control in a sweep that has one.
-    return build_algorithm(model, _LocalRule(client_optimizer), **options)
+    options["model_aggregator"] = None
+    return build_algorithm(model, _LocalRule(client_optimizer), server_optimizer, **options)

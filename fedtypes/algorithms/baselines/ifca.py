@@ -20,7 +20,7 @@ from fedtypes.algorithms import (
     takes_options,
 )
 from fedtypes.learning import Model, ModelWeights
-from fedtypes.learning.optimizers import Optimizer
+from fedtypes.learning.optimizers import Optimizer, build_sgdm
 
 
 @attrs.frozen(eq=False)
@@ -28,13 +28,18 @@ class _IfcaRule(ClientRule):
     """The first model is the process's own. The server's state holds the trainable weights of the others."""
 
     client_optimizer: Optimizer = attrs.field(validator=checks.optimizer)
+    server_optimizer: Optimizer = attrs.field(validator=checks.optimizer)
     others: tuple[Any, ...]
 
     supports_local_weights = False
     supports_robust_aggregation = False  # Most clients give zeros for any one model.
 
     def initial_server_state(self, model: Model) -> Any:
-        return self.others
+        optimizer_state = self.server_optimizer.initialize(ft.type_from_tensors(self.others))
+        return {"models": self.others, "optimizer": optimizer_state}
+
+    def message(self, server_state: Any, round_num: Any) -> Any:
+        return server_state["models"]
 
     def _choose(self, task: ClientTask) -> tuple[Any, ModelWeights]:
         """A flag for each model, and the weights of the first that has the least loss."""
@@ -67,7 +72,8 @@ class _IfcaRule(ClientRule):
     ) -> tuple[Any, Any]:
         shares = ft.ops.divide_no_nan(report["weights"], np.sum(report["weights"]))
         first, *rest = (trees.divide_no_nan(mean, shares[index]) for index, mean in enumerate(update))
-        return trees.subtract(server_state, tuple(rest)), first
+        stepped = self.server_optimizer.next(server_state["optimizer"], server_state["models"], tuple(rest))
+        return {"models": stepped[1], "optimizer": stepped[0]}, first
 
 
 @attrs.frozen
@@ -87,6 +93,7 @@ class _Clusters:
 def build_ifca(
     model: Model | Sequence[Model],
     client_optimizer: Optimizer,
+    server_optimizer: Optimizer | None = None,
     *,
     num_clusters: int | None = None,
     **options: Unpack[BuilderOptions],
@@ -94,14 +101,16 @@ def build_ifca(
     """Each client trains the model with the least loss on its data, which is also its personal model.
 
     Each model becomes the mean of its clients' results, or stays if it has none. The metrics gain
-    `cluster_sizes`. `get_model_weights` gives the first model. `build_algorithm` describes the options.
+    `cluster_sizes`. `get_model_weights` gives the first model, and `state.client_work.rule["models"]` holds
+    the trainable weights of the others. `build_algorithm` describes the options.
 
     Args:
         model: A list of models that differ only in their initial weights. Or one, from which the others are
             made by shuffling each trainable tensor's entries: that suits random weights, not trained ones.
         num_clusters: How many to make of one model, by default 4.
     """
-    first, *rest = model if isinstance(model, Sequence) and model else [model]
+    models: Any = model if isinstance(model, Sequence) and model else [model]
+    first, *rest = models
     weights_type = ft.learning.weights_type_from_model(first)
     if isinstance(model, Sequence):
         checks.require(num_clusters in (None, len(model)), f"there are {len(model)} models for the clusters")
@@ -118,5 +127,6 @@ def build_ifca(
     checks.require(
         not first.statistics, f"IFCA's models cannot share the statistics {first.statistics}", hint
     )
-    rule = _IfcaRule(client_optimizer, tuple(others))
-    return build_algorithm(first, rule, **options)
+    optimizer = build_sgdm(1.0) if server_optimizer is None else server_optimizer
+    rule = _IfcaRule(client_optimizer, optimizer, tuple(others))
+    return build_algorithm(first, rule, optimizer, **options)

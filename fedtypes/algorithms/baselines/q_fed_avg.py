@@ -29,6 +29,10 @@ class _QFedAvgRule(ClientRule):
 
     supports_local_weights = False
 
+    def initial_server_state(self, model: Model) -> Any:
+        """The last round's mean of `loss**q`. Clients divide by it, so that updates stay within a float32."""
+        return np.float64(1)
+
     def run(self, task: ClientTask) -> LocalResult:
         loss = task.model.finalize_metrics(task.evaluate())["loss"].astype(np.float64) + 1e-10
         result, _ = task.train(self.client_optimizer)
@@ -36,15 +40,18 @@ class _QFedAvgRule(ClientRule):
         # Both of the paper's sums have the factor 1 / rate, which is left out here.
         _, rate = self.client_optimizer.next((), np.float64(0), np.float64(-1))
         curvature = ft.ops.divide_no_nan(np.square(trees.norm(update).astype(np.float64)), rate)
-        emphasis, weight = loss**self.q, task.weight_of(result).astype(np.float64)
+        emphasis, weight = loss**self.q / task.message, task.weight_of(result).astype(np.float64)
         h = emphasis * (self.q * curvature / loss + 1)
-        return result._replace(update=trees.scale(update, emphasis), report=(weight, weight * h))
+        return result._replace(
+            update=trees.scale(update, emphasis), report=weight * np.stack([np.float64(1), emphasis, h])
+        )
 
     def server_step(
         self, model: Model, server_state: Any, update: Any, report: Any, weights: ModelWeights
     ) -> tuple[Any, Any]:
-        factor = ft.ops.divide_no_nan(*report)  # It may be beyond a float32.
-        return server_state, ft.tree_map(lambda x: (x * factor).astype(x.dtype), update)
+        emphasis, h = (ft.ops.divide_no_nan(report[index], report[0]) for index in (1, 2))
+        step = ft.tree_map(lambda x: ft.ops.divide_no_nan(x.astype(np.float64), h).astype(x.dtype), update)
+        return server_state * np.where(emphasis > 0, emphasis, 1), step
 
 
 @takes_options(client_weighting=ClientWeighting.UNIFORM)

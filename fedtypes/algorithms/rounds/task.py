@@ -111,9 +111,7 @@ class ClientTask:
             state, moved = advance(state, structs.only(weights.trainable, chosen), gradients)
             return state, structs.overlay(weights.trainable, moved), output
 
-        return self.fold(
-            on_batch, () if state is None else state, weights=weights, passes=passes, steps=steps
-        )
+        return self.fold(on_batch, state, weights=weights, passes=passes, steps=steps)
 
     def fold(
         self,
