@@ -70,17 +70,22 @@ class Judge:
     def idle_overrides(
         self, sources: Sequence[Source], loaded: Loaded
     ) -> tuple[list[FedtypesError], list[str]]:
-        """A finding for each override that matches nothing, or a note if it may match in another file."""
+        """A finding for each override that matches nothing, or a note if it may match in another file.
+
+        One that only lifts rules hides nothing by missing, so only a strict check fails on it.
+        """
         findings: list[FedtypesError] = []
         notes = []
+        is_strict = any(each.is_strict for each in self.in_force(sources))
         for layer in dict.fromkeys(
             each for source in sources for each in self.configs.of(source.path).layers
         ):
             for pattern, override in layer.overrides.items():
-                labels = _labels(layer, loaded, only_lifts=all(value is False for value in override.values()))
+                only_lifts = all(value is False for value in override.values())
+                labels = _labels(layer, loaded, only_lifts)
                 if any(matches(label, pattern) for label in labels):
                     continue
-                if self._may_match_elsewhere(layer, pattern, sources):
+                if (only_lifts and not is_strict) or self._may_match_elsewhere(layer, pattern, sources):
                     notes.append(f"the override `{pattern}` matches nothing in the files that were checked")
                 else:
                     message = f"the override `{pattern}` matches no computation"

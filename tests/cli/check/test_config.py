@@ -40,6 +40,14 @@ def test_an_override_applies_or_is_a_finding(report, pattern, code):
     assert code == "FT304" or found["places"] == [("pyproject.toml", 2)]
 
 
+def test_an_idle_override_that_only_lifts_a_rule_fails_only_a_strict_check(report):
+    write("pyproject.toml", SECURE_ONLY + 'overrides."*:debug_*".secure-aggregation-only = false')
+    write("clean.py", f"total = {SECURE}")
+    found = report(".")
+    assert not found["findings"] and "*:debug_*" in found["notes"][0]
+    assert [each["code"] for each in report(".", "--strict")["findings"]] == ["FT202"]
+
+
 def test_an_override_for_a_file_that_is_not_checked_this_time_is_a_note(report):
     write("pyproject.toml", SECURE_ONLY + 'overrides."debug.py:*".secure-aggregation-only = false')
     write("debug.py", f"total = {PLAIN}")
