@@ -43,6 +43,7 @@ def test_a_config_gives_no_warning(config, capsys):
     if "mnist" in config.read_text().lower():
         Path("noise.py").write_text(NOISE)
         settings += ["data={kind='noise:images'}", "partition.num_clients=2"]
+        settings += ["partition.min_size=15"] * ("min_size = 40" in config.read_text())
     if "[privacy]" in config.read_text():
         pytest.importorskip("dp_accounting")
     status = main(["run", str(config), "--backend=numpy", *(f"--set={setting}" for setting in settings)])
