@@ -11,7 +11,7 @@ from workloads import WORKLOADS
 import fedtypes as ft
 from fedtypes import algorithms, simulation
 from fedtypes.runtime.cpu.native.target import count_cores
-from fedtypes.simulation.training.kinds import trainer_for
+from fedtypes.simulation.training.trainers.kinds import trainer_for
 
 UPLOADS, TURNS = 40, 15  # The algorithms take turns of so many uploads.
 

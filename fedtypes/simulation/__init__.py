@@ -9,11 +9,11 @@ from fedtypes.simulation.composition import (
     compose_dataset_computation_with_learning_process,
 )
 from fedtypes.simulation.data.client_data import ClientData
-from fedtypes.simulation.data.images import load_digits, load_fashion_mnist, load_mnist
 from fedtypes.simulation.data.loaders.cifar import load_cifar10, load_cifar100
 from fedtypes.simulation.data.loaders.emnist import load_emnist
 from fedtypes.simulation.data.loaders.hugging_face import load_hugging_face
 from fedtypes.simulation.data.loaders.image_folders import load_image_folder
+from fedtypes.simulation.data.loaders.mnist import load_digits, load_fashion_mnist, load_mnist
 from fedtypes.simulation.data.loaders.tff import (
     load_federated_cifar100,
     load_federated_emnist,

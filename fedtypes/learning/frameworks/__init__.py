@@ -28,7 +28,7 @@ def from_keras_model(
         convert: If False, Keras runs the model in any case.
     """
     require("keras", "keras")
-    from fedtypes.learning.frameworks.keras_source import KerasSource
+    from fedtypes.learning.frameworks.keras.source import KerasSource
 
     source = KerasSource(model, BatchLayout.of(input_type).x_type)
     return adopt(source, input_type, loss, metrics, device, convert)
@@ -55,8 +55,8 @@ def from_torch_module(
         convert: If False, PyTorch runs the module in any case.
     """
     require("torch", "torch")
-    from fedtypes.learning.frameworks.torch_losses import is_built_in, of_loss
-    from fedtypes.learning.frameworks.torch_source import TorchSource
+    from fedtypes.learning.frameworks.torch.losses import is_built_in, of_loss
+    from fedtypes.learning.frameworks.torch.source import TorchSource
 
     source = TorchSource(module, allow_structs=not is_built_in(loss))
     return adopt(source, input_type, of_loss(loss, source, input_type), metrics, device, convert)

@@ -24,13 +24,13 @@ from fedtypes.simulation.experiments.config.toml import Table, config_error
 from fedtypes.simulation.experiments.dp_sgd import with_dp_sgd
 from fedtypes.simulation.experiments.population import load_population
 from fedtypes.simulation.experiments.preprocessing import preprocessed_model
+from fedtypes.simulation.experiments.records import CLIENTS
 from fedtypes.simulation.experiments.scoring import Scorer, scorer_for
 from fedtypes.simulation.experiments.setup import Setup
 from fedtypes.simulation.training.budget import FITTED_SCHEMA, AnyBudget, budget_of, sampling_of
 from fedtypes.simulation.training.cohorts import shortened
-from fedtypes.simulation.training.kinds import trainer_for
-from fedtypes.simulation.training.results import CLIENTS
-from fedtypes.simulation.training.trainer import Trainer
+from fedtypes.simulation.training.trainers.kinds import trainer_for
+from fedtypes.simulation.training.trainers.trainer import Trainer
 
 
 @attrs.frozen

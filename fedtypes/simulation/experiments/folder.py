@@ -19,18 +19,18 @@ from fedtypes.core.spans import is_installed, is_library
 from fedtypes.program.release.tables import read_rows, write_rows
 from fedtypes.simulation.data.census import count_labels, fingerprint, sizes_of
 from fedtypes.simulation.experiments.config.imports import IMPORT_PATH
+from fedtypes.simulation.experiments.config.keys import flatten
 from fedtypes.simulation.experiments.config.sections import Config, resolve_config
 from fedtypes.simulation.experiments.config.sweeps import Trial
 from fedtypes.simulation.experiments.config.toml import Table, inline, to_toml
 from fedtypes.simulation.experiments.population import Population
-from fedtypes.simulation.training.results import (
+from fedtypes.simulation.experiments.records import (
     CLIENT_METRICS,
     CLIENTS,
     METRICS,
     RECORD,
     RECORD_VERSION,
     WEIGHTS,
-    flatten,
     read_record,
 )
 

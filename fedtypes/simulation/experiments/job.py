@@ -18,9 +18,9 @@ from fedtypes.simulation.experiments.assembly import Experiment, assemble
 from fedtypes.simulation.experiments.config.sweeps import Trial
 from fedtypes.simulation.experiments.config.toml import Table
 from fedtypes.simulation.experiments.folder import CHECKPOINTS, claim, describe_run, new_record, record_result
+from fedtypes.simulation.experiments.records import METRICS, WEIGHTS
 from fedtypes.simulation.experiments.results.runs import ROUND, Columns, Run, make_run, read_run
 from fedtypes.simulation.training.board import TrainingBoard
-from fedtypes.simulation.training.results import METRICS, WEIGHTS
 from fedtypes.simulation.training.rounds import Outcome, Plan, run_rounds
 from fedtypes.simulation.training.stopping import EarlyStopping
 

@@ -7,10 +7,10 @@ from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.spans import Span
 from fedtypes.simulation.data.census import count_examples
 from fedtypes.simulation.experiments.assembly import Experiment
+from fedtypes.simulation.experiments.records import WEIGHTS
 from fedtypes.simulation.experiments.results.runs import Run
 from fedtypes.simulation.training.divergence import REMEDY
 from fedtypes.simulation.training.export import personal_path
-from fedtypes.simulation.training.results import WEIGHTS
 from fedtypes.simulation.training.rounds import Outcome
 
 

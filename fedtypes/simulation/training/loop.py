@@ -13,9 +13,9 @@ from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.training.board import TrainingBoard
 from fedtypes.simulation.training.budget import budget_of
-from fedtypes.simulation.training.kinds import trainer_for
 from fedtypes.simulation.training.rounds import Plan, run_rounds
 from fedtypes.simulation.training.stopping import EarlyStopping
+from fedtypes.simulation.training.trainers.kinds import trainer_for
 
 
 def run_training_process(

@@ -21,7 +21,7 @@ from fedtypes.simulation.training.divergence import Watch
 from fedtypes.simulation.training.memory import MemoryMeter
 from fedtypes.simulation.training.progress import progress_display
 from fedtypes.simulation.training.stopping import EarlyStopping, Streak
-from fedtypes.simulation.training.trainer import Trainer, as_dict
+from fedtypes.simulation.training.trainers.trainer import Trainer, as_dict
 from fedtypes.simulation.training.waiting import Wait, waiter
 
 WALL_CLOCK = "wall_clock_time_in_seconds"

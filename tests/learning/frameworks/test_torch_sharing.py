@@ -5,7 +5,7 @@ from fedtypes.core.shared import is_shared, share
 
 torch = pytest.importorskip("torch")
 
-from fedtypes.learning.frameworks import torch_sharing as sharing  # noqa: E402
+from fedtypes.learning.frameworks.torch import sharing  # noqa: E402
 
 
 def frozen_layer(rows=300):

@@ -13,7 +13,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.simulation import load_digits, load_fashion_mnist, load_mnist, read_idx
-from fedtypes.simulation.data import images
+from fedtypes.simulation.data.loaders import mnist
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 PIXELS = np.array([[[0, 51], [102, 255]], [[255, 0], [0, 0]]], np.uint8)
@@ -44,7 +44,7 @@ def folder(tmp_path):
 def cache(tmp_path, monkeypatch):
     """An empty cache, and checksums that make the small files pass for MNIST."""
     monkeypatch.setenv("FEDTYPES_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setitem(images._CHECKSUMS, "mnist", [hashlib.sha256(c).hexdigest() for c in FILES.values()])
+    monkeypatch.setitem(mnist._CHECKSUMS, "mnist", [hashlib.sha256(c).hexdigest() for c in FILES.values()])
     return tmp_path / "cache"
 
 

@@ -1,1 +1,1 @@
-"""Loaders of published data sets, and of images in folders. Their images stay bytes."""
+"""Loaders of published data sets, and of images in folders."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtypes.core.checks import look_up
 from fedtypes.simulation.data.common import data_error
-from fedtypes.simulation.data.downloads import cached_download
+from fedtypes.simulation.data.loaders.downloads import cached_download
 from fedtypes.simulation.data.readers.archives import locating
 from fedtypes.simulation.data.readers.examples import Examples, joined
 from fedtypes.simulation.data.readers.files import PathLike, read_bytes

@@ -10,7 +10,7 @@ import numpy as np
 from fedtypes.core.checks import check_integer, look_up
 from fedtypes.simulation.data.client_data import ClientData, from_clients
 from fedtypes.simulation.data.common import data_error
-from fedtypes.simulation.data.downloads import cached_lzma, cached_lzma_download
+from fedtypes.simulation.data.loaders.downloads import cached_lzma, cached_lzma_download
 from fedtypes.simulation.data.readers.archives import locating
 from fedtypes.simulation.data.readers.files import PathLike, reading
 from fedtypes.simulation.data.readers.hdf5 import read_hdf5

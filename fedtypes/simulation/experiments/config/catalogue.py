@@ -11,9 +11,9 @@ from fedtypes.algorithms import aggregators, attacks, topologies
 from fedtypes.learning import layers, losses, metrics, models, optimizers
 from fedtypes.simulation.clock import delays
 from fedtypes.simulation.clock.settings import VirtualClock
-from fedtypes.simulation.data import images, partitioners, samplers, sized_partitioners
+from fedtypes.simulation.data import partitioners, samplers, sized_partitioners
 from fedtypes.simulation.data.client_data import ClientData
-from fedtypes.simulation.data.loaders import cifar, emnist, hugging_face, image_folders, tff
+from fedtypes.simulation.data.loaders import cifar, emnist, hugging_face, image_folders, mnist, tff
 from fedtypes.simulation.experiments.config.torch_model import torch_model
 
 Kinds = Mapping[str, Callable[..., Any]]
@@ -42,9 +42,9 @@ DATA_OF_BYTES: Kinds = {
     "image_folder": image_folders.load_image_folder,
 }
 DATA: Kinds = {
-    "digits": images.load_digits,
-    "mnist": images.load_mnist,
-    "fashion_mnist": images.load_fashion_mnist,
+    "digits": mnist.load_digits,
+    "mnist": mnist.load_mnist,
+    "fashion_mnist": mnist.load_fashion_mnist,
     **DATA_OF_BYTES,
     "federated_shakespeare": tff.load_federated_shakespeare,
     "csv": ClientData.from_csv,

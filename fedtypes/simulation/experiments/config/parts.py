@@ -13,9 +13,9 @@ from fedtypes.core.checks import choices
 from fedtypes.core.errors import FedtypesError
 from fedtypes.simulation.experiments.config.catalogue import kinds_for, takes_function
 from fedtypes.simulation.experiments.config.imports import IMPORT_PATH, import_callable, keywords_of
+from fedtypes.simulation.experiments.config.keys import join
 from fedtypes.simulation.experiments.config.toml import Table, config_error, inline
 from fedtypes.simulation.experiments.config.torch_model import torch_model
-from fedtypes.simulation.training.results import join
 
 # The run gives these to each maker that takes them. A config may give the second lot itself.
 _RESERVED = ("model", "input_type", "labels", "population", "client_settings", "attack", "dataset_epochs")

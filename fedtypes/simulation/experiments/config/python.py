@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedtypes.core.containers import describe
+from fedtypes.simulation.experiments.config.keys import join
 from fedtypes.simulation.experiments.config.toml import config_error
-from fedtypes.simulation.training.results import join
 
 
 def as_toml_value(value: Any, path: str) -> Any:

@@ -12,11 +12,11 @@ from fedtypes.runtime.backend import BACKENDS
 from fedtypes.simulation.experiments.config.attack import resolve_attack
 from fedtypes.simulation.experiments.config.catalogue import PRIVATE_AGGREGATORS, kinds_for
 from fedtypes.simulation.experiments.config.imports import keywords_of
+from fedtypes.simulation.experiments.config.keys import join
 from fedtypes.simulation.experiments.config.parts import blaming, maker, nested_parts, resolve_arguments
 from fedtypes.simulation.experiments.config.schedules import with_shared_rates
 from fedtypes.simulation.experiments.config.settings import build_settings
 from fedtypes.simulation.experiments.config.toml import Table, config_error, inline
-from fedtypes.simulation.training.results import join
 from fedtypes.simulation.training.stopping import EarlyStopping
 
 VERSION = 1

@@ -12,10 +12,10 @@ import attrs
 
 from fedtypes.core.checks import choices
 from fedtypes.core.errors import Code, FedtypesError, warn
+from fedtypes.simulation.experiments.config.keys import join
 from fedtypes.simulation.experiments.config.overrides import Setting, with_settings
 from fedtypes.simulation.experiments.config.sections import Config, anchor_paths, resolve_config
 from fedtypes.simulation.experiments.config.toml import Table, config_error, inline
-from fedtypes.simulation.training.results import join
 
 _LONGEST_NAME = 100
 _MOST_RUNS = 10_000

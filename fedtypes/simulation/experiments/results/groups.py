@@ -8,8 +8,9 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedtypes.simulation.experiments.config.keys import flatten
+from fedtypes.simulation.experiments.records import METRICS
 from fedtypes.simulation.experiments.results.runs import ROUND, Run
-from fedtypes.simulation.training.results import METRICS, flatten
 
 _NOT_REPRODUCIBLE = ("time_in_seconds", "memory/")
 _KEYS_OF_DATA = ("seed", "data", "test", "partition", "max_examples")

@@ -11,12 +11,12 @@ from fedtypes.core.checks import look_up
 from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.core.extras import require
 from fedtypes.simulation.clock.timeline import VIRTUAL_TIME
+from fedtypes.simulation.experiments.records import CLIENTS, read_numbers
 from fedtypes.simulation.experiments.results.formats import one_line
 from fedtypes.simulation.experiments.results.groups import Group, group_runs, notes_across
 from fedtypes.simulation.experiments.results.labels import label_text, split_labels
 from fedtypes.simulation.experiments.results.measures import choose_metrics
 from fedtypes.simulation.experiments.results.runs import BYTES_UP, ROUND, Run, Source, load_runs
-from fedtypes.simulation.training.results import CLIENTS, read_numbers
 from fedtypes.simulation.training.rounds import WALL_CLOCK
 
 _AXES = {"round": ROUND, "time": WALL_CLOCK, "virtual_time": VIRTUAL_TIME, "bytes": BYTES_UP}

@@ -17,18 +17,18 @@ from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, FedtypesValueError
 from fedtypes.program.release.tables import read_rows
 from fedtypes.simulation.experiments.config.imports import IMPORT_PATH
+from fedtypes.simulation.experiments.config.keys import flatten
 from fedtypes.simulation.experiments.config.sections import resolve_config
 from fedtypes.simulation.experiments.config.toml import Table
-from fedtypes.simulation.training.divergence import has_diverged
-from fedtypes.simulation.training.results import (
+from fedtypes.simulation.experiments.records import (
     CLIENT_METRICS,
     METRICS,
     RECORD,
     WEIGHTS,
-    flatten,
     read_numbers,
     read_record,
 )
+from fedtypes.simulation.training.divergence import has_diverged
 from fedtypes.simulation.training.stopping import EarlyStopping, Streak
 
 ROUND, BYTES_UP, BYTES_DOWN = "round_number", "bytes_up", "bytes_down"

@@ -9,11 +9,11 @@ from fedtypes.core.errors import FedtypesTypeError
 from fedtypes.simulation.client_states import ClientStateStore
 from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.data.selection import ClientSelection
-from fedtypes.simulation.training.asynchronous import AsynchronousTrainer
 from fedtypes.simulation.training.budget import AnyBudget, accounts_of
-from fedtypes.simulation.training.gossip import GossipTrainer
-from fedtypes.simulation.training.synchronous import ClockedTrainer
-from fedtypes.simulation.training.trainer import ProcessTrainer, Trainer
+from fedtypes.simulation.training.trainers.asynchronous import AsynchronousTrainer
+from fedtypes.simulation.training.trainers.gossip import GossipTrainer
+from fedtypes.simulation.training.trainers.synchronous import ClockedTrainer
+from fedtypes.simulation.training.trainers.trainer import ProcessTrainer, Trainer
 
 
 def trainer_for(

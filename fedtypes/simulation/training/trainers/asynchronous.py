@@ -15,7 +15,7 @@ from fedtypes.simulation.clock.settings import VirtualClock
 from fedtypes.simulation.clock.work import Workshop
 from fedtypes.simulation.data.selection import ClientSelection
 from fedtypes.simulation.training.cohorts import check_settings, naming_clients
-from fedtypes.simulation.training.trainer import Tally, Trainer, as_dict
+from fedtypes.simulation.training.trainers.trainer import Tally, Trainer, as_dict
 
 
 class AsynchronousTrainer(Trainer):

@@ -16,7 +16,7 @@ from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.extras import require
 from fedtypes.core.language.probing import with_size
 from fedtypes.core.shared import is_shared
-from fedtypes.learning.frameworks import keras_graph
+from fedtypes.learning.frameworks.keras import graph
 from fedtypes.learning.frameworks.samples import made_up
 from fedtypes.learning.frameworks.source import (
     FRAMEWORK_LOCK,
@@ -79,15 +79,15 @@ class KerasSource(Source):
         mapping = [*zip(self._variables.trainable, trainable), *zip(others, state)]
         with keras.StatelessScope(mapping, collect_losses=True) as scope:
             before = list(map(scope.get_current_value, self._variables.non_trainable))
-            outputs = keras_graph.predictions_of(self._model(x, training=training))
+            outputs = graph.predictions_of(self._model(x, training=training))
             tensors = keras.tree.flatten(outputs)
             if not tensors or not all(map(keras.ops.is_tensor, tensors)):
                 raise FedtypesTypeError(f"{self.title} must return tensors, found {describe(outputs)}")
             penalty = sum(map(keras.ops.sum, self._model.losses), keras.ops.zeros((), tensors[0].dtype))
-            mask = keras_graph.only_mask([next(iter(self._mask_reader(each)), None) for each in tensors])
+            mask = graph.only_mask([next(iter(self._mask_reader(each)), None) for each in tensors])
         after = map(scope.get_current_value, self._variables.non_trainable)
         updated = [None if new is old else new for old, new in zip(before, after)]
-        return (keras_graph.in_keras_containers(outputs), penalty), (mask, updated)
+        return (graph.in_keras_containers(outputs), penalty), (mask, updated)
 
     def run(
         self, weights: ModelWeights, x: Any, training: bool, key: int, cotangent: Cotangent | None = None
@@ -119,7 +119,7 @@ class KerasSource(Source):
         return self._converted[name][1]
 
     def convert(self, x_type: ft.Type) -> NativeForward:
-        return keras_graph.convert(self._model, self.names, self._name_of, lambda: self._is_random)
+        return graph.convert(self._model, self.names, self._name_of, lambda: self._is_random)
 
     @contextlib.contextmanager
     def without_randomness(self) -> Iterator[None]:
@@ -158,7 +158,7 @@ def _seeded_backend(key: int) -> contextlib.AbstractContextManager[None]:
     """On PyTorch, Keras's dropout bypasses its own seed generators."""
     if keras.backend.backend() != "torch":
         return contextlib.nullcontext()
-    from fedtypes.learning.frameworks.torch_contexts import seeded
+    from fedtypes.learning.frameworks.torch.contexts import seeded
 
     return seeded(keras.ops.zeros(()).device, key)
 
@@ -181,9 +181,7 @@ def _named_variables(model: Any) -> dict[str, Any]:
 
 def _to_keras(value: Any) -> Any:
     """Tensors of the backend, in the only containers that Keras knows."""
-    return keras_graph.in_keras_containers(
-        value, lambda x: keras.ops.convert_to_tensor(np.array(x, order="C"))
-    )
+    return graph.in_keras_containers(value, lambda x: keras.ops.convert_to_tensor(np.array(x, order="C")))
 
 
 def _to_numpy(tensor: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 import fedtypes as ft
 from fedtypes.core.containers import describe, fields_of
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.learning.frameworks import torch_sharing
+from fedtypes.learning.frameworks.torch import sharing
 
 _NARROW = (torch.bfloat16, torch.float16)
 
@@ -44,7 +44,7 @@ def narrow_dtypes(module: Any) -> list[str]:
 
 def private_copy(module: Any) -> Any:
     """A copy on the CPU, with 16-bit floats widened, and with the gradient hooks that `deepcopy` drops."""
-    copied = torch_sharing.copy_module(module).cpu()
+    copied = sharing.copy_module(module).cpu()
     if narrow_dtypes(module):
         copied._apply(lambda tensor: tensor.float() if tensor.dtype in _NARROW else tensor)
     for (name, original), own in zip(module.named_parameters(), copied.parameters()):

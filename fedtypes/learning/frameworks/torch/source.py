@@ -12,13 +12,7 @@ import fedtypes as ft
 from fedtypes.core.containers import describe, tree_like
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.tensor.array import Array
-from fedtypes.learning.frameworks import (
-    torch_effects,
-    torch_modules,
-    torch_sharing,
-    torch_sizes,
-    trials,
-)
+from fedtypes.learning.frameworks import trials
 from fedtypes.learning.frameworks.aten.conversion import Conversion, convert
 from fedtypes.learning.frameworks.aten.guards import Breach
 from fedtypes.learning.frameworks.source import (
@@ -29,8 +23,9 @@ from fedtypes.learning.frameworks.source import (
     Unconvertible,
     check_same_weights,
 )
-from fedtypes.learning.frameworks.torch_contexts import FixedDraws, SingleRow, plain_attention, seeded
-from fedtypes.learning.frameworks.torch_modules import tensors_of
+from fedtypes.learning.frameworks.torch import effects, modules, sharing, sizes
+from fedtypes.learning.frameworks.torch.contexts import FixedDraws, SingleRow, plain_attention, seeded
+from fedtypes.learning.frameworks.torch.modules import tensors_of
 from fedtypes.learning.model import ForwardOutput
 from fedtypes.learning.weights import ModelWeights, by_name
 
@@ -41,17 +36,17 @@ class TorchSource(Source):
     kind = "torch"
 
     def __init__(self, module: Any, *, allow_structs: bool = True) -> None:
-        torch_modules.check_module(module)
+        modules.check_module(module)
         self._original, self._device = module, torch.device("cpu")
-        self._module, self._held = torch_modules.private_copy(module), torch_modules.held_in_eval(module)
+        self._module, self._held = modules.private_copy(module), modules.held_in_eval(module)
         self._allow_structs, self._is_random, self._was_checked = allow_structs, True, False
         self._ranks: list[int] = []  # Of the predictions for several rows.
         tensors = tensors_of(self._module)
         trainable = tuple(name for name, p in self._module.named_parameters() if p.requires_grad)
         self.title = f"the PyTorch module {type(module).__name__}"
-        self.notes = _notes(torch_modules.narrow_dtypes(module), self._held)
+        self.notes = _notes(modules.narrow_dtypes(module), self._held)
         self.names = ModelWeights(trainable, tuple(name for name in tensors if name not in trainable))
-        self.weights = ft.tree_map(lambda name: torch_sharing.to_array(tensors[name]), self.names)
+        self.weights = ft.tree_map(lambda name: sharing.to_array(tensors[name]), self.names)
         floats = [w.dtype for w in ft.tree_leaves(self.weights) if w.dtype.kind == "f"]
         self._float_dtype = floats[0] if floats else np.dtype(np.float32)
 
@@ -65,13 +60,13 @@ class TorchSource(Source):
     def _prepare(self, weights: ModelWeights, training: bool) -> None:
         tensors = tensors_of(self._module)
         for name, array in by_name(self.names, weights).items():
-            torch_sharing.bind(tensors[name], array)
+            sharing.bind(tensors[name], array)
         self._module.train(training)
         for name in self._held:
             self._module.get_submodule(name).eval()
 
     def _call(self, x: Any) -> Any:
-        predictions = torch_modules.predictions_in(torch_modules.call(self._module, x), self.title)
+        predictions = modules.predictions_in(modules.call(self._module, x), self.title)
         if not self._allow_structs and not isinstance(predictions, torch.Tensor):
             raise FedtypesTypeError(
                 f"{self.title} must return one tensor for this loss, found {describe(predictions)}",
@@ -108,14 +103,14 @@ class TorchSource(Source):
                 () if cotangent is None else self._backward(result, parameters, cotangent(predictions, None))
             )
             non_trainable = tuple(
-                torch_sharing.read_back(tensors[name], array)
+                sharing.read_back(tensors[name], array)
                 for name, array in zip(self.names.non_trainable, weights.non_trainable)
             )
         return ForwardOutput(predictions, None, non_trainable), gradients
 
     def _backward(self, result: Any, parameters: list[Any], cotangent: Any) -> tuple[np.ndarray, ...]:
         if not self._was_checked:
-            torch_effects.check_self_contained(self._original, result)
+            effects.check_self_contained(self._original, result)
             self._was_checked = True
         pairs = zip(ft.tree_leaves(result), ft.tree_leaves(self._to_torch(cotangent)), strict=True)
         live = [(output, seed) for output, seed in pairs if output.requires_grad]
@@ -137,7 +132,7 @@ class TorchSource(Source):
                 self._is_random = True
 
     def convert(self, x_type: ft.Type) -> NativeForward:
-        if (sample := trials.first_accepted(self, torch_sizes.export_samples(x_type))) is None:
+        if (sample := trials.first_accepted(self, sizes.export_samples(x_type))) is None:
             raise Unconvertible("it accepts none of the sizes at which it could be exported")
         return self.convert_at(sample, x_type)
 
@@ -146,11 +141,11 @@ class TorchSource(Source):
         x = self._cast(sample)
         with FRAMEWORK_LOCK, seeded(self._device, 0), torch.enable_grad():
             self._prepare(self.weights, True)
-            torch_effects.check_exportable(self._module, lambda: self.forward_pass(x))
+            effects.check_exportable(self._module, lambda: self.forward_pass(x))
             modes = {training: self._convert_mode(x, x_type, training) for training in (False, True)}
         breaches = sorted(modes[False].breaches | modes[True].breaches)
-        native = functools.partial(self._native_forward, modes, torch_sizes.limits_among(breaches))
-        torch_sizes.check_breaches(trials.Trial(self, native, x_type), breaches, sample)
+        native = functools.partial(self._native_forward, modes, sizes.limits_among(breaches))
+        sizes.check_breaches(trials.Trial(self, native, x_type), breaches, sample)
         return native
 
     def _convert_mode(self, x: Any, x_type: ft.Type, training: bool) -> Conversion:
@@ -168,7 +163,7 @@ class TorchSource(Source):
         training: bool,
         key: Array,
     ) -> ForwardOutput:
-        torch_sizes.check_limits(limits, x, self.title)
+        sizes.check_limits(limits, x, self.title)
         current = by_name(self.names, weights)
         predictions, written = modes[training].run(current, self._cast(x), key if self._is_random else None)
         if changed := [name for name in self.names.trainable if name in written]:
@@ -185,12 +180,12 @@ class TorchSource(Source):
 
     def write(self, named: Mapping[str, np.ndarray], target: Any) -> None:
         module = self._original if target is None else target
-        torch_modules.check_module(module)
+        modules.check_module(module)
         tensors = tensors_of(module)
         check_same_weights(named, tensors)
         with torch.no_grad():
             for name, array in named.items():
-                if not torch_sharing.holds(tensors[name], array):
+                if not sharing.holds(tensors[name], array):
                     tensors[name].copy_(torch.from_numpy(np.require(array, requirements=["C", "W"])))
 
 

@@ -12,7 +12,7 @@ import fedtypes as ft
 from fedtypes.core.errors import in_layer
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning import activations, layers
-from fedtypes.learning.frameworks import keras_functions
+from fedtypes.learning.frameworks.keras import functions
 from fedtypes.learning.frameworks.source import Unconvertible
 
 # Settings that play no part once a layer has its weights.
@@ -69,9 +69,9 @@ def convert_layer(layer: Any, name_of: Mapping[int, str]) -> Step:
         return _operator(name)
     if layer.dtype_policy.name not in ("float32", "float64"):
         raise Unconvertible(f"{layer.name} computes in {layer.dtype_policy.name}")
-    if name in keras_functions.MERGES:
+    if name in functions.MERGES:
         step = _merge(layer)
-    elif name in keras_functions.LAYERS:
+    elif name in functions.LAYERS:
         step = _function(layer, name_of)
     elif name == "MultiHeadAttention":
         step = _attention(layer, name_of)
@@ -115,7 +115,7 @@ def _settings(layer: Any, known: Collection[str]) -> dict[str, Any]:
 
 def _activation(function: Any, what: str) -> Callable[[Array], Array]:
     name = getattr(function, "__name__", "")
-    own = (activations.BY_NAME | keras_functions.ACTIVATIONS).get(name)
+    own = (activations.BY_NAME | functions.ACTIVATIONS).get(name)
     if own is None or function is not getattr(keras.activations, name, None):
         raise Unconvertible(f"fedtypes has no counterpart of {what}")
     return own
@@ -179,7 +179,7 @@ def _attention(layer: Any, name_of: Mapping[int, str]) -> Step:
 
 
 def _function(layer: Any, name_of: Mapping[int, str]) -> Step:
-    known, function = keras_functions.LAYERS[type(layer).__name__]
+    known, function = functions.LAYERS[type(layer).__name__]
     settings, names = _settings(layer, known), _weight_names(layer, name_of)
     if isinstance(layer, keras.layers.Normalization):
         # It computes with a copy of its statistics, which is all that it has if they were given.
@@ -193,7 +193,7 @@ def _function(layer: Any, name_of: Mapping[int, str]) -> Step:
 
 
 def _merge(layer: Any) -> Step:
-    known, combine = keras_functions.MERGES[type(layer).__name__]
+    known, combine = functions.MERGES[type(layer).__name__]
     settings = _settings(layer, known)
 
     def step(state: Pass, inputs: list[Masked]) -> Masked:
@@ -205,7 +205,7 @@ def _merge(layer: Any) -> Step:
 
 
 def _operator(name: str) -> Step:
-    if name not in keras_functions.OPERATORS:
+    if name not in functions.OPERATORS:
         raise Unconvertible(f"fedtypes has no counterpart of the operation {name}")
 
     def step(state: Pass, *operands: Any) -> Masked:
@@ -214,6 +214,6 @@ def _operator(name: str) -> Step:
         dtypes = {dtype for dtype in dtypes if dtype is not int and dtype is not float}
         if len(dtypes) != 1 or np.dtype(dtypes.pop()).kind != "f":
             raise Unconvertible(f"fedtypes converts the operation {name} for one float dtype only")
-        return Masked(keras_functions.OPERATORS[name](*(getattr(x, "array", x) for x in operands)))
+        return Masked(functions.OPERATORS[name](*(getattr(x, "array", x) for x in operands)))
 
     return step

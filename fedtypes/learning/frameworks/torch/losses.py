@@ -16,10 +16,11 @@ from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of
 from fedtypes.learning import labels, losses
 from fedtypes.learning.batches import BatchLayout
-from fedtypes.learning.frameworks import samples, torch_effects, trials
+from fedtypes.learning.frameworks import samples, trials
 from fedtypes.learning.frameworks.aten.rules.losses import class_losses, soft_losses
 from fedtypes.learning.frameworks.source import NativeForward, Unconvertible
-from fedtypes.learning.frameworks.torch_source import TorchSource
+from fedtypes.learning.frameworks.torch import effects
+from fedtypes.learning.frameworks.torch.source import TorchSource
 from fedtypes.learning.outputs import Kind, Misfit, Outputs
 from fedtypes.learning.weights import ModelWeights
 
@@ -248,7 +249,7 @@ def _exported(loss: Any, predictions: Any, predictions_type: ft.Type, x: Any, la
         cause = f"{type(error).__name__}: {getattr(error, 'message', error)}"
         raise FedtypesTypeError(f"the loss {name} fails on {types}: {cause}", hint=hint) from error
     try:
-        if sum(hasattr(node, "variable") for node in torch_effects.autograd_nodes(result)) > 1:
+        if sum(hasattr(node, "variable") for node in effects.autograd_nodes(result)) > 1:
             raise Unconvertible("it uses parameters or activations besides the predictions: return those too")
         native = source.convert_at(sample, types)
         with _untold():

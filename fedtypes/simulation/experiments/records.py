@@ -1,8 +1,7 @@
-"""Reading the folder of a run."""
+"""The names of the files in the folder of a run, and readers of its record and its tables."""
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,20 +47,3 @@ def read_numbers(path: Path) -> dict[str, np.ndarray]:
         with contextlib.suppress(ValueError):
             columns[name] = np.array([float(row.get(name) or "nan") for row in rows])
     return columns
-
-
-def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting under the dotted key that `--set` would give it."""
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from flatten(item, join(path, name))
-    elif isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
-        for index, item in enumerate(value):
-            yield from flatten(item, join(path, str(index)))
-    else:
-        yield path, value
-
-
-def join(path: str, name: str) -> str:
-    """The dotted key of `name` inside `path`."""
-    return f"{path}.{name}" if path else name

@@ -4,7 +4,7 @@ from typing import Any
 
 from fedtypes.algorithms import DecentralizedProcess
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.simulation.training.trainer import ProcessTrainer, Round, as_dict
+from fedtypes.simulation.training.trainers.trainer import ProcessTrainer, Round, as_dict
 
 _HINT = "every client gossips in every round, so use no sampler"
 

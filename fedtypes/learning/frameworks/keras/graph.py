@@ -11,7 +11,7 @@ import fedtypes as ft
 from fedtypes.core.containers import fields_of
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning.features import record_features
-from fedtypes.learning.frameworks.keras_layers import Masked, Pass, Step, convert_layer
+from fedtypes.learning.frameworks.keras.layers import Masked, Pass, Step, convert_layer
 from fedtypes.learning.frameworks.source import NativeForward, Unconvertible
 from fedtypes.learning.model import ForwardOutput
 from fedtypes.learning.weights import ModelWeights, by_name

@@ -10,11 +10,10 @@ import numpy as np
 
 from fedtypes.core.checks import check_number
 from fedtypes.simulation.data.common import data_error, generator
-from fedtypes.simulation.data.downloads import cached_download
+from fedtypes.simulation.data.loaders.downloads import cached_download
+from fedtypes.simulation.data.readers.examples import Examples
 from fedtypes.simulation.data.readers.files import PathLike, read_bytes, reading
 from fedtypes.simulation.data.readers.idx import read_labelled_images
-
-Examples = dict[str, np.ndarray]
 
 _FILES = (
     "train-images-idx3-ubyte",

@@ -8,8 +8,8 @@ from fedtypes.core.errors import FedtypesValueError
 from fedtypes.simulation.clock.settings import VirtualClock, loses_clients, transfer_seconds
 from fedtypes.simulation.clock.timeline import Fate, Ticket, Timeline, share_of
 from fedtypes.simulation.data.selection import ClientSelection
-from fedtypes.simulation.training.gossip import GossipTrainer
-from fedtypes.simulation.training.trainer import ProcessTrainer, Trainer
+from fedtypes.simulation.training.trainers.gossip import GossipTrainer
+from fedtypes.simulation.training.trainers.trainer import ProcessTrainer, Trainer
 
 
 class ClockedTrainer(Trainer):

@@ -1,0 +1,1 @@
+"""Keras models: replayed with native layers, or else run by Keras."""

@@ -1,0 +1,1 @@
+"""PyTorch modules and losses: converted through `aten`, or else run by PyTorch."""

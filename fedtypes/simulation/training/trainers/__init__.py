@@ -1,0 +1,1 @@
+"""One trainer for each kind of process. The loop advances any of them, round by round."""
