@@ -7,7 +7,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes import algorithms, simulation
-from tests.algorithms.test_dp_sgd import SGD, batch_of, regression
+from tests.algorithms.privacy.test_dp_sgd import SGD, batch_of, regression
 
 dp_accounting = pytest.importorskip("dp_accounting")
 SIZES = [40, 12, 3, 100]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fedtypes as ft
-from tests.learning.frameworks.torch_oracle import (
+from tests.learning.frameworks.torch.oracle import (
     F,
     Net,
     adopt,

@@ -6,7 +6,7 @@ import pytest
 import fedtypes as ft
 from fedtypes.algorithms.simple_fedavg import build_federated_averaging_process
 from fedtypes.learning import losses, optimizers
-from tests.learning.frameworks.torch_oracle import F, Net, nn, torch
+from tests.learning.frameworks.torch.oracle import F, Net, nn, torch
 
 CROSS_ENTROPY = losses.SparseCategoricalCrossentropy(from_logits=True)
 

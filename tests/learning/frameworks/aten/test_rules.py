@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.learning.frameworks.torch_oracle import F, Net, adopt, assert_converts, floats, nn, torch
+from tests.learning.frameworks.torch.oracle import F, Net, adopt, assert_converts, floats, nn, torch
 
 
 def scaled(function, **parts):

@@ -5,7 +5,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.learning import metrics
-from tests.learning.frameworks.torch_oracle import F, Net, floats, nn, torch
+from tests.learning.frameworks.torch.oracle import F, Net, floats, nn, torch
 
 WEIGHTS = torch.tensor([0.05, 0.1, 0.02])
 CLASSES = np.array([[0, 2], [1, -100], [2, 2], [-100, 0]])

@@ -107,7 +107,7 @@ def test_secure_kmeans_finds_the_same_centroids():
 
 def test_the_example_is_secure_learns_and_has_an_epsilon(capsys):
     pytest.importorskip("dp_accounting")
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "private_and_secure.py"))
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "private_and_secure.py"))
     ft.testing.assert_policy(example["process"].next, secure_aggregation_only=True)
     example["main"]()
     accuracy, privacy = capsys.readouterr().out.splitlines()

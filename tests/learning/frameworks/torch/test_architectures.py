@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.learning.frameworks.torch_oracle import F, Net, assert_converts, floats, nn, tokens, torch
+from tests.learning.frameworks.torch.oracle import F, Net, assert_converts, floats, nn, tokens, torch
 
 SMALL = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

@@ -5,7 +5,7 @@ import pytest
 
 import fedtypes as ft
 from fedtypes.learning import ModelWeights, losses, optimizers
-from tests.learning.frameworks.test_keras import keras
+from tests.learning.frameworks.keras.test_models import keras
 
 BATCH = {"x": np.random.default_rng(0).normal(size=(4, 300)).astype("f"), "y": np.ones((4, 1), "f")}
 
