@@ -75,6 +75,11 @@ def number_in(interval: str) -> Any:
     return lambda _, field, value: check_number(field.name, value, interval)
 
 
+def check_choice(name: Any, known: Iterable[str], what: str) -> str:
+    """`name`, which must be one of the `known`."""
+    return look_up({each: each for each in known}, name, what)
+
+
 def look_up(table: Mapping[str, T], name: Any, what: str) -> T:
     """The entry of `table` called `name`, or an error that suggests one."""
     if isinstance(name, str) and name in table:

@@ -176,6 +176,16 @@ def relocate(error: FedtypesError, span: Span | None) -> None:
 
 
 @contextlib.contextmanager
+def error_prefix(prefix: str, kind: type[FedtypesError] = FedtypesError) -> Iterator[None]:
+    """Starts the message of any such error from inside with `prefix`, which says what it is about."""
+    try:
+        yield
+    except kind as error:
+        error.message = f"{prefix}: {error.message}"
+        raise
+
+
+@contextlib.contextmanager
 def in_layer(name: str) -> Iterator[None]:
     """Makes the ops inside name this layer in the errors that they raise when the data arrives."""
     outer = current_layer.get()

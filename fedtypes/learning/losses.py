@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import fedtypes as ft
-from fedtypes.core.checks import integer_in, look_up
+from fedtypes.core.checks import check_choice, integer_in
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.functions import logits_of
 from fedtypes.core.tensor.operands import dims_of
@@ -95,7 +95,7 @@ def _log_probabilities(y_pred: Array, from_logits: bool) -> Array:
 
 
 def _check_reduction(loss: Any, field: Any, value: Any) -> None:
-    look_up(dict.fromkeys(REDUCTIONS), value, "reduction")
+    check_choice(value, REDUCTIONS, "reduction")
 
 
 def _reduction() -> Any:

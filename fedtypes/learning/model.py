@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +12,9 @@ from fedtypes.core.containers import describe, tree_like
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
 from fedtypes.core.graph.nodes import Graph
 from fedtypes.core.language.values import is_same
-from fedtypes.core.shared import is_shared, share
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.types.leaves import map_type
-from fedtypes.learning import labels
+from fedtypes.learning import labels, model_arguments
 from fedtypes.learning.batches import BatchLayout
 from fedtypes.learning.features import recording
 from fedtypes.learning.forward_pass import ExtraLoss, ForwardPass, extra_term
@@ -25,7 +23,7 @@ from fedtypes.learning.metrics import Metric
 from fedtypes.learning.outputs import Kind, kind_of_graph
 from fedtypes.learning.scoring import LossFunction, Scorer
 from fedtypes.learning.summary import weights_table
-from fedtypes.learning.weights import ModelWeights, by_name, conform, last_layer, matching, names_from_paths
+from fedtypes.learning.weights import ModelWeights, by_name, conform, last_layer, matching
 
 
 class ForwardOutput(NamedTuple):
@@ -89,12 +87,12 @@ class Model:
         *,
         weight_names: ModelWeights | None = None,
     ) -> None:
-        self.initial_weights = _to_weights(initial_weights)
-        self.weight_names = _to_names(weight_names, self.initial_weights)
+        self.initial_weights = model_arguments.to_weights(initial_weights)
+        self.weight_names = model_arguments.to_names(weight_names, self.initial_weights)
         self._layout = BatchLayout.of(input_type)
         self.input_type = self._layout.type
-        self.loss, self.metrics = _to_loss(loss), _to_metrics(metrics)
-        self._forward = _to_forward(forward)
+        self.loss, self.metrics = model_arguments.to_loss(loss), model_arguments.to_metrics(metrics)
+        self._forward = model_arguments.to_forward(forward)
         with recording() as inputs:
             traced = self._traced_forward(training=False)
         self.last_layer = last_layer(list(inputs), ft.tree_leaves(self.weight_names.trainable))
@@ -308,63 +306,3 @@ def _if_typed(value: Any) -> Any:
 
 def _zeros(type_: Any) -> Array:
     return np.zeros(type_.shape, type_.dtype)[()]
-
-
-def _to_weights(given: Any) -> ModelWeights:
-    def own(leaf: Array) -> np.ndarray:
-        array = np.array(leaf, ft.type_from_tensors(leaf).dtype)
-        array.flags.writeable = False
-        return array
-
-    def own_or_shared(leaf: Array) -> np.ndarray:
-        array = share(np.asarray(leaf, ft.type_from_tensors(leaf).dtype))
-        return array if is_shared(array) else own(array)
-
-    parts = given if isinstance(given, ModelWeights) else ModelWeights(given)
-    weights = ModelWeights(ft.tree_map(own, parts.trainable), ft.tree_map(own_or_shared, parts.non_trainable))
-    if any(leaf.dtype.kind != "f" for leaf in ft.tree_leaves(weights.trainable)):
-        raise FedtypesTypeError(
-            f"trainable weights must be floats, found {ft.type_from_tensors(weights.trainable)}"
-        )
-    return weights
-
-
-def _to_names(given: ModelWeights | None, weights: ModelWeights) -> ModelWeights:
-    names: ModelWeights = (
-        names_from_paths(weights) if given is None else ft.tree_map(lambda _, name: name, weights, given)
-    )
-    _check_distinct(ft.tree_leaves(names), "weights")
-    return names
-
-
-def _to_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        inspect.signature(forward).bind(None, None, training=False, key=None)
-    except TypeError:
-        raise FedtypesTypeError("the forward pass must take `(weights, batch, *, training, key)`") from None
-    return forward
-
-
-def _to_loss(loss: Any) -> Loss | LossFunction:
-    if isinstance(loss, type) or not callable(loss):
-        raise FedtypesTypeError(
-            f"expected a loss, found {loss!r}", hint="write `losses.MeanSquaredError()` or the like"
-        )
-    checked: LossFunction = loss
-    return checked
-
-
-def _to_metrics(metrics: Any) -> tuple[Metric, ...]:
-    if not isinstance(metrics, list | tuple | None) or not all(isinstance(m, Metric) for m in metrics or ()):
-        hint = (
-            "write `[metrics.SparseCategoricalAccuracy()]`, or wrap a function in `metrics.MeanMetricWrapper`"
-        )
-        raise FedtypesTypeError(f"expected a list of metrics, found {metrics!r}", hint=hint)
-    _check_distinct(["loss", "num_examples", *(metric.name for metric in metrics or ())], "metrics")
-    return tuple(metrics or ())
-
-
-def _check_distinct(names: list[str], what: str) -> None:
-    if len(set(names)) != len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
-        raise FedtypesValueError(f"two {what} are called {repeated!r}", hint="give one of them another name")

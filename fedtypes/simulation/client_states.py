@@ -15,7 +15,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import tree_like
-from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, error_prefix
 from fedtypes.core.shared import find_shared, is_shared, share_like
 
 ClientId = str | int
@@ -120,12 +120,9 @@ class ClientStateStore:
         return tree_like(self._first, (leaf[()] for leaf in leaves))
 
     def _check(self, client_id: ClientId, state: Any) -> None:
-        try:
+        with error_prefix(f"the state of client {client_id!r} has the wrong type", FedtypesTypeError):
             in_order = ft.tree_map(lambda _, leaf: leaf, self._first, state)
             self.state_type.check_assignable_from(ft.type_from_tensors(in_order))
-        except FedtypesTypeError as error:
-            error.message = f"the state of client {client_id!r} has the wrong type: {error.message}"
-            raise
 
     def _spill(self) -> None:
         while self._memory_used > self._memory_limit:

@@ -27,9 +27,6 @@ class WeightedAggregationFactory(abc.ABC):
         """A process whose `next(state, value, weight)` aggregates `{value_type}@CLIENTS`."""
 
 
-AggregationFactory = UnweightedAggregationFactory | WeightedAggregationFactory
-
-
 def check_factory(name: str, factory: Any) -> None:
     """Raises unless `factory` can create aggregators."""
     if isinstance(factory, type) or not callable(getattr(factory, "create", None)):

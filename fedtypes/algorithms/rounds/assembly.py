@@ -185,8 +185,8 @@ def assemble(
         raise FedtypesValueError(
             "this algorithm needs the mean of the updates, so its aggregator cannot be robust"
         )
-    if client_work.server_step is not None:
-        step_signature: Any = client_work.server_step.type_signature
+    if client_work._server_step is not None:
+        step_signature: Any = client_work._server_step.type_signature
         update_type = step_signature.result[1]
     _warn_of_bypasses(options, client_work, aggregator)
     if mechanism_of(aggregator) and options.non_trainable is None:

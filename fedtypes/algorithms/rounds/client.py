@@ -22,7 +22,7 @@ from fedtypes.algorithms.rounds.task import ClientTask, LocalResult, training_me
 from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
 from fedtypes.core.checks import check_function, check_instance
 from fedtypes.core.containers import fields_of
-from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, error_prefix
 from fedtypes.core.language.values import is_same
 from fedtypes.core.spans import return_span
 from fedtypes.learning import Model, ModelWeights
@@ -245,11 +245,8 @@ class Client:
                 else ("no `client_state`, and clients keep one", "return `result._replace(client_state=...)`")
             )
             raise FedtypesTypeError(f"the result of `run` has {message}", hint=hint, span=span)
-        try:
+        with error_prefix("the `client_state` of the result is unlike the initial one", FedtypesTypeError):
             ft.tree_map(lambda *_: (), kept, done.client_state)
-        except FedtypesTypeError as error:
-            error.message = f"the `client_state` of the result is unlike the initial one: {error.message}"
-            raise
 
     def _non_trainable_update(self, old: Any, new: Any) -> Any:
         if not self.averages_non_trainable or old.dtype.kind not in "iuf" or is_same(old, new):

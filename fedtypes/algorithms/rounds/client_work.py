@@ -126,19 +126,19 @@ def build_client_work(
     types += map(ft.type_at_server, (np.int32, weights_type))
     if initialize_client is not None:
         types.append(ft.type_at_clients(client_state_type))
-    update_type, keeps_nothing = (
-        work.type_signature.result[0].update,
-        structs.is_empty(rule_state.type_signature.result),
-    )
+    update_type = work.type_signature.result[0].update
+    keeps_nothing = structs.is_empty(rule_state.type_signature.result)
     process = ClientWorkProcess(
         initialize,
         ft.federated_computation(client_work, *types),
         initialize_client=initialize_client,
         learns_from_clients=not structs.is_empty(sums_type["report"]) and (steps or not keeps_nothing),
-        sees_cohort=isinstance(attack, CohortAttack),
-        server_step=_server_step(client, types[0].member, update_type) if steps else None,
-        personalize=functools.partial(_personalize, client) if client.has_personal_weights else None,
     )
+    process._sees_cohort = isinstance(attack, CohortAttack)
+    if steps:
+        process._server_step = _server_step(client, types[0].member, update_type)
+    if client.has_personal_weights:
+        process._personalize = functools.partial(_personalize, client)
     process._example_mechanism = client.example_mechanism(*map(ft.to_type, work_types))
     return process
 

@@ -22,7 +22,7 @@ from fedtypes.algorithms.rounds.process import (
     require,
 )
 from fedtypes.core.checks import check_instance
-from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.errors import Code, FedtypesTypeError, error_prefix
 
 _READS_METRICS = "the finalizer reads the training metrics"
 
@@ -85,7 +85,7 @@ def compose_learning_process(
         *weight_accessors(state_type.member, signature.result),
         initialize_client=client_work.initialize_client,
         mechanism=mechanism,
-        personal_weights_fn=None if client_work.personalize is None else parts.get_personal_weights,
+        personal_weights_fn=None if client_work._personalize is None else parts.get_personal_weights,
     )
     process._example_mechanism = parts.example_mechanism()
     return process
@@ -121,8 +121,8 @@ class _Parts:
             "aggregator", self.aggregator, state.aggregator, update, *[weight] * self.aggregator.is_weighted
         )
         work_state, step = work.state, mean.result
-        if self.client_work.server_step is not None:
-            work_state, step = ft.federated_map(self.client_work.server_step, (work_state, step, weights))
+        if self.client_work._server_step is not None:
+            work_state, step = ft.federated_map(self.client_work._server_step, (work_state, step, weights))
         extras = {"round_num": round_num, "train_metrics": work.measurements}
         final = _step("finalizer", self.finalizer, state.finalizer, weights, step, **extras)
 
@@ -154,10 +154,10 @@ class _Parts:
         return StatefulLearningProcessOutput(at_server(state), at_server(metrics), client_states)
 
     def get_personal_weights(self, state: Any, client_data: Any, client_states: Any = None) -> Any:
-        assert self.client_work.personalize is not None
+        assert self.client_work._personalize is not None
         weights = ft.federated_broadcast(state.global_model_weights)
         kept = [] if client_states is None else [client_states]
-        return self.client_work.personalize(state.client_work, weights, client_data, state.round_num, *kept)
+        return self.client_work._personalize(state.client_work, weights, client_data, state.round_num, *kept)
 
     def _averages_non_trainable(self) -> bool:
         return not structs.is_empty(member_type(_output(self.client_work).result).non_trainable_update)
@@ -182,7 +182,7 @@ class _Parts:
             raise FedtypesTypeError(message, Code.PRIVACY, hint=hint)
         flaws = {
             "the client work learns from the clients without noise": self.client_work.learns_from_clients,
-            "some clients' updates depend on those of others": self.client_work.sees_cohort,
+            "some clients' updates depend on those of others": self.client_work._sees_cohort,
             "clients carry a state from round to round": self.client_work.initialize_client is not None,
             _READS_METRICS: self._finalizer_reads_metrics(),
         }
@@ -205,11 +205,8 @@ def _output(part: ft.MeasuredProcess) -> Any:
 def _step(role: str, part: ft.MeasuredProcess, *args: Any, **offered: Any) -> Any:
     """Calls `part.next` with `args`, and with those of the offered values that it asks for by name."""
     wanted = field_names(_parameters(part))[len(args) :]
-    try:
+    with error_prefix(f"the {role} does not fit the other parts", FedtypesTypeError):
         return part.next(*args, **{name: value for name, value in offered.items() if name in wanted})
-    except FedtypesTypeError as error:
-        error.message = f"the {role} does not fit the other parts: {error.message}"
-        raise
 
 
 def _anyone_has(weight: Any) -> Any:

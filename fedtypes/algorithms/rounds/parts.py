@@ -59,12 +59,16 @@ class ClientWorkProcess(_Part):
         initialize_client: `( -> C)`, if clients keep a state. `next` then takes `client_states`.
         learns_from_clients: Whether the state at the server comes to depend on the clients' data, which
             would void differential privacy. By default any state is taken to.
-        sees_cohort: Whether a client's result depends on other clients of its round, which voids it too.
-        server_step: `(<S,U,W> -> <S,G>)`, unplaced. From its state, the aggregated update and the weights, to
-            its state and what the finalizer gets in place of that update.
-        personalize: A function that gives each client's own weights. It takes the state, the weights, the
-            data, `round_num` and any `client_states`, placed as for `next`.
     """
+
+    # Only `build_client_work` sets these four, from its rule and its options.
+    _example_mechanism: ExampleMechanism | None = None
+    _sees_cohort = False
+    """Whether a client's result depends on other clients of its round, which voids differential privacy."""
+    _server_step: ft.Computation | None = None
+    """From its state, the aggregated update and the weights, to its state and the finalizer's update."""
+    _personalize: Callable[..., Any] | None = None
+    """Each client's own weights, from the placed state, weights, data, `round_num` and `client_states`."""
 
     def __init__(
         self,
@@ -73,9 +77,6 @@ class ClientWorkProcess(_Part):
         *,
         initialize_client: ft.Computation | None = None,
         learns_from_clients: bool | None = None,
-        sees_cohort: bool = False,
-        server_step: ft.Computation | None = None,
-        personalize: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(initialize_fn, next_fn)
         self._check_placements({"the weights": ft.CLIENTS, "the data": ft.CLIENTS}, ft.CLIENTS)
@@ -90,8 +91,6 @@ class ClientWorkProcess(_Part):
         if takes_states:
             check_client_states(initialize_client, signature.parameter.client_states)
         self.initialize_client = initialize_client
-        self._example_mechanism: ExampleMechanism | None = None
-        self.server_step, self.personalize, self.sees_cohort = server_step, personalize, sees_cohort
         has_state = not structs.is_empty(self.state_type)
         self.learns_from_clients = has_state if learns_from_clients is None else learns_from_clients
 

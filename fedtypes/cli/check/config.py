@@ -16,7 +16,7 @@ from fedtypes.cli.sources import Source
 from fedtypes.core.analysis import Rules
 from fedtypes.core.analysis.rules import FLOW_RULES
 from fedtypes.core.containers import suggestion
-from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError, error_prefix
 from fedtypes.core.files import accessing
 from fedtypes.core.spans import Span
 
@@ -106,13 +106,10 @@ class Configs:
                 FedtypesValueError(message, Code.CONFIG, hint=hint, span=line_of(file, keys[-1]))
             )
         tools = document.get("tool")
-        try:
+        with error_prefix(f"{shortened(str(file))}: [tool.fedtypes]"):
             return (
                 _layer(folder, tools["fedtypes"]) if isinstance(tools, dict) and "fedtypes" in tools else None
             )
-        except FedtypesError as error:
-            error.message = f"{shortened(str(file))}: [tool.fedtypes]: {error.message}"
-            raise
 
 
 def _is_near(name: str, *known: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtypes.core.errors import BoundsError, FedtypesError, relocate, user_frames
+from fedtypes.core.errors import BoundsError, error_prefix, relocate, user_frames
 from fedtypes.core.language import jitted
 from fedtypes.core.language.arguments import copied, from_leaves, owned, to_leaves
 from fedtypes.core.language.binding import Parameters, name_of, signature_error
@@ -58,11 +58,8 @@ def opaque_computation(
         plain = jitted.rebuilt(function) if kind == "numba" and jitted.is_function(function) else function
         with np.errstate(all="warn", under="ignore"), checking():
             result = plain(*(parameters.spread(args[0]) if unpack else args))
-        try:
+        with error_prefix(f"`{name}` did not return the declared type"):
             return list(map(owned, to_leaves(result, returns)))
-        except FedtypesError as error:
-            error.message = f"`{name}` did not return the declared type: {error.message}"
-            raise
 
     code = Opaque(name, kind, parameter, returns, run, function, unpack, reason)
 

@@ -125,6 +125,11 @@ def is_initializer(_: Any, __: Any, value: Any) -> None:
     initializers.get(value)
 
 
+def as_floats(x: Array) -> Array:
+    """Integers of any width, such as pixels, become float32, as in Keras."""
+    return x if x.dtype.kind == "f" else x.astype(np.float32)
+
+
 def tensor_type(input_type: Any) -> ft.TensorType:
     """The type of a layer's input, which must be one array."""
     type_ = ft.to_type(input_type)

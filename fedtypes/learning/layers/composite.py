@@ -7,11 +7,10 @@ import attrs
 
 import fedtypes as ft
 from fedtypes.core.containers import tree_like
-from fedtypes.core.errors import FedtypesTypeError
+from fedtypes.core.errors import FedtypesTypeError, error_prefix
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning.layers import base, nesting
 from fedtypes.learning.layers.base import Layer, LayerOutput, Weights
-from fedtypes.learning.layers.containers import blaming
 
 
 class Composite(Layer):
@@ -35,7 +34,7 @@ class Composite(Layer):
                 name, type_ = missing.name, missing.input_type
             else:
                 return {name: {} for name in self._named_parts()} | weights
-            with blaming(name):
+            with error_prefix(name):
                 own_key = ft.ops.random.fold_in(key, len(weights))
                 weights[name] = nesting.initialize_part(self._named_parts()[name], own_key, type_)
 

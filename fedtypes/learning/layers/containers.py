@@ -1,14 +1,13 @@
 """Layers that pass their input through a list of layers."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 import fedtypes as ft
-from fedtypes.core.errors import FedtypesError, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError, error_prefix
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of, shape_error
 from fedtypes.core.tensor.primitives.layout import surely_differ
@@ -37,23 +36,13 @@ def _named(layers: Sequence[Layer], prefix: str = "") -> dict[str, Layer]:
     return {prefix + name: layer for name, layer in named.items()}
 
 
-@contextlib.contextmanager
-def blaming(place: str) -> Iterator[None]:
-    """Says in an error which layer it is about."""
-    try:
-        yield
-    except FedtypesError as error:
-        error.message = f"{place}: {error.message}"
-        raise
-
-
 def initialize_in_turn(
     layers: Mapping[str, Layer], key: Array, type_: Any
 ) -> tuple[dict[str, Any], dict[str, ft.Type]]:
     """The weights of each layer and the type of its output, which is the next one's input."""
     weights, types = {}, {}
     for index, (name, layer) in enumerate(layers.items()):
-        with blaming(f"layer {index} ({name})"):
+        with error_prefix(f"layer {index} ({name})"):
             weights[name] = nesting.initialize_part(layer, ft.ops.random.fold_in(key, index), type_)
             types[name] = type_ = nesting.output_type(layer, weights[name], type_)
     return weights, types

@@ -13,7 +13,7 @@ from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import to_axes, to_axis
 from fedtypes.learning import labels, validation
 from fedtypes.learning.layers import base
-from fedtypes.learning.layers.base import Layer, LayerOutput, Weights, layer_class
+from fedtypes.learning.layers.base import Layer, LayerOutput, Weights, as_floats, layer_class
 
 
 def masked_mean(x: Array, axes: tuple[int, ...], mask: Array = None) -> Array:
@@ -66,10 +66,6 @@ def _sizes_along(layer: Layer, input_type: Any, axis: int | Sequence[int]) -> tu
     return tuple(base.input_size(layer, input_type, axis) for axis in axes)
 
 
-def _floats(x: Array) -> Array:
-    return x if x.dtype.kind == "f" else x.astype(np.float32)
-
-
 @layer_class
 class BatchNormalization(_Normalization):
     """Standardizes each channel: in training over the batch, and otherwise by moving averages of that.
@@ -91,7 +87,7 @@ class BatchNormalization(_Normalization):
     def apply(
         self, weights: Weights, x: Array, *, training: bool = False, key: Array = None, mask: Array = None
     ) -> LayerOutput:
-        x, axis, updates = _floats(x), to_axis(self.axis, x.ndim), {}
+        x, axis, updates = as_floats(x), to_axis(self.axis, x.ndim), {}
         if training and self.trainable:
             mean, variance = moments(x, tuple(a for a in range(x.ndim) if a != axis), mask)
             has_data = x.shape[0] > 0 if mask is None else np.any(mask)
@@ -115,7 +111,7 @@ class LayerNormalization(_Normalization):
         return self._make_weights(key, input_type, _sizes_along(self, input_type, self.axis))
 
     def call(self, weights: Weights, x: Array) -> Array:
-        x, axes = _floats(x), to_axes(self.axis, x.ndim)
+        x, axes = as_floats(x), to_axes(self.axis, x.ndim)
         return self._affine(weights, standardize(x, *moments(x, axes), self.epsilon), axes)
 
 
@@ -133,7 +129,7 @@ class RMSNormalization(Layer):
         return base.make_weights(key, input_type, scale=("ones", _sizes_along(self, input_type, self.axis)))
 
     def call(self, weights: Weights, x: Array) -> Array:
-        x, axes = _floats(x), to_axes(self.axis, x.ndim)
+        x, axes = as_floats(x), to_axes(self.axis, x.ndim)
         inverse = ft.ops.rsqrt(np.mean(np.square(x), axes, keepdims=True) + self.epsilon)
         return x * inverse * _along(weights["scale"], axes, x)
 
@@ -162,7 +158,7 @@ class GroupNormalization(_Normalization):
     ) -> LayerOutput:
         axis = to_axis(self.axis, x.ndim)
         groups = x.shape[axis] if self.groups == -1 else self.groups
-        grouped = _floats(x).reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+        grouped = as_floats(x).reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
         others = tuple(a for a in range(1, grouped.ndim) if a != axis)
         output = standardize(grouped, *moments(grouped, others, mask), self.epsilon).reshape(x.shape)
         return LayerOutput(self._affine(weights, output, [axis]), mask)

@@ -8,7 +8,7 @@ import numpy as np
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of, shape_error
-from fedtypes.learning.layers.base import Layer, Weights, layer_class
+from fedtypes.learning.layers.base import Layer, Weights, as_floats, layer_class
 
 _LEAST_DEVIATION = 1e-7  # Keras's epsilon.
 
@@ -28,10 +28,6 @@ def _to_axes(axis: Any) -> tuple[int, ...]:
     return axes
 
 
-def _as_floats(x: Array) -> Array:
-    return x if x.dtype.kind == "f" else x.astype(np.float32)
-
-
 @layer_class
 class Rescaling(Layer):
     """`x * scale + offset`. Lists of them run along the last axis."""
@@ -40,7 +36,7 @@ class Rescaling(Layer):
     offset: Any = attrs.field(default=0.0, converter=_to_constant)
 
     def call(self, weights: Weights, x: Array) -> Array:
-        x = _as_floats(x)
+        x = as_floats(x)
         scale, offset = (_along(value, (-1,), x) for value in (self.scale, self.offset))
         return x * scale + offset
 
@@ -67,7 +63,7 @@ class Normalization(Layer):
             raise FedtypesValueError(f"`variance` cannot be negative, found {self.variance}")
 
     def call(self, weights: Weights, x: Array) -> Array:
-        x = _as_floats(x)
+        x = as_floats(x)
         mean = _along(self.mean, self.axis, x)
         deviation = _along(np.maximum(np.sqrt(self.variance), _LEAST_DEVIATION), self.axis, x)
         return x * deviation + mean if self.invert else (x - mean) / deviation

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtypes.core.checks import look_up
+from fedtypes.core.checks import check_choice
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.convolution import per_axis
 
@@ -18,7 +18,7 @@ def to_pair(value: Any) -> tuple[int, ...]:
 
 
 def _one_of(value: Any, what: str, *known: str) -> str:
-    return look_up(dict(zip(known, known)), str(value).lower(), what)
+    return check_choice(str(value).lower(), known, what)
 
 
 def to_padding(padding: Any) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedtypes.algorithms.attacks.roles import HOSTILE
 from fedtypes.core.checks import check_instance, check_integer, check_number, choices
-from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError, error_prefix
 from fedtypes.simulation.data.common import generator
 
 
@@ -72,11 +72,8 @@ def fill(settings: Any, ids: Sequence[str], seed: int) -> dict[str, np.ndarray]:
         raise FedtypesTypeError(f"`settings` must be a dict by name, found {settings!r}")
     columns = {}
     for name, source in settings.items():
-        try:
+        with error_prefix(f"the setting {name!r}"):
             columns[name] = _column(name, source, ids, generator(seed, f"setting {name}"))
-        except (FedtypesTypeError, FedtypesValueError) as error:
-            error.message = f"the setting {name!r}: {error.message}"
-            raise
     return columns
 
 

@@ -1,4 +1,4 @@
-"""Keras's layers that have no class in fedtypes, as functions of input, weights and settings."""
+"""Keras's layers that are not converted to a class of fedtypes, as plain functions."""
 
 import functools
 import operator
@@ -11,6 +11,7 @@ import fedtypes as ft
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.convolution import convolve, convolve_transposed
 from fedtypes.learning import activations
+from fedtypes.learning.layers.base import as_floats
 
 Function = Callable[..., Array]
 
@@ -24,17 +25,13 @@ def _hard_sigmoid(x: Array) -> Array:
     return _relu(x + 3, 6, 0) / 6
 
 
-def _floats(x: Array) -> Array:
-    return x if x.dtype.kind == "f" else x.astype(np.float32)
-
-
 def _rescale(x: Array, scale: Any, offset: Any) -> Array:
-    x = _floats(x)
+    x = as_floats(x)
     return x * ft.ops.asarray(scale, x.dtype) + ft.ops.asarray(offset, x.dtype)
 
 
 def _normalize(x: Array, mean: np.ndarray, variance: np.ndarray) -> Array:
-    return (_floats(x) - mean) / np.maximum(np.sqrt(variance), 1e-7)
+    return (as_floats(x) - mean) / np.maximum(np.sqrt(variance), 1e-7)
 
 
 def _finish(y: Array, bias: Array, activation: Function) -> Array:

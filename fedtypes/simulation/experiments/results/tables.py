@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from fedtypes.core.checks import check_number, look_up
+from fedtypes.core.checks import check_choice, check_number, look_up
 from fedtypes.core.errors import FedtypesValueError
 from fedtypes.program.release.tables import render_rows
 from fedtypes.simulation.experiments.results.formats import Grid, as_latex, as_markdown, as_text, one_line
@@ -45,7 +45,7 @@ class ResultTable:
 
     def render(self, format: str = "text") -> str:
         """As "text", "markdown", "latex", or "csv", which has the `rows` with all their digits."""
-        if look_up(dict(zip(FORMATS, FORMATS)), format, "format") == "csv":
+        if check_choice(format, FORMATS, "format") == "csv":
             lines = [self.rows[0], *(row.values() for row in self.rows)]
             cells = ([one_line(x) if isinstance(x, str) else x for x in line] for line in lines)
             return "\n".join(render_rows(cells).decode().splitlines())
