@@ -1,132 +1,34 @@
-"""Finds stacks of matrices that are far larger than what they are made from.
-
-Per-example gradients are such stacks. That of a dense layer is the outer product of the layer's input and
-its cotangent, and that of an embedding is zero in all but a few rows.
-"""
+"""Finds stacks of matrices that are far larger than what they are made from, as per-example gradients are."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from fedtypes.core.graph import dims
-from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Node, Var
 from fedtypes.core.tensor.array import Array, TracedArray
-from fedtypes.core.tensor.operands import apply, lift
+from fedtypes.core.tensor.operands import lift
 from fedtypes.core.tensor.primitives.elementwise import cast
-from fedtypes.core.tensor.primitives.gathers import GATHER, SCATTER
 from fedtypes.core.tensor.primitives.layout import broadcast, reshape, transpose
-from fedtypes.core.tensor.primitives.products import CONTRACT, contract_groups
-from fedtypes.runtime.passes.estimates import estimate_size
+from fedtypes.core.tensor.primitives.products import CONTRACT
+from fedtypes.runtime.passes.factors import Change, Products, Shifted, SparseRows
 from fedtypes.runtime.passes.rewriting import Producers
-from fedtypes.runtime.passes.sparse_update import is_zeros, merged_updates
+from fedtypes.runtime.passes.sparse_update import is_zeros
 
-_LEAST_SAVING = 2  # A stack must be so many times as large as its parts.
 _DEEPEST = 16
-
-# Changes a part of a stack, given a function that spreads one number for each matrix over that part.
-Change = Callable[[Array, Callable[[Array], Array]], Array]
-
-
-def _along_first_axis(values: Array, like: Array) -> Array:
-    return broadcast(reshape(values, (*values.dims, *[1] * (like.ndim - values.ndim))), like.dims)
-
-
-def _zeros(dtype: Any, shape: dims.Shape) -> Array:
-    return broadcast(lift(np.zeros((), dtype)), shape)
-
-
-@attrs.frozen
-class Products:
-    """The products of `[count, rows..., summed...]` and `[count, summed..., columns...]`."""
-
-    left: Array
-    right: Array
-    summed: int
-
-    @property
-    def _sizes(self) -> tuple[Dim, ...]:
-        """The number of matrices, their rows, the terms of each sum, and their columns."""
-        return tuple(map(dims.product, contract_groups(self.left.dims, self.right.dims, 1, self.summed)))
-
-    @property
-    def is_compact(self) -> bool:
-        _, rows, depth, columns = self._sizes
-        rows, columns = estimate_size(rows), estimate_size(columns)
-        return isinstance(depth, int) and 0 < _LEAST_SAVING * depth * (rows + columns) <= rows * columns
-
-    def changed(self, change: Change, *, everywhere: bool) -> Products:
-        """Unless it is needed `everywhere`, the change goes to the smaller factor alone."""
-        smaller = "left" if estimate_size(self._sizes[1]) < estimate_size(self._sizes[3]) else "right"
-
-        def new(factor: Array) -> Array:
-            return change(factor, lambda values: _along_first_axis(values, factor))
-
-        names = ("left", "right") if everywhere else (smaller,)
-        return attrs.evolve(self, **{name: new(getattr(self, name)) for name in names})
-
-    def total(self) -> Array:
-        """A sum of products is one product, with a longer sum."""
-        left = np.moveaxis(self.left, 0, -1 - self.summed)
-        return apply(CONTRACT, left, self.right, batch=0, summed=self.summed + 1)
-
-    def squared_norms(self) -> Array | None:
-        """`|AB|² = sum(AᵀA * BBᵀ)`, which for an outer product is `|a|² |b|²`.
-
-        It is computed in float64. In float32 one factor's squares could overflow or vanish where the
-        product's do not, and terms that cancel would leave an error far above that of the product itself.
-        For that reason, factors that are float64 already must be vectors.
-        """
-        count, rows, depth, columns = self._sizes
-        left = cast(reshape(self.left, (count, rows, depth)), np.float64)
-        right = cast(reshape(self.right, (count, depth, columns)), np.float64)
-        if depth == 1:
-            return np.sum(np.square(left), (1, 2)) * np.sum(np.square(right), (1, 2))
-        if self.left.dtype == np.float64:
-            return None
-        return np.maximum(np.sum((left.mT @ left) * (right @ right.mT), (1, 2)), 0)
-
-
-@attrs.frozen
-class SparseRows:
-    """`count` tables of `height` rows, laid end to end, that are zero but for `updates` added at `index`."""
-
-    count: Dim
-    height: int
-    index: Array
-    updates: Array
-
-    @property
-    def is_compact(self) -> bool:
-        touched = estimate_size(dims.product(self.index.dims))
-        return _LEAST_SAVING * touched <= estimate_size(self.count * self.height)
-
-    def changed(self, change: Change, *, everywhere: bool) -> SparseRows:
-        def spread(values: Array) -> Array:
-            return _along_first_axis(apply(GATHER, values, self.index // self.height), self.updates)
-
-        return attrs.evolve(self, updates=change(self.updates, spread))
-
-    def total(self) -> Array:
-        table = _zeros(self.updates.dtype, (self.height, *self.updates.dims[self.index.ndim :]))
-        return apply(SCATTER, table, self.index % self.height, self.updates, add=True)
-
-    def squared_norms(self) -> Array:
-        merged, _ = merged_updates(self.count * self.height, self.index, self.updates)
-        squares = np.sum(np.square(cast(merged, np.float64)), tuple(range(1, merged.ndim)))
-        tables = reshape(self.index // self.height, squares.dims)
-        return apply(SCATTER, _zeros(np.float64, (self.count,)), tables, squares, add=True)
+_MOST_TERMS = 64
 
 
 @attrs.frozen
 class Stack:
     """An array as its parts, and the reshapes and transposes that each of its matrices has been through."""
 
-    parts: Products | SparseRows
+    parts: Products | SparseRows | Shifted
     moves: tuple[Node, ...] = ()
 
     def changed(self, change: Change, *, everywhere: bool = False) -> Stack:
@@ -150,6 +52,29 @@ class Stack:
                 total = reshape(total, (1, *node.params["shape"][1:]))
         return total
 
+    def shifted(self, shared: Array) -> Stack:
+        """With `shared`, whose first axis has size 1, added to each matrix."""
+        assert not isinstance(self.parts, Shifted)
+        for node in reversed(self.moves):
+            if node.op.name == "transpose":
+                shared = transpose(shared, tuple(np.argsort(node.params["axes"]).tolist()))
+            else:
+                shared = reshape(shared, (1, *node.inputs[0].type.shape[1:]))
+        count, *shape = self.parts.shape
+        ones = broadcast(lift(np.ones((), shared.dtype)), (count,))
+        return attrs.evolve(self, parts=Shifted(self.parts, reshape(shared, tuple(shape)), ones))
+
+    def unmoved(self) -> Products | SparseRows | None:
+        """Parts that give the array with no move, if there are such."""
+        parts = self.parts
+        if isinstance(parts, SparseRows):
+            return None if self.moves else parts
+        if isinstance(parts, Shifted) or len(parts.shape) != 3 or parts.left.ndim - parts.summed != 2:
+            return None
+        if any(node.params.get("axes") != (0, 2, 1) for node in self.moves):
+            return None
+        return parts.transposed() if len(self.moves) % 2 else parts
+
 
 def find_stack(var: Var, producer: Producers, depth: int = _DEEPEST) -> Stack | None:
     """`var` as a stack along its first axis, if it is one."""
@@ -157,6 +82,8 @@ def find_stack(var: Var, producer: Producers, depth: int = _DEEPEST) -> Stack | 
         return None
     if (parts := _parts(node, producer)) is not None:
         return Stack(parts) if parts.is_compact else None
+    if node.op.name in ("add", "subtract"):
+        return _sum_of_terms(var, producer, depth)
     for position, operand in enumerate(node.inputs):
         step = _step(node, position, producer)
         if step and (stack := find_stack(operand, producer, depth - 1)):
@@ -174,6 +101,41 @@ def _parts(node: Node, producer: Producers) -> Products | SparseRows | None:
                 if scatter.params["add"] and is_zeros(table, producer):
                     return SparseRows(count, height, TracedArray(index), TracedArray(updates))
     return None
+
+
+def _sum_of_terms(var: Var, producer: Producers, depth: int) -> Stack | None:
+    """Each use of a weight adds a stack to its gradients, and a regularizer adds what all examples share."""
+    pending, stacks, shared = [(var, False)], list[Stack](), list[Array]()
+    for _ in range(_MOST_TERMS):
+        term, is_negated = pending.pop()
+        if is_zeros(term, producer):
+            pass
+        elif (matrix := _same_for_all(term, var, producer)) is not None:
+            shared.append(-matrix if is_negated else matrix)
+        elif node := producer(term, "add", "subtract"):
+            pending += zip(node.inputs, (is_negated, is_negated != (node.op.name == "subtract")))
+        elif (stack := find_stack(term, producer, depth - 1)) is None:
+            return None
+        else:
+            stacks.append(stack.changed(lambda part, _: -part) if is_negated else stack)
+        if not pending:
+            break
+    if pending or (stack := _joined(stacks)) is None:
+        return None
+    if not shared:
+        return stack
+    return None if isinstance(stack.parts, Shifted) else stack.shifted(functools.reduce(np.add, shared))
+
+
+def _joined(stacks: Sequence[Stack]) -> Stack | None:
+    """Their sum, if it has a compact form too."""
+    if len(stacks) == 1:
+        return stacks[0]
+    parts: list[Any] = [stack.unmoved() for stack in stacks]
+    if set(map(type, parts)) not in ({Products}, {SparseRows}):
+        return None
+    total = functools.reduce(lambda a, b: a.joined(b), parts)
+    return Stack(total) if total.is_compact else None
 
 
 def keeps_first_axis(node: Node) -> bool:
@@ -197,8 +159,6 @@ def _step(node: Node, position: int, producer: Producers) -> Callable[[Stack], S
         return lambda stack: attrs.evolve(stack, moves=(*stack.moves, node))
     if widens_floats(node):
         return lambda stack: stack.changed(lambda part, _: cast(part, np.float64), everywhere=True)
-    if name == "add" and inputs[position].type == node.outputs[0].type:
-        return (lambda stack: stack) if is_zeros(inputs[1 - position], producer) else None
     if name == "negative":
         return lambda stack: stack.changed(lambda part, _: -part)
     if name == "multiply" or (name, position) == ("divide", 0):
@@ -210,10 +170,23 @@ def _step(node: Node, position: int, producer: Producers) -> Callable[[Stack], S
     return None
 
 
-def _one_for_each(var: Var, stack: Var, producer: Producers) -> Array | None:
-    """If `var` is the same throughout each matrix of `stack`, the vector of its values."""
+def _before_broadcasts(var: Var, producer: Producers) -> Var:
     while node := producer(var, "broadcast"):
         var = node.inputs[0]
+    return var
+
+
+def _same_for_all(var: Var, stack: Var, producer: Producers) -> Array | None:
+    """If `var` repeats one matrix throughout `stack`, that matrix, with a first axis of size 1."""
+    source = _before_broadcasts(var, producer)
+    if source.type.shape and (source is var or source.type.shape[0] != 1):
+        return None
+    return broadcast(TracedArray(source), (1, *stack.type.shape[1:]))
+
+
+def _one_for_each(var: Var, stack: Var, producer: Producers) -> Array | None:
+    """If `var` is the same throughout each matrix of `stack`, the vector of its values."""
+    var = _before_broadcasts(var, producer)
     shape = var.type.shape
     if not stack.type.shape or any(size != 1 for size in shape[1:]):
         return None

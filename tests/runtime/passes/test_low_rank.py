@@ -30,6 +30,9 @@ LAYERS = {
         floats(50, 4),
         np.int32([[7, 49, 7], [0, 1, 7], [3, 3, 3]]),
     ),
+    "used twice": (lambda w, x: np.tanh(x @ w / 9) @ w / 9, floats(24, 24), floats(5, 24)),
+    "tied": (lambda w, x: np.tanh(x[None] @ w / 9) @ w.T / 9, floats(24, 20), floats(5, 24)),
+    "looked up twice": (lambda w, i: w[i[:2]] * w[i[2]], floats(50, 4), np.int32([[7, 49, 7], [0, 1, 7]])),
 }
 USES = {
     "norms": lambda g: np.sum(g * g, (1, 2)),
@@ -43,12 +46,18 @@ USES = {
     "left out": lambda g: np.sum(np.where(g[:, :1, :1] > 0, 0, g), 0),
     "replaced by ones": lambda g: np.sum(np.where(g[:, :1, :1] > 0, g, 1), 0),
     "shifted": lambda g: np.sum(g + 1, 0),
+    "less a shared row": lambda g: np.sum(np.square(np.ones((1, 24), np.float32) - g.mT), (1, 2)),
+    "shifted twice": lambda g: np.sum(np.square(2 * (g + 1) - 3), (1, 2)),
+    "a difference": lambda g: np.sum(np.square(g - g * g[:, :1, :1]), (1, 2)),
     "across examples": lambda g: np.sum(g.reshape(-1, 20), 0),
 }
 
 
-def gradients(layer, w, x):
-    return ft.vmap(ft.grad(lambda w, x: np.sum(np.sin(layer(w, x)))), (None, 0))(w, x)
+def gradients(layer, w, x, decay=0):
+    def loss(w, x):
+        return np.sum(np.sin(layer(w, x))) + (decay and decay * np.sum(w * w))
+
+    return ft.vmap(ft.grad(loss), (None, 0))(w, x)
 
 
 def clipped_sum(stack):
@@ -65,8 +74,9 @@ def computation_of(function, w, x):
 
 
 @pytest.mark.parametrize(("layer", "w", "x"), LAYERS.values(), ids=LAYERS)
-def test_clipped_sums_never_make_the_stack(layer, w, x):
-    computation = computation_of(lambda w, x: clipped_sum(gradients(layer, w, x)), w, x)
+@pytest.mark.parametrize("decay", [0, 0.01])
+def test_clipped_sums_never_make_the_stack(layer, w, x, decay):
+    computation = computation_of(lambda w, x: clipped_sum(gradients(layer, w, x, decay)), w, x)
     with COMPILED:
         assert f"[?,{','.join(map(str, w.shape))}]" not in ft.explain(computation).ir(after="low_rank")
     for rows in (x, x[:0]):
@@ -85,6 +95,12 @@ def test_an_example_that_is_left_out_may_hold_nan(backend):
     with EVALUATOR:
         expected = computation(w, x)
     assert_same(computation(w, np.concatenate([x, np.full((1, 24), np.nan, np.float32)])), expected)
+
+
+def test_a_shared_term_of_examples_that_are_left_out_may_hold_nan(backend):
+    layer, w, x = LAYERS["dense"]
+    computation = computation_of(lambda w, x: clipped_sum(gradients(layer, w, x, np.nan))[1], w, x)
+    assert_same(computation(w, x), np.zeros_like(w))
 
 
 @pytest.mark.parametrize("depth", [1, 2])
