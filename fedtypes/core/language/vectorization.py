@@ -29,9 +29,10 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     """A function that applies `function` to each row of its arguments, and stacks the results.
 
     It is traced once, for one row, and runs on all rows together. Only these take the rows in turn: opaque
-    functions, `debug_print`, loops over datasets, a `cond` or `while_loop` whose condition differs by row,
-    and a function that makes an array whose size differs by row. What depends on no mapped argument runs
-    once, so random numbers differ by row only if their key is mapped.
+    functions, `debug_print`, loops over datasets, a `while_loop` whose condition differs by row, and a
+    function that makes an array whose size differs by row. A branch of a `cond` sees only the values of rows
+    that take it. What depends on no mapped argument runs once, so random numbers differ by row only if their
+    key is mapped.
 
     Args:
         in_axes: The axis of the arguments that holds the rows, or None for what all rows share. A tuple has

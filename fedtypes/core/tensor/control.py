@@ -23,9 +23,10 @@ from fedtypes.core.tensor.backward import (
     upstream,
 )
 from fedtypes.core.tensor.batching import batch_graph, mapped_outputs, repeated
-from fedtypes.core.tensor.operands import apply, ranked, shape_error
+from fedtypes.core.tensor.operands import apply, lift, ranked, shape_error
 from fedtypes.core.tensor.primitives.effects import DEBUG_PRINT, OPAQUE
-from fedtypes.core.tensor.primitives.layout import batch_size, zeros_as
+from fedtypes.core.tensor.primitives.gathers import GATHER
+from fedtypes.core.tensor.primitives.layout import batch_size, broadcast, iota, zeros_as
 
 _BOOL = Shaped(np.dtype(bool), ())
 
@@ -257,10 +258,35 @@ def _cond_linearize(
     return emit(COND, inputs, if_true=if_true, if_false=if_false), pull_back
 
 
+def _on_rows(chosen: Array, branch: Graph, mapped: Flags, outer: Sequence[Array]) -> list[Array]:
+    """The results of `branch` for all rows, of which those that are not `chosen` mean nothing.
+
+    The first chosen row stands in for those. Their own values might fail a check, or make a gradient NaN.
+    """
+    (size,), count = chosen.dims, len(branch.outputs)
+
+    def run() -> list[Var]:
+        rows = np.where(chosen, iota(size), np.argmax(chosen))
+        args = [(apply(GATHER, x, rows) if flag else x).variable for x, flag in zip(outer, mapped)]
+        return inline(batch_graph(branch, size, mapped, [True] * count), args)
+
+    def skip() -> list[Var]:
+        types = types_of(branch.outputs)
+        return [broadcast(lift(np.zeros((), x.dtype)), (size, *x.shape)).variable for x in types]
+
+    is_taken: Array = np.any(chosen)
+    return list(map(TracedArray, _emit_cond(is_taken.variable, run, skip)))
+
+
 def _cond_batch(mapped: Flags, *inputs: Array, **branches: Graph) -> Any:
-    if mapped[0]:
-        return None  # Running both branches for all rows would also run their checks, prints and loops.
     size, flags = batch_size(mapped, inputs), mapped[1:]
+    if mapped[0]:
+        if any(node.op in (DEBUG_PRINT, OPAQUE, WHILE) for x in branches.values() for node in x.walk()):
+            return None  # These take the rows in turn anyway, and users would see them run for a stand-in.
+        chosen, *outer = inputs
+        firsts = _on_rows(chosen, branches["if_true"], flags, outer)
+        seconds = _on_rows(~chosen, branches["if_false"], flags, outer)
+        return [np.where(chosen[:, *[None] * (a.ndim - 1)], a, b) for a, b in zip(firsts, seconds)]
     results = list(map(any, zip(*(mapped_outputs(graph, flags) for graph in branches.values()))))
     return apply(
         COND, *inputs, **{name: batch_graph(x, size, flags, results) for name, x in branches.items()}

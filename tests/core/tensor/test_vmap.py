@@ -182,13 +182,23 @@ def test_programs_on_each_back_end(backend, function):
         assert_same(computation(*(x[:rows] for x in args)), ft.tree_map(lambda x: x[:rows], expected))  # noqa: B023
 
 
-def test_rows_run_together_unless_their_conditions_differ():
+def test_rows_run_together():
     w, xs = PROGRAMS[recurrent]
     assert graph_of(ft.vmap(recurrent), w, xs).count("scan(") == 1
     assert "scan(" not in graph_of(ft.vmap(power, (0, None)), floats(4), np.int32(3))
     assert "scan(" not in graph_of(ft.vmap(guarded_lookup, (0, None)), floats(4, 3), np.int32(3))
+    assert "scan(" not in graph_of(ft.vmap(guarded_lookup, (None, 0)), floats(3), np.int32([1, 3]))
     for function in (noisy, image_gradients, attention_gradients):
         assert "scan(" not in graph_of(ft.vmap(function), *PROGRAMS[function])
+
+
+@pytest.mark.parametrize("indices", [[3, 0, 9, 2], [7, 3], [1, 2], []], ids=str)
+def test_a_branch_sees_only_the_rows_that_take_it(backend, indices):
+    table, indices = floats(3), np.int32(indices)
+    computation = ft.numpy_computation(ft.vmap(guarded_lookup, (None, 0)), "float32[3]", "int32[?]")
+    values, branches = computation(table, indices)
+    assert_same(values, np.float32([table[i] if i < 3 else -table[0] for i in indices]))
+    assert branches.tolist() == [1 if i < 3 else 2 for i in indices]
 
 
 def test_the_gradient_of_a_vmap():
