@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from fedtypes.core.containers import describe, tree_leaves, tree_map
 from fedtypes.core.data import pipeline, primitives, regrouping_ops
 from fedtypes.core.data.streams import ENDLESS_HINT
-from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
 from fedtypes.core.graph.builder import Closure, emit, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import resolve
 from fedtypes.core.graph.nodes import Op, Var, var_type
@@ -70,6 +70,9 @@ class Dataset(SequenceValue, Generic[Element_co]):
         sources = [_check_dataset(leaf, "what `zip` joins") for leaf in tree_leaves(tree)]
         if not sources:
             raise signature_error("`zip` needs at least one dataset")
+        if isinstance(tree, Dataset):
+            hint = "`zip` is static, so `a.zip(b)` leaves out `a`: write `Dataset.zip(a, b)`"
+            warn("`zip` got one dataset, and gives it unchanged", Code.DOUBTFUL_DATA, hint=hint)
         element_type = to_type(tree_map(lambda source: source._element_type, tree))
         endless = all(source._endless for source in sources)
         return _apply(regrouping_ops.ZIP, element_type, *sources, endless=endless)

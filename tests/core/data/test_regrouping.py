@@ -232,3 +232,8 @@ def test_the_analyses_follow_data_through_each_step():
     (sent,) = (flow for flow in ft.analyze_flow(total) if flow.destination == "server")
     assert set(sent.sources) == {"public", "private"}
     assert [transfer.intrinsic for transfer in ft.analyze_traffic(total).transfers] == ["federated_sum"]
+
+
+def test_zip_as_a_method_warns_that_it_is_static():
+    with pytest.warns(ft.FedtypesWarning, match=r"Dataset.zip\(a, b\)"):
+        assert list(Dataset.range(5).zip(Dataset.range(2))) == [0, 1]
