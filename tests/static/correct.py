@@ -143,7 +143,9 @@ def descends(w: ft.AtServer[Scalar], x: ft.AtClients[Scalar]) -> ft.AtServer[Sca
     def loss(w: ft.AtServer[Scalar]) -> ft.AtServer[Scalar]:
         return pull(ft.federated_map(halve, w), ft.federated_map(np.multiply, (x, ft.federated_broadcast(w))))
 
-    gradient: ft.AtServer[Scalar] = ft.grad(loss)(w)
+    gradient = ft.grad(loss)(w)
+    ft.federated_zip(ft.value_and_grad(pull)(w, x))
+    assert ft.grad(lambda a: a * a)(1.0).shape == ft.grad(np.sum)(np.ones(())).shape
     return ft.federated_map(np.subtract, (w, gradient))
 
 

@@ -88,6 +88,12 @@ def miscalls_computations(w: ft.AtServer[Scalar], x: ft.AtClients[Scalar]) -> No
     ft.federated_sum(pull(w, x=x))  # wrong
 
 
+def misplaces_gradients(w: ft.AtServer[Scalar], x: ft.AtClients[Scalar]) -> None:
+    ft.grad(mean_square)(x)  # wrong
+    ft.federated_sum(ft.grad(pull)(w, x))  # wrong
+    ft.federated_sum(ft.value_and_grad(lambda w: pull(w, x))(w)[1])  # wrong
+
+
 @ft.federated_computation
 def forgets_to_aggregate(x: ft.AtClients[Scalar]) -> ft.AtServer[Scalar]:
     return ft.federated_map(square, x)  # wrong

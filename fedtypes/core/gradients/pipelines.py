@@ -129,6 +129,7 @@ class _Fusion:
         return None
 
     def _batched(self, rows: _Mapped, batch: Element) -> Element:
+        batch = _of_one_length(batch)
         types = [attrs.evolve(var.type, shape=var.type.shape[1:]) for var in batch]
         one = build_graph(types, lambda *row: rows.function(row))
         mapped = [True] * len(batch) + [False] * len(one.captured)
@@ -145,10 +146,15 @@ def _has_like_elements(sequence: Var) -> bool:
     return bool(shapes) and all(shape is not None and None not in shape for shape in shapes)
 
 
+def _of_one_length(arrays: Sequence[Var]) -> list[Var]:
+    """The same arrays, with one name for their first size."""
+    length = arrays[0].type.shape[0]
+    return [ensure_shape(TracedArray(var), (length, *var.type.shape[1:])).variable for var in arrays]
+
+
 def _rows(columns: Sequence[Var]) -> _Mapped:
     """The rows of arrays, as a function of their numbers."""
-    length = columns[0].type.shape[0]
-    tables = [ensure_shape(TracedArray(var), (length, *var.type.shape[1:])).variable for var in columns]
+    tables, length = _of_one_length(columns), columns[0].type.shape[0]
     start, step = (lift(np.int64(x)).variable for x in (0, 1))
     (numbers,) = emit(primitives.RANGE, [start, *emit(SIZE, [], size=length), step])
     return _Mapped(numbers, lambda index: [emit(GATHER, [table, *index])[0] for table in tables])

@@ -1,10 +1,11 @@
 """`grad` and `value_and_grad`, of local functions and of federated ones."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, overload
 
-from fedtypes.core.containers import Struct, tree_leaves, tree_map
+from fedtypes.core.containers import Struct, describe, tree_leaves, tree_map
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.gradients import loops, rounds
 from fedtypes.core.gradients.parties import member_of, placement_of, zeros_at_server
@@ -14,6 +15,7 @@ from fedtypes.core.graph.nodes import Graph, Var
 from fedtypes.core.language.binding import name_of, signature_error
 from fedtypes.core.language.placed import Placed, unzip
 from fedtypes.core.language.sequence_value import SequenceValue
+from fedtypes.core.language.static import Gradient, ValueAndGradient
 from fedtypes.core.language.transforms import staged
 from fedtypes.core.language.values import flatten, from_vars, type_of
 from fedtypes.core.tensor.array import TracedArray
@@ -27,7 +29,15 @@ from fedtypes.core.types.leaves import replace_leaves
 
 RULES.update(loops.RULES)  # Every gradient starts here, so `linearize` knows of datasets in time.
 
+Value = TypeVar("Value")
 
+
+@overload
+def value_and_grad(function: Callable[..., Value], *, has_aux: bool = False) -> ValueAndGradient[Value]: ...
+@overload
+def value_and_grad(
+    function: Callable[..., Value], argnums: int | Sequence[int], has_aux: bool = False
+) -> Callable[..., tuple[Value, Any]]: ...
 def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -39,14 +49,21 @@ def value_and_grad(
     Inside a federated computation the value may be at the server, and then so is the gradient. The arguments
     at `argnums` are at the server too, or unplaced. The backward pass is made of intrinsics: for each round,
     a broadcast of cotangents, a map that computes the clients' work again and pulls it back, and a sum.
+    That sum is plain, even where the forward pass clips and adds noise, so the gradient is not private.
     Opaque code inside that work, or inside a dataset's `reduce`, must give the same results a second time.
     """
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not callable(function):
+        raise signature_error(f"a gradient needs a function, found {describe(function)}")
+    is_single = not isinstance(argnums, Iterable)
+    asked: list[Any] = list(argnums) if isinstance(argnums, Iterable) else [argnums]
+    if not all(isinstance(i, numbers.Integral) for i in asked):
+        raise signature_error(f"`argnums` must be a position or several, found {argnums!r}")
 
     @staged
     def differentiate(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= i < len(args) for i in positions):
+        if not all(-len(args) <= i < len(args) for i in asked):
             raise signature_error(f"cannot differentiate by argument {argnums} of {len(args)}")
+        positions = list(dict.fromkeys(i % len(args) for i in asked))
         type_, inputs = flatten([args[i] for i in positions])
         active, is_federated = _floats(type_[0], inputs) if inputs else [], innermost_scope().is_federated
         with new_scope() as scope:
@@ -71,7 +88,8 @@ def value_and_grad(
             [g or zeros.get(var) or zeros_as(TracedArray(var)).variable for g, var in zip(found, inputs)],
         )
         value = tree_map(functools.partial(_with_variables, iter(outputs)), value)
-        return value, gradients[0] if isinstance(argnums, int) else tuple(gradients)
+        results = tuple(gradients[positions.index(i % len(args))] for i in asked)
+        return value, results[0] if is_single else results
 
     @functools.wraps(function, updated=())
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -82,6 +100,12 @@ def value_and_grad(
     return checked
 
 
+@overload
+def grad(function: Callable[..., Any]) -> Gradient: ...
+@overload
+def grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]: ...
 def grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -159,13 +183,9 @@ def _variables(leaf: Any) -> Sequence[Var]:
     """Those that a leaf of the function's result holds. Any other leaf is passed on as it is."""
     if isinstance(leaf, SequenceValue):
         return [leaf._source] if isinstance(leaf._source, Var) else []
-    return (
-        leaf._variables
-        if isinstance(leaf, Placed)
-        else [leaf.variable]
-        if isinstance(leaf, TracedArray)
-        else []
-    )
+    if isinstance(leaf, Placed):
+        return leaf._variables
+    return [leaf.variable] if isinstance(leaf, TracedArray) else []
 
 
 def _with_variables(remaining: Iterator[Var], leaf: Any) -> Any:

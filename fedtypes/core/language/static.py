@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedtypes.core.language.computation import Computation
 
 T = TypeVar("T", default=Any)
+Value_co = TypeVar("Value_co", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -102,6 +103,28 @@ class LocalDecorator(Protocol):
     def __call__(
         self, first: Spec = ..., /, *types: Any, returns: Any = None
     ) -> Callable[[Callable[..., Any]], Computation[None]]: ...
+
+
+class Gradient(Protocol):
+    """What `grad(function)` is. The gradient is like the first argument, which cannot be at the clients."""
+
+    @overload
+    def __call__(self, first: AtServer[T], /, *args: Any, **kwargs: Any) -> AtServer[T]: ...
+    @overload
+    def __call__(self, first: Record, /, *args: Any, **kwargs: Any) -> Record: ...
+    @overload
+    def __call__(self, first: NotPlaced, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class ValueAndGradient(Protocol[Value_co]):
+    """What `value_and_grad(function)` is."""
+
+    @overload
+    def __call__(self, first: AtServer[T], /, *args: Any, **kwargs: Any) -> tuple[Value_co, AtServer[T]]: ...
+    @overload
+    def __call__(self, first: Record, /, *args: Any, **kwargs: Any) -> tuple[Value_co, Record]: ...
+    @overload
+    def __call__(self, first: NotPlaced, /, *args: Any, **kwargs: Any) -> tuple[Value_co, Any]: ...
 
 
 def defines_federated(decorator: Callable[..., Any]) -> FederatedDecorator:

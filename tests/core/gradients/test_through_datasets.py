@@ -108,6 +108,7 @@ PIPELINES = {
     "filter alone": lambda w, data: data.filter(lambda x: x @ w > 0).map(lambda x: x + w),
     "slices": lambda w, data: ft.Dataset.from_tensor_slices((ROWS * w, np.arange(7.0))).shuffle(2).batch(2),
     "keyed map": lambda w, data: data.map(lambda x: x * w).map(shaken, key=0).repeat(2),
+    "batches of pairs": lambda w, data: data.enumerate().map(lambda i, x: (x * w + i, x)).batch(3),
     "zip": lambda w, data: ft.Dataset.zip(
         (data.map(lambda x: x * w), data.skip(2), data.map(lambda x: x @ w))
     ),

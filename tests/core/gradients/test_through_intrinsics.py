@@ -144,6 +144,14 @@ def test_unknown_shapes(backend):
     np.testing.assert_allclose(slope([1, 1, 1], [[0, 1, 2], [2, 3, 4]]), [0, -2, -4])
 
 
+def test_argnums_may_repeat_or_be_numpy_integers():
+    assert ft.grad(np.multiply, (0, 1, -2))(2.0, 3.0) == (3, 2, 3)
+    assert ft.grad(np.multiply, np.int64(1))(2.0, 3.0) == 2
+    for arguments in ([3], [np.multiply, "x"], [np.multiply, None]):
+        with pytest.raises(ft.FedtypesError, match=r"needs a function|`argnums` must be"):
+            ft.grad(*arguments)
+
+
 def test_structs_argnums_and_aux():
     @ft.federated_computation(
         "<w=float32,steps=int32,idle=float32[2]>@SERVER", "float32@SERVER", "{float32}@CLIENTS"
