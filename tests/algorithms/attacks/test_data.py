@@ -44,7 +44,7 @@ def test_a_backdoor_on_ragged_clients_that_take_turns(backend):
     assert_trains_on(stamped, attacks.Backdoor(1, patch_size=2))
 
 
-def test_flipped_labels_on_ragged_clients_that_take_turns():
+def test_flipped_labels_on_ragged_clients_that_take_turns(backend):
     assert_trains_on(lambda batch: {**batch, "y": 2 - batch["y"]}, attacks.LabelFlip())
 
 

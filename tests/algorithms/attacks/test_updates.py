@@ -86,6 +86,23 @@ def test_ragged_clients_that_take_turns(attack, send, backend):
         assert metrics["train"]["hostile_clients"] == attackers
 
 
+def test_the_worked_value_of_model_replacement():
+    class AlreadyPoisoned(attacks.ModelReplacement):
+        def poison(self, model, batch):
+            return batch
+
+    mean, _ = mean_delta(AlreadyPoisoned(0), [[0.1], [-0.1]], [[2]])
+    assert mean == pytest.approx([2], abs=1e-6)
+
+
+def test_the_back_ends_draw_the_same_noise(backend):
+    process = algorithms.build_weighted_fed_avg(MODEL, SGD, attack=attacks.GaussianNoise())
+    turns = cohort_of([0, 1, 2]), cohort_of([4, 3, 1])
+    state, _ = run(process, *turns)
+    with ft.LocalExecutor(backend="numpy"):
+        assert_weights(process, state, flat(process.get_model_weights(run(process, *turns)[0])))
+
+
 def test_noise_differs_by_entry_client_and_round():
     noise, _ = mean_delta(attacks.GaussianNoise(3.0), [[0] * 2000], [[9] * 2000] * 2)
     assert (np.mean(noise), np.std(noise)) == (pytest.approx(0, abs=0.1), pytest.approx(2**0.5, rel=0.05))
