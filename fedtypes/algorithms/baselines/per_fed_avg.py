@@ -48,7 +48,7 @@ class _PerFedAvgRule(ClientRule):
         return result._replace(weights=ModelWeights(trainable, result.weights.non_trainable))
 
     def personal_weights(self, task: ClientTask) -> ModelWeights:
-        gradients = task.full_gradient().update
+        gradients = attrs.evolve(task, settings={}).full_gradient().update
         adapted = trees.add_scaled(task.weights.trainable, gradients, -self.personal_learning_rate)
         return ModelWeights(adapted, task.weights.non_trainable)
 

@@ -8,7 +8,8 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.algorithms.privacy.dp_sgd import DPSGD, ExampleMechanism, noisy_gradients
-from fedtypes.algorithms.rounds.task import ClientTask, LocalResult
+from fedtypes.algorithms.rounds.settings import AMOUNTS_OF_WORK
+from fedtypes.algorithms.rounds.task import ClientTask, LocalResult, key_of_next_pass
 from fedtypes.core.analysis.dependence import sources_in
 from fedtypes.core.graph.builder import innermost_scope
 from fedtypes.learning import BatchOutput, ModelWeights
@@ -35,6 +36,10 @@ class PrivateTask(ClientTask):
             return ClientTask.gradients(self, weights, batch, key, **options)
 
         return noisy_gradients(self.dp_sgd, plain, self.model, weights, batch, key)
+
+    def full_gradient(self) -> LocalResult:
+        # If two passes had the same noise, their difference would have none.
+        return ClientTask.full_gradient(attrs.evolve(self, key=key_of_next_pass(self.key)))
 
     def _count_rows(self, batch: Any) -> Any:
         return self.dp_sgd.batch_size
@@ -78,6 +83,8 @@ class _AuditedTask(ClientTask):
             audit.flaws.append("the rule's passes over the data cannot be counted before it runs")
         if self.key is not audit.given.key:
             audit.flaws.append("the rule trains with a key of its own, so its noise may repeat")
+        if any(self.settings.get(name) is not audit.given.settings.get(name) for name in AMOUNTS_OF_WORK):
+            audit.flaws.append("the rule changes the client's `epochs` or `steps`, by which it is accounted")
         dataset = audit.protected if self.dataset is audit.given.dataset else self.dataset
         return attrs.evolve(ClientTask(**_fields(self)), dataset=dataset)
 

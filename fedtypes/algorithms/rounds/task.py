@@ -129,7 +129,7 @@ class ClientTask:
         """
         batches = self._batches(passes, steps)
         start = self.weights if weights is None else weights
-        task = attrs.evolve(self, weights=start, dataset=batches, key=_key_of_next_pass(self.key))
+        task = attrs.evolve(self, weights=start, dataset=batches, key=key_of_next_pass(self.key))
         result, state = task._fold(on_batch, state)
         return result if batches is self.dataset else result._replace(num_examples=self.num_examples()), state
 
@@ -154,7 +154,10 @@ class ClientTask:
         return optimizer.initialize(ft.type_from_tensors(chosen))
 
     def full_gradient(self) -> LocalResult:
-        """One pass without steps. The update is the gradient of the mean loss over all examples."""
+        """One pass without steps. The update is the gradient of the mean loss over all examples.
+
+        A client with the setting `steps` stops after so many batches, and one with no `epochs` reads none.
+        """
 
         def add(total: Any, weights: ModelWeights, batch: Any, key: Any) -> Any:
             output, gradients = self.gradients(weights, batch, key)
@@ -162,7 +165,8 @@ class ClientTask:
             total = trees.add(total, trees.zero_unless(rows > 0, trees.scale(gradients, rows)))
             return total, weights.trainable, output
 
-        result, total = self._fold(add, ft.tree_map(np.zeros_like, self.weights.trainable))
+        zeros = ft.tree_map(np.zeros_like, self.weights.trainable)
+        result, total = attrs.evolve(self, dataset=self._at_most_one_pass())._fold(add, zeros)
         return result._replace(update=trees.divide_no_nan(total, result.metrics["num_examples"]))
 
     def evaluate(self, weights: ModelWeights | None = None) -> dict[str, Any]:
@@ -192,6 +196,13 @@ class ClientTask:
 
     def _count_rows(self, batch: Any) -> Any:
         return self.model._count_rows(batch)
+
+    def _at_most_one_pass(self) -> ft.Dataset:
+        if "steps" in self.settings:
+            return self.dataset.take(self.settings["steps"])
+        if "epochs" in self.settings:
+            return self.dataset.repeat(np.minimum(self.settings["epochs"], 1))
+        return self.dataset
 
     def _has_own_amount(self) -> bool:
         return not self.settings.keys().isdisjoint(AMOUNTS_OF_WORK)
@@ -233,7 +244,8 @@ class ClientTask:
         return LocalResult(weights, metrics), state
 
 
-def _key_of_next_pass(key: Any) -> Any:
+def key_of_next_pass(key: Any) -> Any:
+    """`key` itself for the first pass that is traced with it, and a new one for each later pass."""
     if not isinstance(key, TracedArray):
         return key
     earlier = _passes.get(key.variable, 0)

@@ -1,5 +1,6 @@
 """DP-SGD's steps, against plain NumPy, and the rules under which its epsilon holds."""
 
+import attrs
 import numpy as np
 import pytest
 
@@ -156,6 +157,7 @@ def epsilon_of(process):
         (lambda task: task.train(SGD)[0]._replace(report=task.evaluate()["loss"][0]), "without noise"),
         (lambda task: task.train(SGD, steps=5)[0], "cannot be counted"),
         (in_a_loop, "cannot be counted"),
+        (lambda task: attrs.evolve(task, settings={"epochs": 50}).train(SGD)[0], "changes the client's"),
     ],
 )
 def test_a_rule_that_goes_around_the_noise_has_no_epsilon(run, reason):
@@ -163,6 +165,34 @@ def test_a_rule_that_goes_around_the_noise_has_no_epsilon(run, reason):
     process = algorithms.build_algorithm(regression(), rule_of(run), dp_sgd=algorithms.DPSGD(1, 1, 4))
     with pytest.raises(ValueError, match=reason):
         epsilon_of(process)
+
+
+@pytest.mark.parametrize("second", [lambda task: task.full_gradient(), lambda task: task.train(SGD)[0]])
+def test_the_noise_of_a_full_gradient_does_not_cancel_that_of_another_pass(second):
+    def difference(task):
+        first, other = task.full_gradient(), second(task)
+        update = -other.weights.trainable if other.update is None else other.update
+        return first._replace(update=first.update - update)
+
+    process = algorithms.build_algorithm(
+        regression(20_000), rule_of(difference), dp_sgd=algorithms.DPSGD(1, 1, 1)
+    )
+    weights, _ = trained(process, [[batch_of(np.zeros((0, 20_000)), [])]])
+    assert np.var(weights) == pytest.approx(2, rel=0.04)
+
+
+@pytest.mark.parametrize("dp", [None, algorithms.DPSGD(0, 100, 1)])
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({"steps": 1}, [1, 0]), ({"steps": 3}, [0.5, 0.5]), ({"steps": 0}, [0, 0]), ({"epochs": 0}, [0, 0])],
+)
+def test_a_full_gradient_reads_no_more_batches_than_the_settings_allow(dp, settings, expected):
+    types = dict.fromkeys(settings, np.int32)
+    process = algorithms.build_fed_sgd(
+        regression(), SGD, client_weighting="uniform", client_settings=types, dp_sgd=dp
+    )
+    batches = [batch_of([[1, 0]], [1]), batch_of([[0, 1]], [1])]
+    np.testing.assert_allclose(trained(process, [(batches, settings)])[0], expected)
 
 
 def test_weighting_by_the_loss_has_no_epsilon():

@@ -121,3 +121,12 @@ def test_a_run_without_noise_cannot_resume_as_a_private_one(tmp_path):
 def test_two_batch_sizes_are_refused():
     with pytest.raises(ValueError, match="selection's is 5"):
         epsilons(private(1), selection(batch_size=5), 1)
+
+
+def test_the_report_names_fine_tuning_and_attackers_as_not_covered():
+    options = {"dp_sgd": algorithms.DPSGD(1, 1, 4), "attack": algorithms.attacks.SignFlip()}
+    process = algorithms.build_fed_avg_with_fine_tuning(regression(), SGD, **options)
+    select, manager = selection(settings={"hostile": True}), ft.program.MemoryReleaseManager()
+    simulation.run_training_process(process, select, 1, metrics_managers=[manager], delta=1e-5)
+    names = manager.values()[1]["privacy"]["not_covered"]
+    assert "personal models" in names and "hostile clients" in names
