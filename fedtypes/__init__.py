@@ -34,11 +34,11 @@ from fedtypes.core.gradients.transforms import grad, value_and_grad
 from fedtypes.core.language.array import Array
 from fedtypes.core.language.computation import Computation, federated_computation, numpy_computation
 from fedtypes.core.language.context import set_default_executor
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.language.executor import Executor
-from fedtypes.core.language.jax_functions import jax_computation
 from fedtypes.core.language.nans import debug_nans
-from fedtypes.core.language.opaque import numba_computation, python_computation
+from fedtypes.core.language.opaque.computations import numba_computation, python_computation
+from fedtypes.core.language.opaque.jax_functions import jax_computation
 from fedtypes.core.language.placed import AtClients, AtServer
 from fedtypes.core.language.values import type_of as type_from_tensors
 from fedtypes.core.language.vectorization import vmap

@@ -1,4 +1,4 @@
-"""Writing files so that neither a kill, a power cut nor a full disk leaves half of one."""
+"""The cache's folder, and writes of which no kill, power cut or full disk leaves half a file."""
 
 import contextlib
 import os
@@ -8,6 +8,14 @@ from pathlib import Path
 from fedtypes.core.errors import Code, FedtypesValueError
 
 _WRITE_HINT = "check the free disk space and the permissions; what was saved before is intact"
+
+
+def cache_folder() -> Path:
+    """Where compiled code and downloaded data sets are kept."""
+    import platformdirs  # `import fedtypes` loads this module, and checking needs no cache.
+
+    chosen = os.environ.get("FEDTYPES_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("fedtypes")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 from fedtypes.core.checks import check_integer
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.types import FederatedType, type_at_clients
 
 

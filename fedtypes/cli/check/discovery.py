@@ -11,7 +11,7 @@ import numpy as np
 
 from fedtypes.cli.sources import Source
 from fedtypes.core.language.computation import Computation
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.language.higher_order import HigherOrder
 from fedtypes.core.language.recovery import POISON, Poisoned
 from fedtypes.core.spans import Span

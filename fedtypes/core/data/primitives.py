@@ -20,6 +20,10 @@ from fedtypes.core.types.relations import check_assignable
 _COUNT = Shaped(np.dtype(np.int64), ())
 
 
+def is_sequence(var: Var) -> bool:
+    return isinstance(var.type, SequenceType)
+
+
 def columns_of(sequence: VarType) -> list[TensorType]:
     if not isinstance(sequence, SequenceType):
         raise FedtypesTypeError(f"expected a sequence, found {sequence}")

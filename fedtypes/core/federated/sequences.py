@@ -11,7 +11,7 @@ from fedtypes.core.federated.primitives import COHORT, at_client, check_cohort, 
 from fedtypes.core.graph.builder import emit
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Op, VarType
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.language.placed import AtClients, AtServer
 from fedtypes.core.language.static import ClientsValue, NotPlaced, Record, Unplaced
 from fedtypes.core.language.values import type_of

@@ -12,6 +12,7 @@ import numpy as np
 
 from fedtypes.core.data import primitives, regrouping_ops, scan
 from fedtypes.core.data.loops import LOOPS, Loop
+from fedtypes.core.data.primitives import is_sequence
 from fedtypes.core.graph.builder import build_graph, emit, innermost_scope, new_scope, share_captures
 from fedtypes.core.graph.nodes import Graph, Node, Op, Var
 from fedtypes.core.graph.replay import inline
@@ -23,7 +24,6 @@ from fedtypes.core.tensor.operands import lift
 from fedtypes.core.tensor.primitives.elementwise import STOP_GRADIENT
 from fedtypes.core.tensor.primitives.gathers import GATHER
 from fedtypes.core.tensor.primitives.layout import ensure_shape
-from fedtypes.core.types import SequenceType
 
 Element = Sequence[Var]
 _CHOOSING = (primitives.REPEAT, primitives.SHUFFLE, primitives.SKIP, primitives.TAKE)  # They read no element.
@@ -41,7 +41,7 @@ class _Mapped:
 
 def fuse_pipelines(graph: Graph, active: Flags) -> Graph:
     """`graph` with the steps that depend on the `active` params inside its loops, wherever they can be."""
-    if not any(_is_sequence(var) for node in graph.walk() for var in node.outputs):
+    if not any(is_sequence(var) for node in graph.walk() for var in node.outputs):
         return graph
     fusion = _Fusion()
 
@@ -70,7 +70,7 @@ class _Fusion:
             outputs = emit(op, [self.mapped[inputs[0]].source])
         else:  # The step stays too, for whatever reads its result and is no loop.
             outputs = emit(op, inputs, **params)
-            if any(map(_is_sequence, outputs)) and (found := self._step(op, inputs, params)):
+            if any(map(is_sequence, outputs)) and (found := self._step(op, inputs, params)):
                 self.mapped[outputs[0]] = found
         self.active.update(filter(carries_gradient, outputs))
         return outputs
@@ -102,7 +102,7 @@ class _Fusion:
         if op is regrouping_ops.ZIP:
             parts = list(filter(None, map(self._as_mapped, inputs)))
             return _zipped(parts) if len(parts) == len(inputs) else None
-        if not _is_sequence(inputs[0]) or (before := self._as_mapped(inputs[0])) is None:
+        if not is_sequence(inputs[0]) or (before := self._as_mapped(inputs[0])) is None:
             return None
         rest = inputs[1:]
 
@@ -135,10 +135,6 @@ class _Fusion:
         mapped = [True] * len(batch) + [False] * len(one.captured)
         many = batch_graph(one.graph, batch[0].type.shape[0], mapped, [True] * len(one.graph.outputs))
         return inline(many, [*batch, *one.captured], self.rule)
-
-
-def _is_sequence(var: Var) -> bool:
-    return isinstance(var.type, SequenceType)
 
 
 def _has_like_elements(sequence: Var) -> bool:

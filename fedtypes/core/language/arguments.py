@@ -11,7 +11,7 @@ import numpy as np
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, from_client
 from fedtypes.core.graph.evaluator import PerClient
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.language.device_array import DeviceArray
 from fedtypes.core.language.sequence_value import to_stream
 from fedtypes.core.language.tensors import (

@@ -16,7 +16,7 @@ from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.graph.builder import note
 from fedtypes.core.graph.evaluator import evaluate
 from fedtypes.core.graph.nodes import Graph
-from fedtypes.core.language.opaque import opaque_computation
+from fedtypes.core.language.opaque.computations import opaque_computation
 from fedtypes.core.shared import same_bits
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning import labels

@@ -13,7 +13,7 @@ from fedtypes.core.containers import tree_like
 from fedtypes.core.errors import Code, FedtypesError
 from fedtypes.core.graph.evaluator import evaluate
 from fedtypes.core.language.arguments import from_leaves
-from fedtypes.core.language.probing import probe_result
+from fedtypes.core.language.opaque.probing import probe_result
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.primitives.elementwise import THREEFRY
 from fedtypes.learning.frameworks import samples

@@ -16,7 +16,7 @@ from fedtypes.core.checks import check_integer, check_path
 from fedtypes.core.containers import tree_map
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
 from fedtypes.core.files import accessing, sync, write_atomically
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.program.execution.references import materialize_value
 from fedtypes.program.release.managers import ReleaseManager, named_leaves
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtypes.core.checks import check_integer, check_path
 from fedtypes.core.containers import tree_leaves
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.program.execution.references import materialize_value
 from fedtypes.program.release.charts import Histogram, Point
 from fedtypes.program.release.managers import ReleaseManager, named_leaves

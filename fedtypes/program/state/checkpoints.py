@@ -17,7 +17,7 @@ import numpy as np
 from fedtypes.core.containers import tree_leaves, tree_map
 from fedtypes.core.data.streams import Element
 from fedtypes.core.language.arguments import to_leaves
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.language.sequence_value import to_stream
 from fedtypes.core.language.tensors import to_tensor
 from fedtypes.core.language.values import type_of

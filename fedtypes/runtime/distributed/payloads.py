@@ -22,7 +22,7 @@ from fedtypes.core.errors import Code, FedtypesError, FedtypesValueError
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.evaluator import COHORT_SIZE
 from fedtypes.core.graph.nodes import Var
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.shared import share_memory
 from fedtypes.runtime.planner.stages import POSITION
 

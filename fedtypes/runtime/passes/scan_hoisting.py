@@ -34,7 +34,7 @@ class _Step:
     """What the rewrites of a scan ask about its body."""
 
     def __init__(self, body: Graph, inputs: Sequence[Var], carries: int, sliced: int) -> None:
-        self.body, self.carries = body, carries
+        self.body = body
         self.makers = {var: node for node in body.nodes for var in node.outputs}
         self.uses = collections.Counter([*(var for node in body.nodes for var in node.inputs), *body.outputs])
         self.stacks = dict(zip(body.params[carries : carries + sliced], inputs[carries:]))

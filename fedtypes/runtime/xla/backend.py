@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import jax
 
+from fedtypes.core.data.primitives import is_sequence
 from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.core.federated.primitives import as_client
 from fedtypes.core.graph.dims import Symbol
@@ -22,7 +23,7 @@ from fedtypes.runtime.reduction_tree import CohortShard, PartialAggregate
 from fedtypes.runtime.xla.cohorts import CheckFailedError, CohortProgram
 from fedtypes.runtime.xla.devices import Devices
 from fedtypes.runtime.xla.feeds import UnboundedError
-from fedtypes.runtime.xla.pipeline import PASSES, is_sequence
+from fedtypes.runtime.xla.pipeline import PASSES
 from fedtypes.runtime.xla.program import GraphProgram, to_host
 from fedtypes.runtime.xla.windows import fetch
 

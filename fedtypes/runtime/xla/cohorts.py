@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedtypes.core.data.primitives import is_sequence
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.core.graph.evaluator import PerClient
 from fedtypes.core.language.arguments import CohortLeaf, owned
@@ -24,7 +25,7 @@ from fedtypes.runtime.xla.devices import Devices
 from fedtypes.runtime.xla.feeds import Sequences, finite, stores_of
 from fedtypes.runtime.xla.layouts import Layout, Planner
 from fedtypes.runtime.xla.lockstep import NO_CLIENT, NO_FAILURE, Common, Lockstep, Part
-from fedtypes.runtime.xla.pipeline import PASSES, Passed, is_sequence, obstacle, split
+from fedtypes.runtime.xla.pipeline import PASSES, Passed, obstacle, split
 from fedtypes.runtime.xla.program import Environment, GraphProgram, as_argument, to_host
 from fedtypes.runtime.xla.residency import POOL_SHARE
 from fedtypes.runtime.xla.windows import Fetcher

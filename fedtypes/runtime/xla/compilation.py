@@ -15,7 +15,7 @@ import jax
 from jax.experimental import serialize_executable
 from jax.sharding import SingleDeviceSharding
 
-from fedtypes.runtime.cpu.native import cache
+from fedtypes.runtime import cache
 from fedtypes.runtime.cpu.native.target import host
 from fedtypes.runtime.memo import COMPILE_LOCK
 from fedtypes.runtime.xla.devices import Devices

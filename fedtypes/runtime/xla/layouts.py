@@ -7,6 +7,7 @@ import attrs
 import jax
 import numpy as np
 
+from fedtypes.core.data.primitives import is_sequence
 from fedtypes.core.graph.nodes import Var
 from fedtypes.core.shared import find_shared
 from fedtypes.runtime.xla import lanes
@@ -14,7 +15,7 @@ from fedtypes.runtime.xla.buckets import Capacities, bucket
 from fedtypes.runtime.xla.feeds import Sequences
 from fedtypes.runtime.xla.lockstep import Clients
 from fedtypes.runtime.xla.padding import stack_padded, trimmed
-from fedtypes.runtime.xla.pipeline import is_ragged, is_sequence
+from fedtypes.runtime.xla.pipeline import is_ragged
 from fedtypes.runtime.xla.windows import Window
 
 

@@ -7,13 +7,12 @@ import attrs
 import numpy as np
 from jax import lax
 
-from fedtypes.core.data.primitives import columns_of
+from fedtypes.core.data.primitives import columns_of, is_sequence
 from fedtypes.core.graph.builder import build_graph, emit, needed_nodes
 from fedtypes.core.graph.dims import Poly, Symbol
 from fedtypes.core.graph.evaluator import evaluate
 from fedtypes.core.graph.nodes import OPS, Graph, Node, Shaped, Var, public_type
 from fedtypes.core.graph.replay import inline
-from fedtypes.core.types import SequenceType
 from fedtypes.runtime.passes.expansion import expand
 from fedtypes.runtime.passes.low_rank import reduce_from_factors
 from fedtypes.runtime.passes.manager import graph_pass
@@ -45,10 +44,6 @@ PASSES = (
     graph_pass("scan_hoisting", hoist_from_scans),
     graph_pass("low_rank", reduce_from_factors),
 )
-
-
-def is_sequence(var: Var) -> bool:
-    return isinstance(var.type, SequenceType)
 
 
 def is_ragged(var: Var) -> bool:

@@ -1,4 +1,4 @@
-"""What the programs of graphs and of client stages have in common, and the former."""
+"""The program of a graph without placements, and the parts that a client stage's program shares with it."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedtypes.core.data.primitives import is_sequence
 from fedtypes.core.data.scan import POSITIONS
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Symbol
@@ -23,7 +24,7 @@ from fedtypes.runtime.xla.devices import Devices
 from fedtypes.runtime.xla.feeds import Feed, Sequences, finite, stores_of
 from fedtypes.runtime.xla.frame import Frame, Translation
 from fedtypes.runtime.xla.padding import SMALLEST_BOUND, packed, padded, trimmed, unpacked
-from fedtypes.runtime.xla.pipeline import PASSES, Constants, Passed, is_ragged, is_sequence, obstacle, split
+from fedtypes.runtime.xla.pipeline import PASSES, Constants, Passed, is_ragged, obstacle, split
 from fedtypes.runtime.xla.rules import RULES
 from fedtypes.runtime.xla.sizes import Size
 

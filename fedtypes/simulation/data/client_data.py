@@ -13,7 +13,7 @@ import numpy as np
 from fedtypes.core.checks import check_integer, choices
 from fedtypes.core.data import streams
 from fedtypes.core.errors import FedtypesTypeError
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.types.leaves import unflatten
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.cohort import Cohort

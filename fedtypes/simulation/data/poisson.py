@@ -6,7 +6,7 @@ import numpy as np
 
 from fedtypes.core.data.streams import Table
 from fedtypes.core.errors import Code, FedtypesValueError
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 
 
 def poisson_plan(examples: int, batch_size: int, epochs: int) -> tuple[float, int]:

@@ -12,7 +12,7 @@ from fedtypes.algorithms.rounds.settings import ClientInput, to_setting_types
 from fedtypes.core.checks import check_instance, check_integer
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.types import TensorType, Type
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.data.common import generator

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedtypes.core.data.streams import Columns, Table
 from fedtypes.core.errors import FedtypesTypeError
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.core.types import Type
 from fedtypes.simulation.data.common import data_error

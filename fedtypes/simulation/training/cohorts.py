@@ -7,7 +7,7 @@ from typing import Any
 from fedtypes.algorithms.rounds.settings import ClientInput, declared_settings
 from fedtypes.core.containers import fields_of
 from fedtypes.core.errors import Code, FedtypesError, FedtypesTypeError, name_client, warn
-from fedtypes.core.language.dataset import Dataset
+from fedtypes.core.language.datasets.dataset import Dataset
 from fedtypes.core.types import SequenceType
 from fedtypes.simulation.data.selection import ClientSelection
 

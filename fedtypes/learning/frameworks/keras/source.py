@@ -14,7 +14,7 @@ from fedtypes.core.checks import look_up
 from fedtypes.core.containers import describe
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.extras import require
-from fedtypes.core.language.probing import with_size
+from fedtypes.core.language.opaque.probing import with_size
 from fedtypes.core.shared import is_shared
 from fedtypes.learning.frameworks.keras import graph
 from fedtypes.learning.frameworks.samples import made_up

@@ -11,7 +11,7 @@ import torch
 
 import fedtypes as ft
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.core.language.probing import with_size
+from fedtypes.core.language.opaque.probing import with_size
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of
 from fedtypes.learning import labels, losses

@@ -17,8 +17,8 @@ import numpy as np
 
 from fedtypes.core.containers import Struct, describe
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
-from fedtypes.core.language import jitted
 from fedtypes.core.language.binding import Parameters
+from fedtypes.core.language.opaque import jitted
 from fedtypes.core.spans import definition_span
 from fedtypes.core.tensor.primitives.effects import Opaque
 from fedtypes.core.types import StructType

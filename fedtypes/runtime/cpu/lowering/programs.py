@@ -95,7 +95,7 @@ class _ClientLowering:
     """Lowers a client stage to one device's loop, which takes blocks of clients until none is left."""
 
     def __init__(self, stage: ClientStage) -> None:
-        self.e, self.stage = Emitter(), stage
+        self.e = Emitter()
         self.accumulate, self.zero, self.merge = stage.accumulate, stage.zero, stage.merge
         self.state_vars = self.zero.outputs
         sizes = [-(-_bytes_of(var) // abi.ALIGNMENT) * abi.ALIGNMENT for var in self.state_vars]

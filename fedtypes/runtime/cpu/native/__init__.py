@@ -1,4 +1,4 @@
-"""Compiles, caches and loads kernels.
+"""Compiles and loads kernels.
 
 Every kernel is `int64 kernel(int64* registers, int64* operands, int64 part, int64 parts)`.
 

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import llvmlite
 import llvmlite.binding as llvm
 
-from fedtypes.runtime.cpu.native import cache
+from fedtypes.runtime import cache
 from fedtypes.runtime.cpu.native.target import count_cores, host
 from fedtypes.runtime.memo import COMPILE_LOCK
 

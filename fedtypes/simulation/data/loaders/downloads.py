@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import platformdirs
-
 from fedtypes.core.errors import Code, FedtypesValueError
+from fedtypes.core.files import cache_folder
 from fedtypes.simulation.data.common import data_error
 from fedtypes.simulation.data.readers.files import read_bytes, reading
 
@@ -66,9 +65,7 @@ def _unpacked(open_: Callable[[], Any], origin: str, name: str, problem: str, hi
 
 
 def _in_cache(name: str) -> Path:
-    return Path(
-        os.environ.get("FEDTYPES_CACHE_DIR") or platformdirs.user_cache_dir("fedtypes"), "datasets", name
-    )
+    return cache_folder() / "datasets" / name
 
 
 @contextlib.contextmanager

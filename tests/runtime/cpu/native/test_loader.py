@@ -12,7 +12,8 @@ import attrs
 import pytest
 
 import fedtypes as ft
-from fedtypes.runtime.cpu.native import cache, loader
+from fedtypes.runtime import cache
+from fedtypes.runtime.cpu.native import loader
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 
 PACKAGE = Path(ft.__file__).parent

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fedtypes as ft
-from fedtypes.runtime.cpu.native import cache as kernel_cache
+from fedtypes.runtime import cache as kernel_cache
 from tests.runtime.rounds import WEIGHTS, datasets, train
 
 TRAIN = """

@@ -129,6 +129,15 @@ def test_a_failed_download_leaves_nothing_in_the_cache(cache, url, folder):
     assert files_in(cache) == []
 
 
+def test_the_folder_of_the_cache_may_start_with_a_tilde(cache, url, monkeypatch):
+    monkeypatch.chdir(cache.parent)
+    for home in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(home, str(cache.parent))
+    monkeypatch.setenv("FEDTYPES_CACHE_DIR", f"~/{cache.name}")
+    load_mnist(url=url)
+    assert len(files_in(cache)) == len(FILES)
+
+
 def test_a_cache_that_cannot_be_written_is_named(cache, url):
     cache.write_text("a file, not a folder")
     with pytest.raises(ft.FedtypesError, match=r"(?s)cannot write.*FEDTYPES_CACHE_DIR"):

@@ -7,10 +7,10 @@ import attrs
 
 from fedtypes.core.data import primitives as ops
 from fedtypes.core.data import regrouping_ops
+from fedtypes.core.data.primitives import is_sequence
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.nodes import Graph, Node, Var, var_type
 from fedtypes.core.tensor.primitives.effects import DEBUG_PRINT, OPAQUE
-from fedtypes.core.types import SequenceType
 from fedtypes.runtime.cpu.lowering import user_code
 from fedtypes.runtime.cpu.lowering.tensors import is_native, is_native_dtype
 
@@ -107,21 +107,17 @@ def plan_pipelines(graph: Graph, is_loop: Callable[[Node], bool], result: Demand
 
 
 def _is_step(node: Node) -> bool:
-    return node.op.name.startswith("sequence_") and not node.op.multiple and _is_sequence(node.outputs[0])
+    return node.op.name.startswith("sequence_") and not node.op.multiple and is_sequence(node.outputs[0])
 
 
 def sources_of(step: Node) -> Sequence[Var]:
     """The sequences whose elements a step passes on. They are its first inputs."""
     count = 2 if step.op is regrouping_ops.CONCATENATE else 1
-    return list(filter(_is_sequence, step.inputs[:count]))
-
-
-def _is_sequence(var: Var) -> bool:
-    return isinstance(var.type, SequenceType)
+    return list(filter(is_sequence, step.inputs[:count]))
 
 
 def _is_native_sequence(var: Var) -> bool:
-    return _is_sequence(var) and all(
+    return is_sequence(var) and all(
         is_native_dtype(column.dtype) and column.shape is not None for column in ops.columns_of(var.type)
     )
 

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, one file each. Whatever goes wrong here costs only a compilation."""
+"""Compiled kernels and XLA programs on disk, one file each. A failure here costs only a compilation."""
 
 import contextlib
 import hashlib
@@ -7,9 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import platformdirs
-
 from fedtypes.core.errors import FedtypesValueError
+from fedtypes.core.files import cache_folder
 
 DEFAULT_LIMIT_MB = 256
 _DAY = 86_400
@@ -17,8 +16,7 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    chosen = os.environ.get("FEDTYPES_CACHE_DIR")
-    return (Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("fedtypes")) / "kernels-1"
+    return cache_folder() / "kernels-1"
 
 
 def _is_private(path: Path) -> bool:

@@ -16,12 +16,13 @@ from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, wa
 from fedtypes.core.graph.builder import Closure, emit, is_tracing, new_scope
 from fedtypes.core.graph.evaluator import resolve
 from fedtypes.core.graph.nodes import Op, Var, var_type
-from fedtypes.core.language import tf_data, values
+from fedtypes.core.language import values
 from fedtypes.core.language.binding import Parameters, call_with, name_of, signature_error, takes
-from fedtypes.core.language.padding import padded_types, padding_scalars
+from fedtypes.core.language.datasets import tf_data
+from fedtypes.core.language.datasets.padding import padded_types, padding_scalars
+from fedtypes.core.language.datasets.slicing import columns_and_row_type, lists_as_tensors
 from fedtypes.core.language.purity import watching
 from fedtypes.core.language.sequence_value import SequenceValue
-from fedtypes.core.language.slicing import columns_and_row_type, lists_as_tensors
 from fedtypes.core.language.tensors import column_order
 from fedtypes.core.memo import memoize_by_identity
 from fedtypes.core.porting import explain_arguments, explain_attributes

@@ -1,4 +1,4 @@
-"""Computations whose code is run and not traced."""
+"""`python_computation`, `numba_computation`, and the opaque node of which they are made."""
 
 import contextlib
 import functools
@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fedtypes.core.errors import BoundsError, error_prefix, relocate, user_frames
-from fedtypes.core.language import jitted
 from fedtypes.core.language.arguments import copied, from_leaves, owned, to_leaves
 from fedtypes.core.language.binding import Parameters, name_of, signature_error
 from fedtypes.core.language.computation import Computation, define, trace
+from fedtypes.core.language.opaque import jitted
 from fedtypes.core.language.static import defines_local
 from fedtypes.core.language.values import call_opaque
 from fedtypes.core.spans import raising_span

@@ -12,8 +12,8 @@ from fedtypes.core.errors import user_frames
 from fedtypes.core.extras import require
 from fedtypes.core.language.binding import Parameters, name_of
 from fedtypes.core.language.computation import Computation, define
-from fedtypes.core.language.opaque import opaque_computation
-from fedtypes.core.language.probing import probe_result
+from fedtypes.core.language.opaque.computations import opaque_computation
+from fedtypes.core.language.opaque.probing import probe_result
 from fedtypes.core.language.static import defines_local
 from fedtypes.core.language.values import check_returned
 from fedtypes.core.types import StructType, TensorType, Type, to_type

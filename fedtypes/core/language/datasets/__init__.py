@@ -1,0 +1,1 @@
+"""`Dataset`, and how it reads the arguments of its methods."""

@@ -1,0 +1,1 @@
+"""Computations whose code is run and not traced: Python, Numba and JAX."""
