@@ -1,6 +1,6 @@
 """The training clients and the test data that a config describes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +8,12 @@ import attrs
 import numpy as np
 
 from fedtypes.core.containers import describe, tree_map
-from fedtypes.core.errors import Code, warn
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.simulation.data.census import count_classes, labels_of
 from fedtypes.simulation.data.client_data import ClientData
 from fedtypes.simulation.data.readers.files import read_bytes
 from fedtypes.simulation.data.sources import Rows, columns_of, offsets_of
 from fedtypes.simulation.data.tables.schema import TableSchema
-from fedtypes.simulation.experiments.config.catalogue import PERSONAL_ALGORITHMS
 from fedtypes.simulation.experiments.config.imports import keywords_of
 from fedtypes.simulation.experiments.config.parts import blaming, build, maker
 from fedtypes.simulation.experiments.config.sections import Config, HeldOut
@@ -76,23 +74,9 @@ def load_population(config: Config) -> Population:
     )
 
 
-def warn_of_unlike_tests(configs: Sequence[Config]) -> None:
-    """Before a sweep whose algorithms would be scored on different examples by default."""
-    by_default = [config for config in configs if config.partition and "per_client" not in config.test]
-    if len({_partitions_first(config, HeldOut(**config.test)) for config in by_default}) > 1:
-        message = "only the runs with personal models hold out each client's own test data"
-        warn(
-            message, Code.DOUBTFUL_DATA, hint="to compare all on the same data, set `test.per_client = true`"
-        )
-
-
 def _partitions_first(config: Config, held_out: HeldOut) -> bool:
-    """By default it does for personal models, which only their own clients can test."""
-    if config.partition is None or (held_out.clients, held_out.path) != (None, None):
-        return False
-    if held_out.per_client is not None:
-        return held_out.per_client
-    return bool(config.algorithm.get("local_weights")) or config.algorithm["kind"] in PERSONAL_ALGORITHMS
+    takes_fraction = (held_out.clients, held_out.path) == (None, None)
+    return config.partition is not None and takes_fraction and bool(held_out.per_client)
 
 
 def _share_clients(train: ClientData, test: ClientData, config: Config) -> bool:

@@ -18,7 +18,6 @@ from fedtypes.simulation.experiments.config.python import as_toml_value
 from fedtypes.simulation.experiments.config.sweeps import Trial, plan_trials
 from fedtypes.simulation.experiments.config.toml import read_toml
 from fedtypes.simulation.experiments.job import run_job
-from fedtypes.simulation.experiments.population import warn_of_unlike_tests
 from fedtypes.simulation.experiments.reporting import summary
 from fedtypes.simulation.experiments.results.runs import Run
 
@@ -68,7 +67,6 @@ def run_in_turn(
     progress: bool,
 ) -> list[Run]:
     """`executor_for` gets the back end that a config names."""
-    warn_of_unlike_tests([trial.config for trial in trials])
     runs = []
     for trial in trials:
         if progress and trial.name:
@@ -82,7 +80,6 @@ def run_side_by_side(
     client: Any, trials: Sequence[Trial], out: Path | None, root: Path, *, backend: str | None, progress: bool
 ) -> list[Run]:
     """Gives them in the order of `trials`."""
-    warn_of_unlike_tests([trial.config for trial in trials])
     runs = {}
     backends = [backend or trial.config.backend or backend_from_environment() for trial in trials]
     for trial, run in run_on_cluster(client, list(zip(trials, backends)), out, root):

@@ -99,10 +99,26 @@ def test_an_edited_module_is_noticed(shell):
     assert "rows.py changed between its runs" in tabulate_runs("runs").notes[0]
 
 
-def test_a_sweep_warns_before_it_scores_algorithms_on_different_data():
-    with pytest.warns(ft.FedtypesWarning, match="set `test.per_client = true`"):
-        runs = run_experiment(CONFIG | {"rounds": 0}, sweep={"algorithm": ["scaffold", "local_training"]})
-    assert "have other data" in tabulate_runs(runs).notes[-1]
+@pytest.mark.parametrize(
+    ("more", "arguments"),
+    [
+        ({}, {"sweep": {"algorithm": ["scaffold", "local_training"]}}),
+        ({"sweep": {"algorithm": {"local_weights": [[], ["*/bias"]]}}}, {}),
+        ({"variants": {"method": {"A": {}, "B": {"algorithm": "ditto"}}}}, {"overrides": {"method": "A"}}),
+    ],
+)
+def test_a_sweep_with_personal_models_scores_all_its_algorithms_on_the_same_data(more, arguments):
+    config = CONFIG | {"rounds": 0, "algorithm": "weighted_fed_avg"}
+    (personal,) = run_experiment(config | {"algorithm": {"kind": "weighted_fed_avg", "local_weights": ["*"]}})
+    for run in run_experiment(config | more, **arguments):
+        assert run.config["test"] == personal.config["test"]
+        assert run.final["test/loss"] == pytest.approx(personal.final["test/loss"])
+
+
+def test_a_table_says_if_separate_runs_were_scored_on_different_data():
+    config = CONFIG | {"rounds": 0}
+    runs = [run_experiment(config | {"algorithm": kind})[0] for kind in ("scaffold", "local_training")]
+    assert "their test data differs" in tabulate_runs(runs).notes[-1]
 
 
 def test_named_variants_end_in_a_table(shell):

@@ -14,6 +14,7 @@ from fedtypes.simulation.experiments.config.catalogue import PRIVATE_AGGREGATORS
 from fedtypes.simulation.experiments.config.imports import keywords_of
 from fedtypes.simulation.experiments.config.keys import join
 from fedtypes.simulation.experiments.config.parts import blaming, maker, nested_parts, resolve_arguments
+from fedtypes.simulation.experiments.config.personal import has_personal_models, with_tests_per_client
 from fedtypes.simulation.experiments.config.schedules import with_shared_rates
 from fedtypes.simulation.experiments.config.settings import build_settings
 from fedtypes.simulation.experiments.config.toml import Table, config_error, inline
@@ -63,7 +64,7 @@ class HeldOut:
     """Where the test data comes from, if the source has none of its own: at most one of the first three.
 
     With `per_client`, all examples are partitioned, those of a source's own test part too, and then each
-    client holds out the `fraction`. That is the default for an algorithm with personal models.
+    client holds out the `fraction`. That is the default if any algorithm of the sweep has personal models.
     """
 
     fraction: float | None = None
@@ -173,6 +174,8 @@ def resolve_config(given: Table) -> Config:
     if given.get("version", VERSION) != VERSION:
         found = inline(given["version"])
         raise config_error(f"this fedtypes reads configs of version {VERSION}, and this one has {found}")
+    if has_personal_models(given):
+        given = with_tests_per_client(given)
     sections = {name: value for name, value in given.items() if name != "attack"}
     table = resolve_arguments(Config, _with_default_kinds(with_shared_rates(sections)), "")
     for name, value in table.items():

@@ -14,6 +14,7 @@ from fedtypes.core.checks import choices
 from fedtypes.core.errors import Code, FedtypesError, warn
 from fedtypes.simulation.experiments.config.keys import join
 from fedtypes.simulation.experiments.config.overrides import Setting, with_settings
+from fedtypes.simulation.experiments.config.personal import has_personal_models, with_tests_per_client
 from fedtypes.simulation.experiments.config.sections import Config, anchor_paths, resolve_config
 from fedtypes.simulation.experiments.config.toml import Table, config_error, inline
 
@@ -62,6 +63,8 @@ def plan_trials(
         table, [each for each in settings if each[0].split(".")[0] in ("sweep", "variants")]
     )
     variants, own = _variants(table.pop("variants", {})), _axes(table.pop("sweep", {}), "sweep")
+    # Before any are chosen, so that a run is scored as it is in the whole sweep.
+    per_client = _any_has_personal_models(table, variants, [*own.items(), *sweeps])
     fixed, added = [], dict[str, list[Any]]()
     for key, value in settings:
         if not _choose(variants, key, [value]) and key.split(".")[0] not in ("sweep", "variants"):
@@ -80,7 +83,7 @@ def plan_trials(
             swept = list(zip(axes, values))
             in_file = [each for each in swept if each[0] not in added]
             later = fixed + [each for each in swept if each[0] in added]
-            trials.append(_trial(table, folder, chosen, in_file, later, swept))
+            trials.append(_trial(table, folder, chosen, in_file, later, swept, per_client=per_client))
     return _with_distinct_names(trials)
 
 
@@ -148,6 +151,14 @@ def _choose(variants: dict[str, list[Variant]], key: str, values: Sequence[Any])
     return not unknown
 
 
+def _any_has_personal_models(
+    table: Table, variants: dict[str, list[Variant]], axes: Sequence[Setting]
+) -> bool:
+    settings = [each for axis in variants.values() for variant in axis for each in variant.settings]
+    settings += [(key, value) for key, values in axes for value in check_values(key, values)]
+    return any(map(has_personal_models, [table, *(with_settings({}, [each]) for each in settings)]))
+
+
 def _trial(
     table: Table,
     folder: Path,
@@ -155,6 +166,8 @@ def _trial(
     in_file: Sequence[Setting],
     later: Sequence[Setting],
     swept: Sequence[Setting],
+    *,
+    per_client: bool,
 ) -> Trial:
     changes = [setting for variant in variants for setting in variant.settings]
     _warn_of_overridden(variants, [*in_file, *later])
@@ -165,7 +178,8 @@ def _trial(
         removed = [key for key, value in changes if value is False and _is_section(key)]
         varied = {key: value for key, value in varied.items() if key not in removed or value is not False}
         given = anchor_paths(with_settings(varied, in_file), folder)
-        config = resolve_config(anchor_paths(with_settings(given, later), Path.cwd()))
+        given = anchor_paths(with_settings(given, later), Path.cwd())
+        config = resolve_config(with_tests_per_client(given) if per_client else given)
     except FedtypesError as error:
         if variants:
             error.message += f" (in {', '.join(f'`variants.{axis}.{name}`' for axis, name in named)})"

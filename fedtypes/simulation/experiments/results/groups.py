@@ -80,10 +80,12 @@ def notes_across(groups: Sequence[Group]) -> list[str]:
             f"the seeds are not the same for all: {' or '.join(str(list(x)) for x in sorted(seeds))}"
         )
     runs = [run for group in groups for run in group.runs if run.config]
+    partitioned = [run for run in runs if "partition" in run.config]
+    if len({bool(run.config.get("test", {}).get("per_client")) for run in partitioned}) > 1:
+        notes.append("only some have `test.per_client`, as personal models do, so their test data differs")
     for alike in _classes(runs, lambda run: [run.config.get(key) for key in _KEYS_OF_DATA]):
         if other := next((run for run in alike if run._record["data"] != alike[0]._record["data"]), None):
-            cause = "the data has changed, or only one has personal models and `test.per_client` is not set"
-            return [*notes, f"{alike[0]._name} and {other._name} have other data: {cause}"]
+            return [*notes, f"{alike[0]._name} and {other._name} have other data: it has changed"]
     return notes
 
 
