@@ -2,21 +2,15 @@
 
 import enum
 import inspect
+from pathlib import Path
 
 import griffe
 
 import fedtypes
 
-# Users get these from decorators and factory methods, so their constructors are internal.
-NOT_CONSTRUCTED = {
-    "AtClients",
-    "AtServer",
-    "ClientData",
-    "Computation",
-    "Dataset",
-    "DifferentiallyPrivateFactory",
-    "FrameworkModel",
-}
+# The listing of the public API gives no signature for a class whose constructor is internal.
+LISTING = (Path(__file__).parents[2] / "tests" / "public_api.txt").read_text(encoding="utf-8").splitlines()
+NOT_CONSTRUCTED = {line.rpartition(".")[2] for line in LISTING if line.startswith("ft.") and "(" not in line}
 
 
 def parameter_of(parameter):

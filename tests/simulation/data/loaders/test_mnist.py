@@ -1,11 +1,8 @@
 """The image data sets, IDX files and downloads."""
 
-import functools
 import gzip
 import hashlib
-import http.server
 import struct
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -49,13 +46,8 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def url(folder, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+def served(folder):
+    return folder
 
 
 def files_in(cache):

@@ -1,17 +1,14 @@
 """CIFAR, EMNIST and TensorFlow Federated's data sets, on small files in their layouts."""
 
 import contextlib
-import functools
 import gzip
 import hashlib
-import http.server
 import lzma
 import os
 import pickle
 import shutil
 import sqlite3
 import struct
-import threading
 
 import numpy as np
 import pytest
@@ -30,16 +27,6 @@ GREY = IMAGES[:, :28, :28, 0]
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDTYPES_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-@pytest.fixture
-def url(tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def write(folder, files):
