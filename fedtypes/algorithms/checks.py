@@ -10,7 +10,7 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.core.checks import check_instance, integer_in, number_in
-from fedtypes.core.errors import FedtypesValueError
+from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import check_optimizer
 
@@ -26,6 +26,10 @@ def require(condition: bool, message: str, hint: str | None = None) -> None:
 def head_of(model: Model, head: Iterable[str] | None) -> tuple[str, ...]:
     """The names of the weights that `head` picks, by default the last layer's. A body must remain."""
     check_instance("model", model, Model)
+    if head is None and not getattr(model, "converted", True):
+        message = f"the head is taken to be {model.last_layer!r}, the layer that the model declares last"
+        hint = "a model that is not converted hides the order of its layers, so give `head`"
+        warn(message, Code.DOUBTFUL_DATA, hint=hint)
     names = model.match_weights(model.last_layer if head is None else head)
     trainable = ft.tree_leaves(model.weight_names.trainable)
     require(

@@ -74,7 +74,8 @@ class Model:
         weight_names: A `ModelWeights` of names. By default a weight is named by its place in the struct.
 
     Attributes:
-        last_layer: The name of the last layer that has trainable weights, which is the model's head.
+        last_layer: The name of the last layer that has trainable weights, which is the model's head. If
+            the forward pass records no layers, as in a model that is not converted, the weights' order tells.
     """
 
     def __init__(

@@ -67,6 +67,8 @@ def test_a_pytorch_module():
     np.testing.assert_allclose(ft.trees.to_vector(found), ft.trees.to_vector(expected), atol=1e-5)
     with pytest.raises(ft.FedtypesError, match="only a converted model gives its features"):
         ft.algorithms.build_moon(opaque, ft.learning.optimizers.build_sgdm(0.1))
+    with pytest.warns(ft.FedtypesWarning, match="the head is taken to be 'body.0'"):
+        ft.algorithms.build_fed_rep(opaque, ft.learning.optimizers.build_sgdm(0.1))
 
 
 def test_a_keras_model():

@@ -15,6 +15,7 @@ from fedtypes.algorithms import (
     ClientWeighting,
     LearningProcess,
     LocalResult,
+    aggregators,
     build_algorithm,
     checks,
     takes_options,
@@ -127,6 +128,8 @@ def build_ifca(
     checks.require(
         not first.statistics, f"IFCA's models cannot share the statistics {first.statistics}", hint
     )
+    is_masked = isinstance(options.get("model_aggregator"), aggregators.MaskedMeanFactory)
+    checks.require(not is_masked, "IFCA divides by each cluster's share itself, so its mean cannot be masked")
     optimizer = build_sgdm(1.0) if server_optimizer is None else server_optimizer
     rule = _IfcaRule(client_optimizer, optimizer, tuple(others))
     return build_algorithm(first, rule, optimizer, **options)

@@ -1,7 +1,7 @@
 """The privacy that a run has spent, by the mechanisms and the sampling that its rounds really had."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -176,14 +176,6 @@ def accounts_of(
     return [budget.account if budget and budget.account.field == x.field else x for x in accounts]
 
 
-def _beside_dp_sgd(process: Any, select: object) -> Iterator[str]:
-    """What else reads the examples without its noise, or changes them before they are clipped."""
-    if process.has_personal_weights:
-        yield "any fitting of personal models for scores and exports"
-    if isinstance(select, ClientSelection) and HOSTILE in select.settings_type:
-        yield "the hostile clients' examples"
-
-
 def budget_of(
     process: Any,
     select: object,
@@ -204,8 +196,12 @@ def budget_of(
     names = ["uploads", "epochs", "timings", *uncovered]
     if isinstance(select, ClientSelection) and select.client_data._has_fitted_schema:
         names.append(FITTED_SCHEMA)
+    if getattr(process, "has_personal_weights", False):
+        names.append("any fitting of personal models for scores and exports")
     if mechanism_of(process) is None and (dp_sgd := example_mechanism_of(process)) is not None:
-        names = ["train/*", "the clients' sizes", *_beside_dp_sgd(process, select), *names]
+        names = ["train/*", "the clients' sizes", *names]
+        if isinstance(select, ClientSelection) and HOSTILE in select.settings_type:
+            names.append("the hostile clients' examples")  # An attack may mix them before they are clipped.
         accounts = ExampleAccounts(dp_sgd, select)
         return ExampleBudget(accounts, delta, target_epsilon, accountant, tuple(dict.fromkeys(names)))
     mechanism = require_mechanism(process)

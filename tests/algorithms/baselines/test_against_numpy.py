@@ -358,6 +358,9 @@ REFUSALS = {
     "share the statistics": lambda: algorithms.build_ifca(NORMALIZED, SGD),
     "no argument `head_epoch`": lambda: algorithms.build_fed_recon(MODEL, SGD, head_epoch=2),
     "cannot be robust": lambda: algorithms.build_ifca(MODEL, SGD, model_aggregator=MEDIAN),
+    "cannot be masked": lambda: algorithms.build_ifca(
+        MODEL, SGD, model_aggregator=algorithms.aggregators.MaskedMeanFactory()
+    ),
     "expected a Model": lambda: algorithms.build_ifca([], SGD),
 }
 

@@ -121,6 +121,12 @@ def test_a_table_says_if_separate_runs_were_scored_on_different_data():
     assert "their test data differs" in tabulate_runs(runs).notes[-1]
 
 
+def test_a_rate_that_a_schedule_shares_has_one_column():
+    schedule = {"algorithm.client_learning_rate_fn": {"kind": "cosine", "decay_steps": 2}, "rounds": 0}
+    runs = run_experiment(CONFIG, overrides=schedule, sweep={"client_optimizer.learning_rate": [0.1, 0.5]})
+    assert tabulate_runs(runs).render("text").count("learning_rate") == 1
+
+
 def test_named_variants_end_in_a_table(shell):
     Path("sweep.toml").write_text(SMALL + VARIANTS, encoding="utf-8")
     said = shell.ok("run", "sweep.toml", "--out", "runs", set=["rounds=1"])

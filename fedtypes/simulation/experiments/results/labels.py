@@ -1,6 +1,7 @@
 """Short names for groups of runs, from the settings in which they differ."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,8 @@ def label_groups(groups: Sequence[Group]) -> list[Label]:
     keys = dict.fromkeys(key for own in settings for key in own)
     for key in sorted(keys, key=lambda key: [_section(key) != "algorithm", _section(key)]):
         values = _values_of(key, settings)
-        if _count(values) > 1 and not _follows_from_variants(key, values, groups):
+        is_told = _follows_from_variants(key, values, groups) or _repeats_a_rate(key, values, settings)
+        if _count(values) > 1 and not is_told:
             short = key.removesuffix(".kind")
             columns[key if short in columns else short] = _shortened(key, values)
     labels = [{key: x[i] for key, x in columns.items() if i in x} for i in range(len(groups))]
@@ -122,6 +124,14 @@ def _follows_from_variants(key: str, values: Mapping[int, Any], groups: Sequence
     told = {tuple(run.variants.items()): values[index] for index, run in firsts.items()}
     is_set = any(_is_within(key, k) or _is_within(k, key.removesuffix(".kind")) for k in keys)
     return is_set and all(told[tuple(run.variants.items())] == values[i] for i, run in firsts.items())
+
+
+def _repeats_a_rate(key: str, values: Mapping[int, Any], settings: Sequence[Settings]) -> bool:
+    """Whether it is the first rate of a schedule, which a config shares with the optimizer."""
+    found = re.fullmatch(r"algorithm\.(client|server)_learning_rate_fn.*\.(learning_rate|schedule)", key)
+    return found is not None and all(
+        value == settings[index].get(f"{found[1]}_optimizer.learning_rate") for index, value in values.items()
+    )
 
 
 def _shortened(key: str, values: dict[int, Any]) -> dict[int, Any]:
