@@ -102,6 +102,8 @@ class PersonalModels:
 class _Fetched(Sequence[Any]):
     """A cohort that looks each client up by its id, for one thread at a time."""
 
+    _travels_in_slices = True  # The store stays here, and each worker of a cluster gets its own clients.
+
     def __init__(self, ids: Sequence[str], fetch: Callable[[str], Any]) -> None:
         self._ids, self._fetch, self._lock = ids, fetch, threading.Lock()
 

@@ -14,6 +14,7 @@ from fedtypes.learning import layers, losses, optimizers
 from fedtypes.runtime.distributed.dispatch import Dispatcher
 from tests.algorithms import linear, on_clock
 from tests.runtime.rounds import ROWS, WEIGHTS, Lazy, bits, centered, dataset, datasets, summed, train
+from tests.simulation.training import test_personal
 
 dask = pytest.importorskip("dask", reason="needs the extra `dask`")
 distributed = pytest.importorskip("distributed", reason="needs the extra `dask`")
@@ -310,3 +311,13 @@ def test_a_cluster_that_adapts_from_no_workers_starts_one():
     with local_cluster(0, processes=False) as client, ft.DaskExecutor(client):
         client.cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=100)
         assert summed(abs)(list(range(8))) == 28
+
+
+def test_personal_models_are_scored_and_fetched_on_a_cluster(client):
+    process = ft.algorithms.build_ditto(test_personal.MODEL, test_personal.SGD)
+    store, selection = test_personal.store_of(process), test_personal.SELECTION
+    personal = ft.simulation.PersonalModels(test_personal.MODEL, process, selection, store)
+    with ft.LocalExecutor(backend="numpy"):
+        state = ft.simulation.run_training_process(process, selection, 2, client_states=store)
+    check_same_bits(client, personal.evaluate, state, test_personal.TEST)
+    check_same_bits(client, personal.weights, state, "1")
