@@ -1,6 +1,5 @@
 """Checks of the plain arguments that users give: a wrong kind is a TypeError, a wrong value a ValueError."""
 
-import inspect
 import math
 import numbers
 import os
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from fedtypes.core.containers import describe, suggestion
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.signatures import signature_of
 
 T = TypeVar("T")
 _MOST_CHOICES = 20
@@ -25,7 +25,7 @@ def check_function(name: str, value: Any, argument: str, hint: str | None = None
     """Raises unless `value` is a function, and no class, that can be called with the one `argument`."""
     fits = callable(value) and not isinstance(value, type)
     try:
-        inspect.signature(value).bind(argument)
+        signature_of(value).bind(argument)
     except TypeError:
         fits = False
     except ValueError:  # Some built-in functions do not tell their parameters.

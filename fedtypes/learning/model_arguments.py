@@ -1,6 +1,5 @@
 """Checks what users give to `Model`, and brings it into the form that a model holds."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.shared import is_shared, share
+from fedtypes.core.signatures import signature_of
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning.losses import Loss
 from fedtypes.learning.metrics import Metric
@@ -47,7 +47,7 @@ def to_names(given: ModelWeights | None, weights: ModelWeights) -> ModelWeights:
 
 def to_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
     try:
-        inspect.signature(forward).bind(None, None, training=False, key=None)
+        signature_of(forward).bind(None, None, training=False, key=None)
     except TypeError:
         raise FedtypesTypeError("the forward pass must take `(weights, batch, *, training, key)`") from None
     return forward

@@ -1,7 +1,6 @@
 """What an aggregation factory is, and what the factories here share."""
 
 import abc
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import fedtypes as ft
 from fedtypes.algorithms.placement import initializer, measured
 from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism
 from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.signatures import signature_of
 
 
 class UnweightedAggregationFactory(abc.ABC):
@@ -38,7 +38,7 @@ def is_weighted(factory: Any) -> bool:
     """Whether `factory.create` takes the type of a weight."""
     if hasattr(factory, "is_weighted"):  # A wrapper, whose answer is that of the factory inside it.
         return bool(factory.is_weighted)
-    return len(inspect.signature(factory.create).parameters) > 1
+    return len(signature_of(factory.create).parameters) > 1
 
 
 def check_unweighted(name: str, factory: Any) -> None:

@@ -1,7 +1,6 @@
 """From a client rule to a learning process, with the options that all gradient algorithms share."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, Unpack, overload
 
@@ -32,6 +31,7 @@ from fedtypes.algorithms.rounds.rules import ClientRule
 from fedtypes.algorithms.rounds.weighting import ClientWeighting, Weighting
 from fedtypes.core.checks import choices, look_up
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError, warn
+from fedtypes.core.signatures import signature_of
 from fedtypes.learning import Model, weights_type_from_model
 from fedtypes.learning.optimizers import Optimizer, build_sgdm, check_optimizer
 
@@ -76,9 +76,9 @@ def takes_options(builder: Any = None, /, **defaults: Any) -> Any:
     """
     if builder is None:
         return functools.partial(takes_options, **defaults)
-    signature = inspect.signature(builder)
+    signature = signature_of(builder)
     own = {name: p for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
-    shared = {name: p for name, p in inspect.signature(Options).parameters.items() if name not in own}
+    shared = {name: p for name, p in signature_of(Options).parameters.items() if name not in own}
     for name, default in defaults.items():
         shared[name] = look_up(shared, name, "option").replace(default=default)
     known = own | shared

@@ -14,7 +14,7 @@ from fedtypes.core.containers import Struct
 from fedtypes.core.language.binding import Parameters, Tracer, name_of
 from fedtypes.core.spans import definition_span, return_span, user_code
 from fedtypes.core.types import StructType, Type
-from fedtypes.core.types.annotations import FULL_TYPE_HINT, Reader, disagreements, is_full
+from fedtypes.core.types.annotations import FULL_TYPE_HINT, Reader, annotations_of, disagreements, is_full
 from fedtypes.core.types.classes import invalid
 from fedtypes.core.types.relations import mismatch
 
@@ -36,17 +36,14 @@ class Annotations:
         it may take or return something else. Nor do the library's, which are for mypy and pyright alone.
         """
         plain: Any = function.func if isinstance(function, functools.partial) else function
-        if (
-            not user_code(plain)
-            or not getattr(plain, "__annotations__", None)
-            or hasattr(plain, "__wrapped__")
-        ):
+        is_own = user_code(plain) and not hasattr(plain, "__wrapped__")
+        if not is_own or not (annotations := annotations_of(plain)):
             return None
         parameters, local_names = Parameters.of(function), _local_names(plain.__code__)
         names = {**plain.__globals__, **local_names}
 
         def read(reader: Reader) -> Annotations:
-            given = [plain.__annotations__.get(name, Any) for name in (*parameters.names, "return")]
+            given = [annotations.get(name, Any) for name in (*parameters.names, "return")]
             *types, result = (reader.read(annotation, names) for annotation in given)
             return Annotations(dict(zip(parameters.names, types)), result)
 

@@ -10,6 +10,7 @@ import numpy as np
 from fedtypes.core.containers import Name, Struct, fields_of
 from fedtypes.core.errors import Code, FedtypesTypeError
 from fedtypes.core.language.placed import unzip
+from fedtypes.core.signatures import signature_of
 from fedtypes.core.types import StructType, Type
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -42,7 +43,7 @@ class Parameters:
             names = ("x",) if function.nin == 1 else tuple(f"x{n + 1}" for n in range(function.nin))
             return Parameters(names, function.nin, False)
         try:
-            found = inspect.signature(function).parameters.values()
+            found = signature_of(function).parameters.values()
         except (TypeError, ValueError):
             return Parameters((), 0, True)
         if needed := [p.name for p in found if p.kind is p.KEYWORD_ONLY and p.default is p.empty]:

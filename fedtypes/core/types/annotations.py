@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Final, ForwardRef, NewType, Required, TypeVar, get_args, get_origin
 
 import attrs
-from typing_extensions import ReadOnly, is_typeddict
+from typing_extensions import Format, ReadOnly, get_annotations, is_typeddict
 
 from fedtypes.core.containers import declared_names
 from fedtypes.core.errors import FedtypesError
@@ -40,6 +40,11 @@ class Unknown(Type):
 
 
 UNKNOWN = Unknown()
+
+
+def annotations_of(owner: Any) -> dict[str, Any]:
+    """Its own annotations. Python 3.14 evaluates them only now, and a name may still be undefined."""
+    return get_annotations(owner, format=Format.FORWARDREF)
 
 
 def is_full(type_: Type) -> bool:
@@ -191,12 +196,12 @@ class Reader:
     def _struct(self, cls: type, bound: Mapping[Any, Type]) -> Type:
         if getattr(cls, "__optional_keys__", None):
             return UNKNOWN
-        fields, container = (cls.__annotations__, dict) if is_typeddict(cls) else (declared_names(cls), cls)
+        fields, container = (annotations_of(cls), dict) if is_typeddict(cls) else (declared_names(cls), cls)
         return StructType([(name, self._field(cls, name, bound)) for name in fields or ()], container)
 
     def _field(self, cls: type, name: str, bound: Mapping[Any, Type]) -> Type:
         for owner in cls.__mro__:
-            if name in (own := vars(owner).get("__annotations__", {})):
+            if name in (own := annotations_of(owner)):
                 return self._read(own[name], self._names_at(owner), bound)
         return UNKNOWN
 

@@ -276,3 +276,11 @@ def test_a_wrapper_is_not_held_to_the_annotations_that_it_copies():
 def test_arrays_of_both_kinds_are_arrays():
     assert ft.numpy_computation(lambda x: isinstance(x, ft.Array), "int32")(1)
     assert isinstance(np.ones(2), ft.Array) and not isinstance([1], ft.Array)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="earlier versions evaluate annotations at once")
+def test_an_annotation_may_name_what_only_type_checkers_import():
+    def double(x: Decimal) -> Decimal:
+        return 2 * x
+
+    assert ft.numpy_computation(double, "int32")(2) == 4

@@ -12,6 +12,7 @@ import torch
 import fedtypes as ft
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
 from fedtypes.core.language.opaque.probing import with_size
+from fedtypes.core.signatures import signature_of
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import dims_of
 from fedtypes.learning import labels, losses
@@ -172,7 +173,7 @@ def _classes_last(scores: Array, y: Array) -> Array:
 
 def _parameter_names(loss: Any) -> list[str]:
     try:
-        return list(inspect.signature(getattr(loss, "forward", loss)).parameters)
+        return list(signature_of(getattr(loss, "forward", loss)).parameters)
     except ValueError:  # A builtin.
         return []
 

@@ -1,6 +1,5 @@
 """How a PyTorch module is checked, copied, switched between modes and called."""
 
-import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 import fedtypes as ft
 from fedtypes.core.containers import describe, fields_of
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
+from fedtypes.core.signatures import signature_of
 from fedtypes.learning.frameworks.torch import sharing
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -98,7 +98,7 @@ def call(module: Any, x: Any) -> Any:
 
 
 def _takes_keywords(module: Any, names: set[str]) -> bool:
-    parameters = inspect.signature(module.forward).parameters.values()
+    parameters = signature_of(module.forward).parameters.values()
     explicit = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         return names <= explicit

@@ -1,6 +1,5 @@
 """The functions and classes that a config names as `module:name`, and the keywords that they take."""
 
-import inspect
 import pkgutil
 import re
 import typing
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedtypes.core.checks import choices
+from fedtypes.core.signatures import signature_of
 from fedtypes.simulation.experiments.config.toml import config_error
 
 IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
@@ -36,7 +36,7 @@ def keywords_of(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     """The default of each keyword of `function`, and whether it takes any other keyword too."""
     defaults: dict[str, Any] = {}
     takes_any = False
-    for name, parameter in inspect.signature(function).parameters.items():
+    for name, parameter in signature_of(function).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             if str(parameter.annotation).startswith("Unpack["):
                 (options,) = typing.get_args(typing.get_type_hints(function)[name])

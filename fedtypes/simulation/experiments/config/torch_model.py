@@ -1,12 +1,12 @@
 """The model of a config that names a PyTorch module."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedtypes import learning
 from fedtypes.core.containers import describe
 from fedtypes.core.extras import require
+from fedtypes.core.signatures import signature_of
 from fedtypes.simulation.experiments.config.imports import IMPORT_PATH, import_callable
 from fedtypes.simulation.experiments.config.toml import config_error, inline
 
@@ -49,7 +49,7 @@ def torch_model(
 def _keywords(
     name: str, maker: Callable[..., Any], arguments: Mapping[str, Any], num_classes: int | None
 ) -> dict[str, Any]:
-    signature = inspect.signature(maker)
+    signature = signature_of(maker)
     takes_classes = num_classes is not None and "num_classes" in signature.parameters
     keywords = {**({"num_classes": num_classes} if takes_classes else {}), **arguments}
     try:
