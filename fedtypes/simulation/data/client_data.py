@@ -345,6 +345,9 @@ class ClientData:
     def _dataset(self, position: int) -> Dataset:
         return self._preprocessed(self._source.dataset(position))
 
+    def _grows_in_preprocessing(self, position: int) -> bool:
+        return bool(self._steps) and len(self._dataset(position)) > len(self._source.dataset(position))
+
     def _preprocessed(self, dataset: Dataset) -> Dataset:
         for step in self._steps:
             dataset = check_dataset(step(dataset), "the function given to `preprocess`")

@@ -24,6 +24,11 @@ Steps = collections.Counter[tuple[float, float]]
 
 def _steps_of_a_visit(selection: ClientSelection, position: int, noise: float, passes: int) -> Steps:
     """Using one batch `k` times is as private as using it once, with the noise divided by `sqrt(k)`."""
+    if selection.client_data._grows_in_preprocessing(position):
+        raise no_epsilon(
+            "`preprocess` gives more elements than it gets, so a batch may hold an example several times",
+            "in place of `repeat`, give the `ClientSelection` `epochs`",
+        )
     probability, batches = selection._poisson_plan(position)
     settings, uses = selection._settings_of(position), passes
     if "steps" in settings:
@@ -118,10 +123,11 @@ class ExampleAccounts:
         """Notes that this cohort has trained."""
         try:
             self.check()
+            after = self._after(cohort._positions)
         except FedtypesValueError as error:
             self._flaw = self._flaw or f"in earlier rounds, {error.message.partition(': ')[2]}"
             return
-        self._steps.update(after := self._after(cohort._positions))
+        self._steps.update(after)
         self._changed.update(after)
 
     def of_changed_clients(self) -> list[Steps]:

@@ -130,3 +130,16 @@ def test_the_report_names_fine_tuning_and_attackers_as_not_covered():
     simulation.run_training_process(process, select, 1, metrics_managers=[manager], delta=1e-5)
     names = manager.values()[1]["privacy"]["not_covered"]
     assert "personal models" in names and "hostile clients" in names
+
+
+def test_examples_that_preprocessing_repeats_have_no_epsilon():
+    def after(step):
+        return simulation.ClientSelection(DATA.preprocess(step), batch_size=4, poisson_batches=True)
+
+    assert epsilons(private(1), after(lambda data: data.shuffle(0)), 1)
+    twice = after(lambda data: data.repeat(2))
+    assert epsilons(private(1), twice, 1, delta=None) == []
+    with pytest.raises(ValueError, match="more elements than it gets"):
+        epsilons(private(1), twice, 1)
+    with pytest.raises(ValueError, match="more elements than it gets"):
+        simulation.calibrate_dp_sgd(1.0, 1e-5, twice, 1)
