@@ -72,7 +72,7 @@ if TYPE_CHECKING:
     from fedtypes import algorithms, learning, program, simulation, testing
     from fedtypes.runtime import DaskExecutor, LocalExecutor, Mesh, Profile, explain, profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CLIENTS",
