@@ -40,7 +40,7 @@ class Visit:
 
     @property
     def num_examples(self) -> int:
-        """How many examples the client has."""
+        """How many examples the client has, or goes through if it has the setting `epochs` or `steps`."""
         return self._count_examples()
 
 
@@ -83,7 +83,7 @@ class LogNormalDelay:
 
 @attrs.frozen
 class ProportionalDelay:
-    """`seconds_per_example` for each example that the client has, and `overhead` besides."""
+    """`seconds_per_example` for each of a `Visit`'s `num_examples`, and `overhead` besides."""
 
     seconds_per_example: float = attrs.field(validator=number_in(_SECONDS))
     overhead: float = attrs.field(default=0.0, validator=number_in(_SECONDS))

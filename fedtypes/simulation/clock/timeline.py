@@ -170,4 +170,5 @@ class Timeline:
     @functools.cached_property
     def _sizes(self) -> list[int]:
         """Only some delays need these, and data that is made on demand is costly to count."""
-        return [int(size) for size in self._selection.client_data.client_sizes]
+        sizes = map(int, self._selection.client_data.client_sizes)
+        return [self._selection._workload(position, size) for position, size in enumerate(sizes)]

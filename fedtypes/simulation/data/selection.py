@@ -111,6 +111,14 @@ class ClientSelection:
     def _settings_of(self, position: int) -> dict[str, Any]:
         return {name: column.item(position) for name, column in self._settings.items()}
 
+    def _workload(self, position: int, examples: int) -> int:
+        """The client's `examples`, or as many as its own setting `epochs` or `steps` goes through."""
+        settings, rows = self._settings_of(position), self._batch_size or 1
+        if "steps" not in settings or not examples:
+            return examples * int(settings.get("epochs", 1))
+        passes, batches = divmod(int(settings["steps"]), -(-examples // rows))
+        return passes * examples + batches * rows
+
     def _poisson_plan(self, position: int) -> tuple[float, int]:
         assert self._batch_size is not None
         examples = self.client_data.create_dataset_for_client(self.client_data.client_ids[position])

@@ -73,6 +73,18 @@ def test_a_proportional_delay_follows_the_examples():
     assert times(rows) == [2 * max(SIZES) + 0.5]
 
 
+@pytest.mark.parametrize(
+    ("settings", "examples"), [({"epochs": 3}, 15), ({"steps": 1}, 2), ({"steps": 4}, 7)]
+)
+def test_a_proportional_delay_follows_a_client_s_own_amount_of_work(settings, examples):
+    data = simulation.ClientData.from_arrays(linear.make_client(0, 5)[0])
+    selection = simulation.ClientSelection(data, batch_size=2, settings=settings)
+    process = algorithms.build_weighted_fed_avg(MODEL, SGD, client_settings=selection.settings_type)
+    with ft.LocalExecutor(backend="numpy"):
+        _, rows = run(process, 1, VirtualClock(ProportionalDelay(1)), selection)
+    assert times(rows) == [rows[0]["train"]["num_examples"]] == [examples]
+
+
 def test_a_trace_is_read_and_starts_again(tmp_path):
     (tmp_path / "trace.csv").write_text("\ufeffseconds, client_id\r\n3, 0\r\n5,1\r\n\r\n4.5,0\r\n", "utf-8")
     assert draws(TraceDelay.from_csv(tmp_path / "trace.csv"), 2, 3).tolist() == [[3, 4.5, 3], [5, 5, 5]]
