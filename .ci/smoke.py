@@ -11,9 +11,11 @@ from safetensors.numpy import load_file
 from fedtypes.cli import main
 
 KERNEL_TESTS = [
-    "tests/runtime/cpu/codegen/test_elementwise.py::test_ufuncs",
-    "tests/runtime/cpu/codegen/test_summation.py",
-    "tests/runtime/cpu/vm/test_devices.py",
+    "codegen/test_elementwise.py::test_ufuncs",
+    "codegen/test_large_ops.py::test_products",
+    "codegen/test_large_ops.py::test_a_mesh_changes_no_bit[4]",
+    "native/test_targets.py::test_every_c_function_that_a_kernel_can_name_resolves",
+    "vm/test_devices.py::test_the_bits_are_the_same_on_any_number_of_devices",
 ]
 
 
@@ -27,4 +29,4 @@ with tempfile.TemporaryDirectory() as scratch:
     whole = weights_after(Path(scratch, "whole"))
     assert weights_after(Path(scratch, "resumed"), "--set", "rounds=28") != whole
     assert weights_after(Path(scratch, "resumed")) == whole
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *KERNEL_TESTS]))
+sys.exit(pytest.main(["-q", "--durations=5", *(f"tests/runtime/cpu/{test}" for test in KERNEL_TESTS)]))
