@@ -24,7 +24,15 @@ def importable(root: Path, others: Sequence[Path] = ()) -> Iterator[None]:
     finally:
         sys.path[:] = path
         os.chdir(folder)
+        libraries = _install_targets(set(map(os.path.abspath, path)) - {os.path.abspath(root), folder})
         for name in set(sys.modules) - known:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
-            if file.endswith(".py") and not is_library(file) and not is_installed(file):
+            if file.endswith(".py") and not (
+                is_library(file) or is_installed(file) or file.startswith(libraries)
+            ):
                 del sys.modules[name]
+
+
+def _install_targets(folders: set[str]) -> tuple[str, ...]:
+    """Those that `pip install --target` or the like has filled. Importing a library twice can break it."""
+    return tuple(folder + os.sep for folder in folders if any(Path(folder).glob("*.dist-info")))

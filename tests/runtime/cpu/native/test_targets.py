@@ -126,4 +126,5 @@ def test_a_product_s_tile_fills_the_32_registers_of_neon():
 @pytest.mark.parametrize("name", ["take_block", "tree_reduce"])
 def test_devices_hand_over_accumulators_with_acquire_and_release(name):
     text = assembly(ScalarKernel("feeding", name), APPLE)
-    assert "swpal" in text and not re.search(r"\bswp[al]?\s", text)
+    exchanges = set(re.findall(r"\b(swp\w*|lda?xr|stl?xr)\s", text))
+    assert exchanges in ({"swpal"}, {"ldaxr", "stlxr"})  # With ARMv8.1's atomics, or without.
