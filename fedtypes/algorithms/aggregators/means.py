@@ -122,7 +122,7 @@ def build_federated_mean_masked(value_type: Any, weight_type: Any) -> ft.Computa
 
     def weigh(value: Any, weight: Any) -> Any:
         mask = ft.tree_map(lambda x: (x != 0).astype(x.dtype), value)
-        return _weigh(value, weight), _weigh(mask, weight)
+        return _weigh((value, mask), weight)
 
     def divide(totals: Any, weights: Any) -> Any:
         means = ft.tree_map(ft.ops.divide_no_nan, totals, weights)

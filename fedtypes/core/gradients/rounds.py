@@ -30,7 +30,7 @@ from fedtypes.core.gradients.reach import reached
 from fedtypes.core.graph.builder import emit, innermost_scope, open_nodes
 from fedtypes.core.graph.nodes import Graph, Node, Op, Var
 from fedtypes.core.graph.replay import inline
-from fedtypes.core.tensor.array import TracedArray
+from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.backward import IDENTITY, Flags
 from fedtypes.core.tensor.operands import lift
 from fedtypes.core.types import CLIENTS, SERVER, SequenceType
@@ -177,9 +177,12 @@ class _BackwardPass:
             wanted = self.active.intersection(totals.seeded_values(sums, seeds))
             values, back = linearize_work(selection.reading_stacks(work, stacks), args, targets, wanted)
             given = {var: TracedArray(own[seed]) for var, seed in seeds.items()}
-            found = back(pair for node in sums for pair in totals.pull_back_total(node, given, values))
-            terms = summed((targets[var], TracedArray(term)) for var, term in found.items())
-            return {var: totals.without_ignored(term, sums, values).variable for var, term in terms.items()}
+            pairs: list[tuple[Var, Array]] = []
+            for exclusion, group in totals.group_by_exclusion(sums, seeds, values).items():
+                found = back(pair for node in group for pair in totals.pull_back_total(node, given, values))
+                cotangents = list(map(TracedArray, found.values()))
+                pairs += zip(found, exclusion.apply(cotangents) if exclusion else cotangents)
+            return {var: term.variable for var, term in summed((targets[v], x) for v, x in pairs).items()}
 
         terms = map_at(CLIENTS, [*work.params, *seeds.values()], pull_back)
         for node, leaves in stacks.items():

@@ -1,13 +1,18 @@
-"""What a client gets of the cotangent of a sum or a mean."""
+"""Pulls the cotangent of a federated sum or mean back to one client's values."""
 
 import functools
 import operator
 from collections.abc import Container, Iterator, Mapping, Sequence
 
+import attrs
 import numpy as np
 
+from fedtypes.core.graph.builder import open_nodes
 from fedtypes.core.graph.nodes import Node, Var
-from fedtypes.core.tensor.array import Array
+from fedtypes.core.language import trees
+from fedtypes.core.tensor.array import Array, TracedArray
+from fedtypes.core.tensor.operands import CONSTANT
+from fedtypes.core.tensor.primitives.elementwise import WHERE
 
 TOTALS = ("federated_mean", "federated_sum")
 
@@ -48,7 +53,7 @@ def pull_back_total(
     if (weight := weight_of(total)) is not None:
         w, own = values[weight], cotangents.get(total.outputs[-1])
         pairs = pairs if own is None else pairs[:-1]
-        # A weight of 0 hides a value that is not finite. Any other value shows once the weight grows.
+        # A finite value gives even a weight of 0 a gradient. One that is not finite counts as 0 there.
         shown = [np.where((w == 0) & ~np.isfinite(values[var]), 0, values[var]) for var, _ in pairs]
         terms = [np.sum(g * x) for (_, g), x in zip(pairs, shown)] + ([] if own is None else [own])
         pairs = [
@@ -58,10 +63,43 @@ def pull_back_total(
     return [(var, g.astype(values[var].dtype)) for var, g in pairs]
 
 
-def without_ignored(cotangent: Array, sums: Sequence[Node], values: Mapping[Var, Array]) -> Array:
-    """A client whose weights are all 0 adds nothing, even if it has no data or has diverged."""
-    weights = list(filter(None, map(weight_of, sums)))
-    if len(weights) < len(sums):
-        return cotangent
-    is_ignored = functools.reduce(operator.and_, (values[var] == 0 for var in weights))
-    return np.where(is_ignored & ~np.isfinite(cotangent), 0, cotangent)
+@attrs.frozen
+class Exclusion:
+    """A sum leaves a client out if the truth value of the client's `scalar` is `when`."""
+
+    scalar: Var
+    when: bool
+
+    def apply(self, cotangents: list[Array]) -> list[Array]:
+        """Zeros in place of the NaN that an excluded client gets from `0 * NaN`, if it has diverged."""
+        is_excluded = TracedArray(self.scalar).astype(bool) == self.when
+        dropped: list[Array] = trees.zero_unless(~is_excluded | trees.all_finite(cotangents), cotangents)
+        return dropped
+
+
+def group_by_exclusion(
+    sums: Sequence[Node], results: Container[Var], values: Mapping[Var, Array]
+) -> dict[Exclusion | None, list[Node]]:
+    """The sums that leave out the same clients: by a weight of 0, or by `np.where` of a scalar condition.
+
+    Each group is pulled back by itself, so that a client still counts in the sums that include it.
+    """
+    producers = {var: node for node in open_nodes() for var in node.outputs}
+    groups: dict[Exclusion | None, list[Node]] = {}
+    for total in sums:
+        if (weight := weight_of(total)) is not None:
+            found: set[Exclusion | None] = {Exclusion(values[weight].variable, False)}
+        else:
+            found = {_masking(values[var].variable, producers) for var in seeded_values([total], results)}
+        groups.setdefault(found.pop() if len(found) == 1 else None, []).append(total)
+    return groups
+
+
+def _masking(value: Var, producers: Mapping[Var, Node]) -> Exclusion | None:
+    """When `value` is a constant, if it comes from a `np.where` as in `trees.zero_unless`."""
+    node = producers.get(value)
+    if node is not None and node.op is WHERE and not node.inputs[0].type.shape:
+        for branch, when in zip(node.inputs[1:], (True, False)):
+            if branch in producers and producers[branch].op is CONSTANT:
+                return Exclusion(node.inputs[0], when)
+    return None
