@@ -11,7 +11,7 @@ from fedtypes.algorithms.aggregators.factory import Aggregator, UnweightedAggreg
 from fedtypes.algorithms.aggregators.quantile import PrivateQuantileEstimationProcess, to_bound_process
 from fedtypes.algorithms.aggregators.secure import SecureSumFactory, sum_once, to_exact_sum
 from fedtypes.algorithms.placement import first_key, measured
-from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism
+from fedtypes.algorithms.privacy.mechanism import PrivacyMechanism, before_noise
 from fedtypes.core.checks import check_integer, check_number, integer_in, number_in
 from fedtypes.core.errors import Code, FedtypesTypeError, FedtypesValueError
 
@@ -136,7 +136,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
                 noise = _tree_noise(total, key, round_num, self.mechanism.restart_every)
             else:
                 noise = _normal(total, ft.ops.random.fold_in(key, round_num))
-            noisy = trees.add(total, trees.scale(noise, stddev))
+            noisy = trees.add(before_noise(total), trees.scale(noise, stddev))
             return trees.scale(noisy, 1 / self._clients_per_round), stddev, round_num + 1
 
         def next_fn(state: Any, value: Any) -> Any:

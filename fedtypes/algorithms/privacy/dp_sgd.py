@@ -9,6 +9,7 @@ import numpy as np
 import fedtypes as ft
 from fedtypes import trees
 from fedtypes.algorithms import structs
+from fedtypes.algorithms.privacy.mechanism import before_noise
 from fedtypes.core.checks import integer_in, number_in
 from fedtypes.core.errors import Code, FedtypesValueError
 from fedtypes.core.graph.builder import new_scope
@@ -106,7 +107,8 @@ def noisy_gradients(
         noise = ft.ops.random.normal(key, x.shape, x.dtype)
         return (x + dp_sgd.noise_multiplier * dp_sgd.clip_norm * noise) / dp_sgd.batch_size
 
-    gradients = _with_penalty(ft.tree_map(with_noise, total, trees.split_key(noise_key, total)), penalty, 1)
+    noisy = ft.tree_map(with_noise, before_noise(total), trees.split_key(noise_key, total))
+    gradients = _with_penalty(noisy, penalty, 1)
     # The true size of a batch would tell whether an example is in it.
     metrics["num_examples"] = expected = ft.ops.asarray(dp_sgd.batch_size, np.int64)
     return BatchOutput(

@@ -4,6 +4,15 @@ from typing import Any
 
 import attrs
 
+from fedtypes.core.containers import tree_map
+from fedtypes.core.errors import Code
+from fedtypes.core.tensor.primitives.effects import warn_on_gradient
+
+_GRADIENT_WARNING = (
+    "this gradient passes through a differentially private sum, and has no noise: no epsilon covers it. "
+    "To keep it private, take each client's own gradient in a map, and aggregate those privately"
+)
+
 
 @attrs.frozen
 class PrivacyMechanism:
@@ -23,6 +32,11 @@ class PrivacyMechanism:
     def with_leaks(self, uncovered: tuple[str, ...] = (), flaws: tuple[str, ...] = ()) -> "PrivacyMechanism":
         """The mechanism of a process that wraps this one and releases more."""
         return attrs.evolve(self, uncovered=self.uncovered + uncovered, flaws=self.flaws + flaws)
+
+
+def before_noise(total: Any) -> Any:
+    """Marks the sum that is about to get noise. A gradient would go around the noise, and so warns."""
+    return tree_map(lambda x: warn_on_gradient(x, _GRADIENT_WARNING, Code.UNPROTECTED), total)
 
 
 def mechanism_of(part: Any) -> PrivacyMechanism | None:

@@ -49,7 +49,7 @@ def value_and_grad(
     Inside a federated computation the value may be at the server, and then so is the gradient. The arguments
     at `argnums` are at the server too, or unplaced. The backward pass is made of intrinsics: for each round,
     a broadcast of cotangents, a map that computes the clients' work again and pulls it back, and a sum.
-    That sum is plain, even where the forward pass clips and adds noise, so the gradient is not private.
+    That sum has no noise, so a gradient through a private aggregator or DP-SGD is not private, and warns.
     Opaque code inside that work, or inside a dataset's `reduce`, must give the same results a second time.
     """
     if not callable(function):

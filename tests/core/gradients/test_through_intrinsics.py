@@ -198,10 +198,78 @@ def test_a_weight_of_zero_has_a_gradient():
 
 
 def test_a_client_of_weight_zero_adds_nothing_even_if_it_is_not_finite(backend):
-    slope = slope_of(
-        lambda w, x: ft.federated_mean(squares(w, x), ft.federated_map(lambda x: np.isfinite(x) * 1.0, x))
+    assert slope_of(finite_mean)(0, [1, np.nan, 3, np.inf]) == -4
+
+
+def finite_mean(w, x):
+    return ft.federated_mean(squares(w, x), ft.federated_map(lambda x: np.isfinite(x) * 1.0, x))
+
+
+def beside_a_sum(w, x):
+    sent = ft.federated_broadcast(w)
+    return ft.federated_map(np.add, (finite_mean(w, x), ft.federated_sum(sent)))
+
+
+def beside_another_mean(w, x):
+    other = ft.federated_mean(ft.federated_broadcast(w), ft.federated_value(2.0, ft.CLIENTS))
+    return ft.federated_map(np.add, (finite_mean(w, x), other))
+
+
+def by_a_factory(w, x):
+    process = ft.algorithms.aggregators.MeanFactory().create("float32", "float32")
+    weight = ft.federated_map(lambda x: np.isfinite(x).astype(np.float32), x)
+    return process.next(process.initialize(), squares(w, x), weight).result
+
+
+def masked_by_hand(w, x):
+    return ft.federated_sum(ft.federated_map(lambda y: np.where(~np.isfinite(y), 0, y), squares(w, x)))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (beside_a_sum, -4 + 4),
+        (beside_another_mean, -4 + 1),
+        (by_a_factory, -4),
+        (masked_by_hand, -8),
+        (ft.grad(lambda w, x: finite_mean(ft.federated_map(np.exp, w), x)), 0),  # 4e^2w - 4e^w.
+    ],
+)
+def test_a_client_that_one_sum_leaves_out_cannot_spoil_the_gradient(function, expected):
+    with ft.LocalExecutor(backend="numpy"):
+        assert slope_of(function)(0, [1, np.nan, 3, np.inf]) == expected
+
+
+def test_a_client_that_counts_still_makes_the_gradient_nan():
+    def function(w, x):
+        return ft.federated_map(np.add, (finite_mean(w, x), ft.federated_sum(squares(w, x))))
+
+    with ft.LocalExecutor(backend="numpy"):
+        assert np.isnan(slope_of(function)(0, [1, np.nan, 3]))
+
+
+def private_mean(value):
+    factory = ft.algorithms.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.0, 2, 100.0)
+    process = factory.create("float32")
+    return process.next(process.initialize(), value).result
+
+
+def test_a_gradient_through_a_private_aggregator_warns_that_it_has_no_noise(tmp_path):
+    plain = ft.federated_computation(
+        lambda w, x: private_mean(squares(w, x)), "float32@SERVER", "{float32}@CLIENTS"
     )
-    assert slope(0, [1, np.nan, 3, np.inf]) == -4
+    ft.save(plain, tmp_path / "private.ftc")
+    for function in (plain, ft.load(tmp_path / "private.ftc")):
+        with pytest.warns(ft.FedtypesWarning, match="FT402.*has no noise") as caught:
+            slope = slope_of(function)
+        assert caught[0].filename == __file__
+    with ft.LocalExecutor(backend="numpy"):
+        assert slope(0, [1, 3]) == -4
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_gradient_that_only_uses_a_private_result_does_not_warn():
+    slope_of(lambda w, x: ft.federated_map(np.multiply, (w, private_mean(x))))
 
 
 def test_without_clients():

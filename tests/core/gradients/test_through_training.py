@@ -20,6 +20,7 @@ MODEL = ft.learning.from_layers(
     losses.SparseCategoricalCrossentropy(from_logits=True),
 )
 DATA = ft.type_at_clients(CLIENTS[0].type_signature)
+WEIGHTS = ft.type_at_server(ft.type_from_tensors(MODEL.initial_weights))
 
 
 def mean_loss(weights, dataset):
@@ -62,17 +63,39 @@ def test_an_initialization_and_a_rate(build):
     assert_slopes(function, point, (ft.type_at_server(ft.type_from_tensors(point)), DATA))
 
 
-def test_a_round_of_a_built_algorithm():
-    process = ft.algorithms.build_weighted_fed_avg(MODEL, optimizers.build_sgdm(0.1))
+def after_a_round(weights, data, **options):
+    process = ft.algorithms.build_weighted_fed_avg(MODEL, optimizers.build_sgdm(0.1), **options)
+    first = ft.federated_map(process.set_model_weights, (process.initialize(), weights))
+    return ft.federated_map(process.get_model_weights, process.next(first, data).state)
 
+
+def slope_of_a_round(**options):
     def function(weights, data):
-        first = ft.federated_map(process.set_model_weights, (process.initialize(), weights))
-        state, _ = process.next(first, data)
-        trained = ft.federated_broadcast(ft.federated_map(process.get_model_weights, state))
+        return ft.federated_map(ft.trees.norm, after_a_round(weights, data, **options))
+
+    return ft.federated_computation(lambda weights, data: ft.grad(function)(weights, data), WEIGHTS, DATA)
+
+
+def test_a_round_of_a_built_algorithm():
+    def function(weights, data):
+        trained = ft.federated_broadcast(after_a_round(weights, data))
         return ft.federated_mean(*ft.federated_map(mean_loss, (trained, data)))
 
-    point = MODEL.initial_weights
-    assert_slopes(function, point, (ft.type_at_server(ft.type_from_tensors(point)), DATA))
+    assert_slopes(function, MODEL.initial_weights, (WEIGHTS, DATA))
+
+
+@pytest.mark.filterwarnings("ignore::fedtypes.FedtypesWarning")
+def test_a_client_that_diverges_adds_nothing_to_the_gradient_of_a_round():
+    slope, broken = slope_of_a_round(), CLIENTS[0].map(lambda batch: {**batch, "x": batch["x"] * np.nan})
+    with ft.LocalExecutor(backend="numpy"):
+        found, expected = (slope(MODEL.initial_weights, data) for data in ([*CLIENTS, broken], CLIENTS))
+    np.testing.assert_array_equal(ft.trees.to_vector(found), ft.trees.to_vector(expected))
+    assert ft.trees.all_finite(found)
+
+
+def test_a_gradient_through_dp_sgd_warns_that_it_has_no_noise():
+    with pytest.warns(ft.FedtypesWarning, match="FT402.*has no noise"):
+        slope_of_a_round(dp_sgd=ft.algorithms.DPSGD(1.0, 1.0, 4))
 
 
 def test_clipping_an_update_of_zeros():

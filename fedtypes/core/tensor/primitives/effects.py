@@ -66,6 +66,26 @@ def warn_unless(condition: Array, message: str, code: Code) -> None:
     apply(WARN, np.all(condition), message=message, code=code.value)
 
 
+def _warn_and_pass_on(g: Array, out: Array, x: Array, *, message: str, code: str) -> list[Array]:
+    warn(message, Code(code))
+    return [g]
+
+
+WARN_ON_GRADIENT: Op = Op(
+    "warn_on_gradient",
+    lambda x, *, message, code: x,
+    lambda x, *, message, code: x,
+    _warn_and_pass_on,
+    expand=lambda x, *, message, code: x,
+    batch=lambda mapped, x, **params: apply(WARN_ON_GRADIENT, x, **params),
+)
+
+
+def warn_on_gradient(x: Array, message: str, code: Code) -> Array:
+    """`x` itself, at no cost. Tracing a gradient that passes through it gives a warning."""
+    return apply(WARN_ON_GRADIENT, x, message=message, code=code.value)
+
+
 def _debug_print(*values: np.ndarray, template: str) -> list[Any]:
     client = current_client.get()
     # One write, so that the lines of two devices do not mix.
