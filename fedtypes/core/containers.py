@@ -51,7 +51,7 @@ class Struct:
         return name in self._names
 
     def __eq__(self, other: object) -> bool:
-        """It equals any struct with the same fields, since it has no class of its own to insist on."""
+        """It equals a struct of any class that has the same fields."""
         if isinstance(other, Mapping):
             return match_fields(other, self._names) == list(self._values)
         return other is not None and fields_of(other) == fields_of(self)
@@ -150,12 +150,12 @@ def build(container: Any, names: Sequence[Name], values: Sequence[Any]) -> Any:
 
 
 def child_path(path: str, name: Name, index: int) -> str:
-    """How messages spell the way to a field: `model.layers[0]`."""
+    """The path of a field as messages print it: `model.layers[0]`."""
     return f"{path}[{index}]" if name is None else f"{path}.{name}" if path else name
 
 
 def join_paths(outer: str, inner: str) -> str:
-    """The way to `inner`, a path that starts at `outer`."""
+    """The path `inner`, appended to the path `outer`."""
     return f"{outer}.{inner}" if outer and inner and inner[0] != "[" else outer + inner
 
 
@@ -188,7 +188,7 @@ def describe(value: Any) -> str:
     return f"{noun} of {[name for name, _ in fields if name] or f'{len(fields)} items'}"
 
 
-def _opened(tree: Any) -> Any:
+def _type_as_struct(tree: Any) -> Any:
     """A struct type as a struct of types. Anything else stays as it is."""
     return tree._as_struct() if hasattr(type(tree), "_as_struct") else tree
 
@@ -203,13 +203,13 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 def _map_at(function: Callable[..., Any], path: str, first: Any, rest: Sequence[Any]) -> Any:
     # Not a closure: one that calls itself is a cycle, and would keep arrays alive until the next collection.
-    first = _opened(first)
+    first = _type_as_struct(first)
     fields = fields_of(first)
     if fields is None:
         return function(first, *rest)
     names = [name for name, _ in fields]
     columns = []
-    for other in map(_opened, rest):
+    for other in map(_type_as_struct, rest):
         matched = match_fields(other, names)
         if matched is None:
             where = f" at {path}" if path else ""
@@ -224,7 +224,7 @@ def _map_at(function: Callable[..., Any], path: str, first: Any, rest: Sequence[
 
 def tree_leaves(tree: Any) -> list[Any]:
     """The leaves of a struct or of a struct type, in order."""
-    fields = fields_of(_opened(tree))
+    fields = fields_of(_type_as_struct(tree))
     return [tree] if fields is None else [leaf for _, item in fields for leaf in tree_leaves(item)]
 
 

@@ -80,7 +80,7 @@ class FedtypesError(Exception):
         self.span = span or user_span()
         self.client: int | None = None
         self.client_id: str | int | None = None
-        self._is_claimed = False
+        self._is_located = False
 
     def __str__(self) -> str:
         name = self.client if self.client_id is None else self.client_id
@@ -138,7 +138,7 @@ class FedtypesWarning(UserWarning):
         return f"warning[{self.code.value}]: {self.message}" + (f"\nhint: {self.hint}" if self.hint else "")
 
 
-# By file, what Python's warning filters have let through already.
+# For each file, the registry of the warnings that Python has already shown.
 _shown: dict[str, dict[Any, Any]] = {}
 
 
@@ -168,9 +168,9 @@ def name_client(error: FedtypesError, client_ids: Sequence[Any]) -> None:
 
 
 def relocate(error: FedtypesError, span: Span | None) -> None:
-    """Points `error` at the line that defined a running node, unless an inner node has claimed it."""
-    if span is not None and not error._is_claimed:
-        error.span, error._is_claimed = span, True
+    """Points `error` at the line that defined a running node, unless an inner node has done so already."""
+    if span is not None and not error._is_located:
+        error.span, error._is_located = span, True
         if span.layer:
             error.message = f"layer {span.layer!r}: {error.message}"
 

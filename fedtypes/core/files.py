@@ -1,4 +1,4 @@
-"""The cache's folder, and writes of which no kill, power cut or full disk leaves half a file."""
+"""The cache folder, and atomic writes: a crash or a full disk never leaves half a file."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def accessing(path: Path, verb: str = "write") -> Iterator[None]:
-    """Turns what the operating system refuses into an error that names `path`."""
+    """Turns an `OSError` into a fedtypes error that names `path`."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Letting the user's own modules be imported for a while."""
+"""Makes the user's own modules importable inside a `with` block."""
 
 import contextlib
 import importlib
@@ -34,5 +34,5 @@ def importable(root: Path, others: Sequence[Path] = ()) -> Iterator[None]:
 
 
 def _install_targets(folders: set[str]) -> tuple[str, ...]:
-    """Those that `pip install --target` or the like has filled. Importing a library twice can break it."""
+    """The folders that `pip install --target` or the like has filled. A second import can break a library."""
     return tuple(folder + os.sep for folder in folders if any(Path(folder).glob("*.dist-info")))

@@ -11,7 +11,7 @@ from fedtypes.core.checks import choices
 from fedtypes.core.containers import suggestion
 from fedtypes.core.errors import Code, FedtypesTypeError
 
-# What to write instead. A key holds one or more names, apart by spaces.
+# What to write instead. A key holds one or more names, separated by spaces.
 Hints = Mapping[str, str]
 
 
@@ -26,7 +26,7 @@ def _by_name(hints: Hints) -> dict[str, str]:
 
 
 class AbsentAttribute:
-    """Stands in a class under a name that it lacks. Unlike `__getattr__`, it slows no other lookup."""
+    """A descriptor that raises with a hint. Unlike `__getattr__`, it slows no other lookup."""
 
     def __init__(self, name: str, hint: str) -> None:
         self._name, self._hint = name, hint
@@ -84,14 +84,14 @@ def _explaining(function: Callable[..., Any], label: str | None, hints: Hints) -
         try:
             return function(*args, **kwargs)
         except TypeError:
-            if error := _misfit(function, label or type(args[0]).__name__, args, kwargs, hints):
+            if error := _signature_error(function, label or type(args[0]).__name__, args, kwargs, hints):
                 raise error from None
             raise
 
     return call
 
 
-def _misfit(
+def _signature_error(
     function: Callable[..., Any], label: str, args: tuple[Any, ...], kwargs: dict[str, Any], hints: Hints
 ) -> FedtypesTypeError | None:
     """The error for these arguments, unless they fit the function's parameters."""

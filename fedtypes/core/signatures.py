@@ -8,6 +8,6 @@ from typing_extensions import Format
 
 
 def signature_of(function: Any) -> inspect.Signature:
-    """From Python 3.14 on, an annotation may hold a name that is not defined when it is read."""
+    """`inspect.signature`, which here tolerates undefined names in Python 3.14's lazy annotations."""
     options: dict[str, Any] = {"annotation_format": Format.FORWARDREF} if sys.version_info >= (3, 14) else {}
     return inspect.signature(function, **options)

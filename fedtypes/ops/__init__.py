@@ -1,6 +1,6 @@
 """What NumPy lacks, or never hands over to a traced array. All of it works on ordinary arrays too."""
 
-from fedtypes.core.language.transforms import cond, scan, while_loop
+from fedtypes.core.language.control_flow import cond, scan, while_loop
 from fedtypes.core.language.trees import clip_by_global_norm
 from fedtypes.core.tensor.attention import attention
 from fedtypes.core.tensor.convolution import conv1d, conv1d_transpose, conv2d, conv2d_transpose

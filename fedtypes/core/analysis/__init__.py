@@ -1,4 +1,4 @@
-"""What the graph of a computation tells without data: its traffic, its flows, and pictures of it."""
+"""Static analyses of a computation's graph: its traffic, its data flows, and diagrams of it."""
 
 from fedtypes.core.analysis.flow import analyze_flow
 from fedtypes.core.analysis.rules import Rules

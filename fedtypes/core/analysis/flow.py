@@ -1,4 +1,4 @@
-"""Each place where a client's data leaves that client."""
+"""Finds each place where a client's data leaves that client."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class Flow:
 
 @attrs.frozen
 class _History:
-    """How a value came to hold client data: a bit for each source, and the latest step of one way."""
+    """How a value came to hold client data: a bit for each source, and the last step of one path."""
 
     sources: int
     step: Step

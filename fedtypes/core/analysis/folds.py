@@ -1,4 +1,4 @@
-"""What the state of a `federated_aggregate` keeps of the clients' values, read from its two functions."""
+"""Classifies a `federated_aggregate` by its functions: does its state hold totals, or single values?"""
 
 import enum
 

@@ -1,4 +1,4 @@
-"""What each node sends, and to whom. The other analyses know no more of the intrinsics than this."""
+"""Describes what each intrinsic sends, and to whom. The other analyses build on these messages."""
 
 import enum
 from typing import Any
@@ -109,7 +109,7 @@ def graph_of(computation: Any) -> Graph:
 
 
 def parameter_paths(computation: Computation) -> list[str]:
-    """The way to each leaf of the argument, as in `state.model[0]`."""
+    """The path of each leaf of the argument, as in `state.model[0]`."""
     parameter: Type | None = computation.type_signature.parameter
     if parameter is None:
         return []

@@ -70,13 +70,13 @@ class Rules:
     def violations(self, computation: Computation, *, is_step: bool = False) -> list[FedtypesError]:
         """One error for each budget that `computation` exceeds, and for each flow that a rule forbids.
 
-        What a step returns goes to the computations that call it, and is judged there.
+        With `is_step`, other computations call this one, and its result is checked as a part of those.
         """
         flows = [flow for flow in analyze_flow(computation) if not (is_step and flow.route is Route.RETURNED)]
         return [*self._over_budget(computation), *self._forbidden(computation, flows)]
 
     def unverified(self, computation: Computation) -> list[Flow]:
-        """The aggregations of which it cannot be told whether they keep `no-collect`."""
+        """The aggregations that cannot be shown to satisfy `no-collect`, nor to break it."""
         flows = analyze_flow(computation) if "no-collect" in self.flow_rules else ()
         return [flow for flow in flows if flow.route is Route.UNVERIFIED]
 

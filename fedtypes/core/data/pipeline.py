@@ -18,8 +18,8 @@ from fedtypes.core.data.streams import (
 )
 from fedtypes.core.errors import Code, FedtypesValueError
 
-_PIECE = 2**16  # About how many rows a step makes up at a time.
-# An outer `repeat` must not bring the same epochs again, so each of its own starts them far from the others.
+_PIECE = 2**16  # About how many rows a step produces at a time.
+# Nested `repeat`s must not reuse epoch numbers, so each outer epoch starts the inner ones far apart.
 EPOCH_FACTOR, EPOCH_RANGE = 0x9E3779B97F4A7C15, 2**62
 
 
@@ -43,7 +43,7 @@ def transformed(source: Stream, change: Callable[[Finite], Finite]) -> Stream:
 
 
 def _growing(pieces: Iterator[Finite]) -> Iterator[Finite]:
-    """The same elements in pieces that start small, so that the first come without work on all the rest."""
+    """The same elements in pieces of doubling size, so that reading a few does not compute them all."""
     size = 16
     for piece in pieces:
         start = 0

@@ -26,7 +26,7 @@ def _is_batched_alike(first: Table, second: Table) -> bool:
     return np.array_equal(first.offsets(), second.offsets())
 
 
-def _after_column(column: np.ndarray, piece: Finite) -> Finite:
+def _with_first_column(column: np.ndarray, piece: Finite) -> Finite:
     return _side_by_side([Table([column], range(len(column))), piece])
 
 
@@ -36,7 +36,7 @@ def enumerated(source: Stream, start: int) -> Stream:
     def make(limit: int | None, epoch: int) -> Iterator[Finite]:
         done = 0
         for piece in source.pieces(limit, epoch):
-            yield _after_column(np.arange(done, done + len(piece), dtype=np.int64) + start, piece)
+            yield _with_first_column(np.arange(done, done + len(piece), dtype=np.int64) + start, piece)
             done += len(piece)
 
     return Lazy(make, source)
@@ -47,12 +47,12 @@ def with_epochs(source: Stream) -> Stream:
 
     def make(limit: int | None, epoch: int) -> Iterator[Finite]:
         for piece in source.pieces(limit, epoch):
-            yield _after_column(np.full(len(piece), epoch, np.int64), piece)
+            yield _with_first_column(np.full(len(piece), epoch, np.int64), piece)
 
     return Lazy(make, source, varies=True)
 
 
-def _of_several(
+def _lazy_over(
     make: Callable[[int | None, int], Iterator[Finite]], sources: Sequence[Stream], length: float
 ) -> Lazy:
     extent = length, max(source.extent[1] for source in sources)
@@ -73,7 +73,7 @@ def zipped(sources: Sequence[Stream]) -> Stream:
             yield _side_by_side([piece.window(0, count) for piece in waiting])
             waiting = [piece.window(count) for piece in waiting]
 
-    return _of_several(make, sources, min(source.extent[0] for source in sources))
+    return _lazy_over(make, sources, min(source.extent[0] for source in sources))
 
 
 def chained(first: Stream, second: Stream) -> Stream:
@@ -87,13 +87,13 @@ def chained(first: Stream, second: Stream) -> Stream:
                 yield piece
                 limit = None if limit is None else limit - len(piece)
 
-    result = _of_several(make, parts, first.extent[0] + second.extent[0])
+    result = _lazy_over(make, parts, first.extent[0] + second.extent[0])
     result.parts = parts
     return result
 
 
 def flat_mapped(source: Stream, function: Callable[[Element], Stream], endless: bool, varies: bool) -> Stream:
-    """The flags say whether the streams that `function` gives are so."""
+    """`endless` and `varies` describe the streams that `function` gives."""
 
     def make(limit: int | None, epoch: int) -> Iterator[Finite]:
         for element in (element for piece in source.pieces(None, epoch) for element in piece):

@@ -24,16 +24,16 @@ from fedtypes.core.types import SequenceType, TensorType
 from fedtypes.core.types.leaves import flat_sequence
 
 
-def _after_number(source: SequenceType) -> SequenceType:
+def _numbered_type(source: SequenceType) -> SequenceType:
     return flat_sequence([TensorType(np.int64), *columns_of(source)])
 
 
 ENUMERATE = Op(
     "sequence_enumerate",
-    lambda source, start: _after_number(same_type(source, start)),
+    lambda source, start: _numbered_type(same_type(source, start)),
     lambda source, start: regrouping.enumerated(source, int(start)),
 )
-EPOCHS = Op("sequence_epochs", _after_number, regrouping.with_epochs)
+EPOCHS = Op("sequence_epochs", _numbered_type, regrouping.with_epochs)
 ZIP = Op(
     "sequence_zip",
     lambda first, *others: flat_sequence(column for each in (first, *others) for column in columns_of(each)),

@@ -22,7 +22,7 @@ def _positions_type(source: SequenceType) -> Shaped:
     return Shaped(np.dtype(np.int64), (dims.fresh(),))
 
 
-# It gives the sequence's length a name, as the size of its result.
+# It introduces a symbol for the sequence's length: the size of its result.
 POSITIONS = Op(
     "sequence_positions",
     _positions_type,
@@ -69,5 +69,5 @@ def _scan(
     )
 
 
-# As `scan`, after a sequence of `length` elements. The body takes the element between the state and the rows.
+# As `scan`, with a sequence of `length` elements as first input. The body takes an element after the state.
 SCAN = Op("sequence_scan", _scan_type, _scan, multiple=True)

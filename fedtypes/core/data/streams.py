@@ -1,4 +1,4 @@
-"""The values of sequences. An element is a flat tuple of arrays."""
+"""Streams: the values of sequences at run time. An element is a flat tuple of arrays."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Stream:
 
 
 class Finite(Stream):
-    """Elements that are at hand."""
+    """Elements that are all in memory."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -122,7 +122,7 @@ def _as_key(indices: Indices) -> slice | np.ndarray:
 
 
 class Columns(list[np.ndarray]):
-    """The arrays of a table, which the tables made from it share. A device knows them by this object.
+    """The arrays of a table, which the tables made from it share. Back ends cache by its identity.
 
     Attributes:
         origin: The columns of a whole data set and the rows of it that these are, if they were cut from one.
@@ -207,7 +207,7 @@ class Table(Finite):
 
 
 class Lazy(Stream):
-    """A step of a pipeline, which runs when its elements are needed. `make` is told a limit and an epoch."""
+    """A step of a pipeline, which runs when its elements are needed. `make` takes a limit and an epoch."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The intrinsics that fold the clients' values into one at the server. Each is a zero and three functions."""
+"""The intrinsics that aggregate the clients' values at the server: by a zero, accumulate, merge, report."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +33,7 @@ Step = Callable[[Any, Any], Any]
 def fold(
     kind: str, value: Placed, zero: Any, accumulate: Step, merge: Step, state_type: Type | None = None
 ) -> AtServer:
-    """The state at the server once every client's value is in it. `kind` names the intrinsic."""
+    """Emits an aggregation, and gives its final state at the server. `kind` names the intrinsic."""
     state_type = type_of(zero) if state_type is None else state_type
     first = to_vars(zero, state_type, "the zero does not have the type of the state")
 
@@ -54,7 +54,7 @@ def fold(
 
 
 def finish(state: Placed, report: Callable[[Any], Any]) -> AtServer:
-    """`report` of the state, at the server."""
+    """Applies `report` to an aggregation's final state, at the server."""
     # In a list, since a result of None stands for an empty struct here, and not for a missing `return`.
     reported: AtServer = run_at(SERVER, lambda member: [report(member)], state)
     return reported[0]

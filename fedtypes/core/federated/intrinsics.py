@@ -185,7 +185,7 @@ def _declare_members(scope: Scope, values: Sequence[Placed]) -> list[Any]:
 
 
 def as_declared(found: Type, declared: Type | None) -> Type:
-    """Inlining a function can tell more about sizes than it promised, and callers see only the promise."""
+    """The declared result type if it fits. Inlining may find more exact sizes, which callers must not see."""
     return declared if declared is not None and declared.is_assignable_from(found) else found
 
 

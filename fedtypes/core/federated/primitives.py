@@ -39,7 +39,7 @@ def as_client(position: int) -> Iterator[None]:
 
 
 def member_at(placement: Placement | None, type_: VarType) -> Any:
-    """What one party sees of a leaf, which must be at `placement`, or unplaced if that is None."""
+    """The member type of a leaf, which must be at `placement`, or unplaced if that is None."""
     if (type_.placement if isinstance(type_, FederatedType) else None) is not placement:
         raise FedtypesTypeError(
             f"expected a value at {placement or 'no place'}, found {type_}", Code.PLACEMENT
@@ -53,7 +53,7 @@ def check_cohort(clients: Dim) -> None:
 
 
 def seen_at(placement: Placement, types: Sequence[VarType]) -> list[Any]:
-    """Unplaced values are known everywhere."""
+    """The member types of leaves that are at `placement`, or unplaced and so available everywhere."""
     return [member_at(placement if isinstance(t, FederatedType) else None, t) for t in types]
 
 

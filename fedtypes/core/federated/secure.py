@@ -1,4 +1,4 @@
-"""The secure sums. They are simulated in the clear: what they add to a sum is its bounds and its name."""
+"""The secure sums. They are simulated in the clear, as plain sums that check their inputs' bounds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ _QUANTIZE_HINT = "quantize it first, as `ft.algorithms.aggregators.SecureSumFact
 
 @attrs.frozen
 class _SecureSum:
-    """One of the three. Values, bounds and totals are all `uint64` here, since none may be negative.
+    """A secure sum intrinsic. Values, bounds and totals are all `uint64` here, since none may be negative.
 
     Attributes:
         bound: The name of the intrinsic's second parameter.

@@ -1,4 +1,4 @@
-"""The intrinsics on sequences. Each works where its sequence is, but `federated_collect`, which makes one."""
+"""The intrinsics on sequences, which run where the sequence is placed, and `federated_collect`."""
 
 from collections.abc import Callable
 from typing import Any, overload

@@ -1,1 +1,1 @@
-"""`grad`, and its rules for datasets and intrinsics. Those of tensor ops stand with the ops."""
+"""`grad`, and its rules for datasets and intrinsics. Tensor ops define their own rules."""

@@ -14,9 +14,10 @@ import attrs
 from fedtypes.core.data import primitives, scan
 from fedtypes.core.data.loops import Loop
 from fedtypes.core.errors import Code, FedtypesTypeError
+from fedtypes.core.gradients.parties import open_producers
 from fedtypes.core.gradients.pipelines import MOVABLE
 from fedtypes.core.gradients.recomputation import for_recomputing, warn_of_opaque_code
-from fedtypes.core.graph.builder import new_scope, open_nodes
+from fedtypes.core.graph.builder import new_scope
 from fedtypes.core.graph.nodes import Graph, Op, Shaped, Var
 from fedtypes.core.tensor import control
 from fedtypes.core.tensor.array import TracedArray
@@ -25,11 +26,15 @@ from fedtypes.core.tensor.primitives.layout import zeros_as
 
 
 @attrs.frozen
-class _StepBack:
-    """The body of the backward loop. Lists have positions among the forward loop's values of that kind.
+class _BackwardStep:
+    """The body of the backward loop, and the positions of the forward loop's values that it deals with.
 
-    Its state is the cotangents of `outer` so far, and those of `state`. It takes a row of the cotangents of
-    `results`, of the `saved` states and of the forward loop's stacks, and gives a row of those of `stacks`.
+    Attributes:
+        outer: The outer values whose cotangents the backward loop adds up in its state.
+        state: The parts of the forward state whose cotangents it carries.
+        stacks: The stacked inputs. Each step gives one row of their cotangents.
+        results: The stacked results. Each step takes one row of their cotangents.
+        saved: The parts of the forward state that the forward loop must stack for it.
     """
 
     body: Graph
@@ -42,7 +47,7 @@ class _StepBack:
 
     @property
     def is_sum(self) -> bool:
-        """Whether its steps only add to totals, as when the state is only added to. Then any order does."""
+        """Whether the steps pass the state's cotangent on unchanged, so that they may run in any order."""
         carried = slice(len(self.outer), len(self.outer) + len(self.state))
         return self.body.outputs[carried] == self.body.params[carried]
 
@@ -51,12 +56,12 @@ def _positions(flags: Flags) -> list[int]:
     return list(itertools.compress(itertools.count(), flags))
 
 
-def _step_back(loop: Loop, active: Flags, wanted: Flags) -> _StepBack:
+def _backward_step(loop: Loop, active: Flags, wanted: Flags) -> _BackwardStep:
     """`active` flags the params of the body, and `wanted` its outputs."""
     carries, first_outer = len(loop.state), len(active) - len(loop.outer)
     first_row = first_outer - len(loop.stacks)
     active, wanted = control.on_gradient_path(loop.body, carries, active, wanted)
-    moving, stacks, outer = map(
+    active_state, stacks, outer = map(
         _positions, (active[:carries], active[first_row:first_outer], active[first_outer:])
     )
     seeded = _positions(wanted)
@@ -70,16 +75,18 @@ def _step_back(loop: Loop, active: Flags, wanted: Flags) -> _StepBack:
         sums = [
             (TracedArray(t) + TracedArray(found[first_outer + i])).variable for t, i in zip(totals, outer)
         ]
-        step = scope.finish([*sums, *(found[i] for i in moving), *(found[first_row + i] for i in stacks)])
+        step = scope.finish(
+            [*sums, *(found[i] for i in active_state), *(found[first_row + i] for i in stacks)]
+        )
     warn_of_opaque_code(step.graph)
     read = {var for node in step.graph.nodes for var in node.inputs}
     saved = _positions([var in read for var in state])
     if not all(isinstance(state[i].type, Shaped) for i in saved):
         raise FedtypesTypeError("a loop whose state holds a dataset has no gradient", Code.GRADIENT)
-    carried, stacked = list(seeds.values())[: len(moving)], list(seeds.values())[len(moving) :]
+    carried, stacked = list(seeds.values())[: len(active_state)], list(seeds.values())[len(active_state) :]
     params = (*totals, *carried, *element, *stacked, *(state[i] for i in saved), *rows, *step.captured)
     body = attrs.evolve(step.graph, params=params)
-    return _StepBack(body, step.captured, outer, moving, stacks, seeded[len(moving) :], saved)
+    return _BackwardStep(body, step.captured, outer, active_state, stacks, seeded[len(active_state) :], saved)
 
 
 def _linearize_loop(
@@ -88,7 +95,7 @@ def _linearize_loop(
     loop = Loop.of(op, inputs, params)
     if loop.source and active[0]:
         return loop.emit(), functools.partial(_refuse, loop.source)
-    back = _step_back(loop, loop.for_params(active), wanted)
+    back = _backward_step(loop, loop.for_params(active), wanted)
     count, body = len(loop.body.outputs), loop.body
     saving = attrs.evolve(body, outputs=(*body.outputs, *(body.params[i] for i in back.saved)))
     outputs = attrs.evolve(loop, body=saving).emit()
@@ -114,7 +121,7 @@ def _linearize_loop(
 
 
 def _linearize_scan(inputs: Sequence[Var], active: Flags, wanted: Flags, **params: Any) -> Any:
-    """A scan over epochs cannot stack what the loops inside it save, whose length is unknown to it."""
+    """A scan around loops over datasets recomputes its steps: their saved values have unknown lengths."""
     assert control.SCAN.linearize is not None
     if any(node.op in (primitives.REDUCE, scan.SCAN) for node in params["body"].walk()):
         return _linearize_loop(control.SCAN, inputs, active, wanted, **params)
@@ -122,15 +129,17 @@ def _linearize_scan(inputs: Sequence[Var], active: Flags, wanted: Flags, **param
 
 
 def _refuse(source: Var, cotangents: Cotangents) -> Cotangents:
-    """A sequence has no cotangent, and `pipelines` could not move what made this one into the loop."""
-    makers = {var: node for node in open_nodes() for var in node.outputs}
-    while (maker := makers.get(source)) and maker.op in MOVABLE:
-        source = maker.inputs[0]
+    """Raises for a dataset that depends on the argument by a step that `pipelines` could not move."""
+    producers = open_producers()
+    while (producer := producers.get(source)) and producer.op in MOVABLE:
+        source = producer.inputs[0]
     raise FedtypesTypeError(
-        f"`{maker.op.name}` has no gradient here" if maker else "a dataset that is sent has no gradient",
+        f"`{producer.op.name}` has no gradient here"
+        if producer
+        else "a dataset that is sent has no gradient",
         Code.GRADIENT,
         hint="do what depends on the argument last, in a `map` right before `reduce` or in the step itself",
-        span=maker.span if maker else None,
+        span=producer.span if producer else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""What one party does in a backward pass, and the intrinsics that place it, on variables of the graph."""
+"""Building blocks of a federated backward pass: the local work of one party, the server or a client."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from fedtypes.core.federated.aggregation import federated_sum
 from fedtypes.core.federated.primitives import AGGREGATE, BROADCAST, COHORT, MAP, VALUE
 from fedtypes.core.gradients.pipelines import fuse_pipelines
 from fedtypes.core.gradients.recomputation import for_recomputing, warn_of_opaque_code
-from fedtypes.core.graph.builder import Scope, build_graph, emit, new_scope
+from fedtypes.core.graph.builder import Scope, build_graph, emit, new_scope, open_nodes
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var, public_type, symbols_of_param
 from fedtypes.core.graph.replay import inline
 from fedtypes.core.language.placed import AtClients
@@ -20,6 +20,11 @@ from fedtypes.core.types import CLIENTS, SERVER, FederatedType, Placement, Struc
 
 Members = Mapping[Var, Var]  # For a variable of the federated graph, the one that a party's function reads.
 ByVariable = dict[Var, Var]  # For a variable of the federated graph, its cotangent or another such value.
+
+
+def open_producers() -> dict[Var, Node]:
+    """The node that made each variable of the scopes that are being traced."""
+    return {var: node for node in open_nodes() for var in node.outputs}
 
 
 def placement_of(var: Var) -> Placement | None:
@@ -35,7 +40,7 @@ def has_known_shape(leaf: Any) -> bool:
 
 
 def shaped_as(var: Var, like: Var) -> TracedArray:
-    """`var` under the names that `like` has for its unknown sizes."""
+    """`var` with the symbols that `like` has for its unknown sizes."""
     found: TracedArray = ensure_shape(TracedArray(var), like.type.shape)
     return found
 
@@ -62,7 +67,7 @@ def _locally(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[
 def linearize_work(
     work: Graph, members: Members, active: Container[Var], wanted: Container[Var]
 ) -> tuple[dict[Var, Array], Callable[[Iterable[tuple[Var, Array]]], ByVariable]]:
-    """Has one party do `work` again, which is a part of the federated graph that sends nothing.
+    """Recomputes `work`, a part of the federated graph without communication, as one party's local code.
 
     Gives its outputs, and a function from terms of their cotangents to the cotangents of the `active` params.
     """
@@ -99,16 +104,18 @@ def map_at(
         return {}
     warn_of_opaque_code(body.graph)
     read = {*body.graph.outputs, *(var for node in body.graph.nodes for var in node.inputs)}
-    given = [var for var, own in members.items() if own is not var and (own in read or _names_sizes(own))]
+    given = [
+        var for var, own in members.items() if own is not var and (own in read or _has_unknown_size(own))
+    ]
     graph = attrs.evolve(body.graph, params=(*map(members.__getitem__, given), *body.captured))
-    if away := [var for var in given if placement_of(var) is not placement]:
-        sent = dict(zip(away, emit(BROADCAST, away)))
+    if at_server := [var for var in given if placement_of(var) is not placement]:
+        sent = dict(zip(at_server, emit(BROADCAST, at_server)))
         given = [sent.get(var, var) for var in given]
     where = {"clients": COHORT, "recompute": True} if placement is CLIENTS else {"clients": None}
     return dict(zip(results, emit(MAP, [*given, *body.captured], body=graph, placement=placement, **where)))
 
 
-def _names_sizes(var: Var) -> bool:
+def _has_unknown_size(var: Var) -> bool:
     return isinstance(var.type, Shaped) and bool(symbols_of_param(var.type.shape))
 
 
@@ -132,10 +139,13 @@ def add_up(
             own = {var: scope.declare(member_of(var)) for var in (*others, *outer)}
             return scope.finish(map(plus, state, added(own))).graph
 
-    halves = list(zeros.values())
-    graphs = {"accumulate": step(values, terms), "merge": step(halves, lambda own: [own[x] for x in halves])}
+    initial = list(zeros.values())
+    graphs = {
+        "accumulate": step(values, terms),
+        "merge": step(initial, lambda own: [own[x] for x in initial]),
+    }
     warn_of_opaque_code(graphs["accumulate"])
-    inputs = [*halves, *values, *outer]
+    inputs = [*initial, *values, *outer]
     return dict(zip(like, emit(AGGREGATE, inputs, kind=kind, values=len(values), clients=COHORT, **graphs)))
 
 

@@ -68,7 +68,7 @@ class _Fusion:
             outputs = self._cond(inputs, params)
         elif op is scan.POSITIONS and inputs[0] in self.mapped:
             outputs = emit(op, [self.mapped[inputs[0]].source])
-        else:  # The step stays too, for whatever reads its result and is no loop.
+        else:  # The step is also emitted as it is, for readers that are not loops.
             outputs = emit(op, inputs, **params)
             if any(map(is_sequence, outputs)) and (found := self._step(op, inputs, params)):
                 self.mapped[outputs[0]] = found
@@ -124,7 +124,7 @@ class _Fusion:
             return moved(before.function)
         if op in _NUMBERING:
             return moved(lambda x: [x[0], *before.function(x[1:])])
-        if op is primitives.BATCH and _has_like_elements(before.source):
+        if op is primitives.BATCH and _has_fixed_shapes(before.source):
             return moved(lambda x: self._batched(before, x))
         return None
 
@@ -137,19 +137,19 @@ class _Fusion:
         return inline(many, [*batch, *one.captured], self.rule)
 
 
-def _has_like_elements(sequence: Var) -> bool:
+def _has_fixed_shapes(sequence: Var) -> bool:
     shapes = [column.shape for column in primitives.columns_of(sequence.type)]
     return bool(shapes) and all(shape is not None and None not in shape for shape in shapes)
 
 
 def _of_one_length(arrays: Sequence[Var]) -> list[Var]:
-    """The same arrays, with one name for their first size."""
+    """The same arrays, with one symbol for their first size."""
     length = arrays[0].type.shape[0]
     return [ensure_shape(TracedArray(var), (length, *var.type.shape[1:])).variable for var in arrays]
 
 
 def _rows(columns: Sequence[Var]) -> _Mapped:
-    """The rows of arrays, as a function of their numbers."""
+    """The rows of arrays, as a function of a range of indices."""
     tables, length = _of_one_length(columns), columns[0].type.shape[0]
     start, step = (lift(np.int64(x)).variable for x in (0, 1))
     (numbers,) = emit(primitives.RANGE, [start, *emit(SIZE, [], size=length), step])
@@ -166,7 +166,7 @@ def _zipped(parts: Sequence[_Mapped]) -> _Mapped:
 
 
 def _filtered(source: Var, predicate: Callable[[Element], Element]) -> Var:
-    """Which elements pass does not change smoothly with anything."""
+    """Filters `source`. A predicate has no gradient, so the outer values that it reads are held constant."""
     with new_scope() as scope:
         test = scope.finish(predicate([scope.declare(x) for x in primitives.columns_of(source.type)]))
     outer = [emit(STOP_GRADIENT, [var])[0] if is_float(var) else var for var in test.captured]

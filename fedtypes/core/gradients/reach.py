@@ -1,4 +1,4 @@
-"""Which values of a federated graph change with some others, followed leaf by leaf through its functions."""
+"""Finds the values of a federated graph that depend on given ones, leaf by leaf through its subgraphs."""
 
 import itertools
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What it takes to run a part of the forward pass a second time."""
+"""Prepares a part of the forward pass to be recomputed in the backward pass."""
 
 from fedtypes.core.analysis.dependence import opaque_nodes
 from fedtypes.core.errors import Code, warn
@@ -8,7 +8,7 @@ from fedtypes.core.tensor.primitives.effects import CHECK, DEBUG_PRINT, WARN
 
 
 def for_recomputing(graph: Graph) -> Graph:
-    """`graph` without the checks, warnings and prints that its first run has seen to."""
+    """`graph` without the checks, warnings and prints that the forward pass has already run."""
     return without(graph, (CHECK, DEBUG_PRINT, WARN))
 
 

@@ -20,6 +20,7 @@ from fedtypes.core.gradients.parties import (
     linearize_work,
     map_at,
     member_of,
+    open_producers,
     placement_of,
     plus,
     shaped_as,
@@ -42,14 +43,14 @@ def differentiate(graph: Graph, args: Sequence[Var], active: Flags) -> tuple[lis
     args = [_alias(var) if flag else var for var, flag in zip(args, active)]
     sources, emitted = [var for var, flag in zip(args, active) if flag], innermost_scope().nodes
     start = len(emitted)
-    outputs = inline(graph, args, _streamed)
+    outputs = inline(graph, args, _copy_with_recompute)
     forward = Graph(tuple(args), tuple(emitted[start:]), tuple(outputs))
     _refuse_other_intrinsics(forward, sources)
     cotangents = _BackwardPass(forward, reached(forward, sources)).run()
     return outputs, [cotangents.get(var) if flag else None for var, flag in zip(args, active)]
 
 
-def _streamed(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
+def _copy_with_recompute(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
     if node.op is MAP and params["placement"] is CLIENTS:
         params["recompute"] = True
     return emit(node.op, inputs, **params)
@@ -99,7 +100,7 @@ class _BackwardPass:
     def __init__(self, forward: Graph, active: set[Var]) -> None:
         self.forward, self.active = forward, active
         self.nodes = open_nodes()  # Clients also compute again what was mapped before the function began.
-        self.makers = {var: node for node in self.nodes for var in node.outputs}
+        self.producers = open_producers()
         self.round_of: dict[Var, int] = collections.defaultdict(int)
         self.cotangents: ByVariable = {}
         for node in forward.nodes:
@@ -112,8 +113,8 @@ class _BackwardPass:
             self.add(map_at(SERVER, [], lambda _: {loss: lift(1, loss.type.member.dtype).variable}))
         for number in range(self.round_of[loss], -1, -1):
             nodes = [x for x in self.forward.nodes if any(self.round_of[var] == number for var in x.outputs)]
-            self.at_server({node for node in nodes if self.is_servers(node)})
-            if sums := [node for node in nodes if node.op is AGGREGATE and self.is_seeded(node)]:
+            self.at_server({node for node in nodes if self.runs_at_server(node)})
+            if sums := [node for node in nodes if node.op is AGGREGATE and self.has_cotangent(node)]:
                 self.at_clients(sums)
         return self.cotangents
 
@@ -123,34 +124,34 @@ class _BackwardPass:
         sums = map_at(SERVER, inputs, lambda own: {x: plus(own[known[x]], own[terms[x]]) for x in known})
         self.cotangents |= terms | sums
 
-    def is_servers(self, node: Node) -> bool:
+    def runs_at_server(self, node: Node) -> bool:
         """Whether the server can do the work of `node` alone, and the gradient may pass through it."""
         is_local = node.params.get("placement") is SERVER or not any(map(placement_of, node.outputs))
         return is_local and not self.active.isdisjoint(node.outputs)
 
-    def is_seeded(self, total: Node) -> bool:
+    def has_cotangent(self, total: Node) -> bool:
         return total.params["kind"] in totals.TOTALS and any(var in self.cotangents for var in total.outputs)
 
     def work(self, outputs: Iterable[Var], includes: Callable[[Node, Var], bool]) -> Graph:
-        """The part of the graph that gives `outputs`, back to the variables whose makers are left out."""
+        """The part of the graph that gives `outputs`, back to the nodes that `includes` rejects."""
         outputs = tuple(dict.fromkeys(outputs))
         pending, params, nodes = list(outputs), dict[Var, None](), set()
         while pending:
             var = pending.pop()
-            if (node := self.makers.get(var)) is None or not includes(node, var):
+            if (node := self.producers.get(var)) is None or not includes(node, var):
                 params[var] = None
             elif node not in nodes:
                 nodes.add(node)
                 pending += node.inputs
-        own = tuple(var for var in params if self.makers.get(var) not in nodes)
+        own = tuple(var for var in params if self.producers.get(var) not in nodes)
         return Graph(own, tuple(node for node in self.nodes if node in nodes), outputs)
 
     def at_server(self, nodes: set[Node]) -> None:
         def includes(node: Node, var: Var) -> bool:
             # A sequence has no cotangent, so one from an earlier round is made again.
-            return node in nodes or (isinstance(member_of(var), SequenceType) and self.is_servers(node))
+            return node in nodes or (isinstance(member_of(var), SequenceType) and self.runs_at_server(node))
 
-        seeds = {var: x for var, x in self.cotangents.items() if self.makers.get(var) in nodes}
+        seeds = {var: x for var, x in self.cotangents.items() if self.producers.get(var) in nodes}
         work = self.work(seeds, includes)
 
         def pull_back(own: Members) -> ByVariable:
@@ -162,7 +163,7 @@ class _BackwardPass:
     def at_clients(self, sums: Sequence[Node]) -> None:
         work = self.work((var for node in sums for var in totals.values_of(node)), self.is_recomputed)
         selects = [
-            self.makers[var] for var in work.params if var in self.active and self.made_by(var, SELECT)
+            self.producers[var] for var in work.params if var in self.active and self.made_by(var, SELECT)
         ]
         stacks = {node: selection.stand_ins(node) for node in selects}
         # Whose cotangent each param adds to. A client keeps what it was sent, so it reads that again.
@@ -197,10 +198,10 @@ class _BackwardPass:
         return var in self.active or not any(opaque_nodes(node))
 
     def made_by(self, var: Var, op: Op) -> bool:
-        return var in self.makers and self.makers[var].op is op
+        return var in self.producers and self.producers[var].op is op
 
     def origin(self, var: Var) -> Var | None:
         """The server's or the unplaced variable of which the clients' `var` is a copy."""
         if self.made_by(var, BROADCAST):
-            return self.makers[var].inputs[self.makers[var].outputs.index(var)]
+            return self.producers[var].inputs[self.producers[var].outputs.index(var)]
         return None if placement_of(var) else var

@@ -18,7 +18,7 @@ from fedtypes.core.tensor.batching import batch_graph
 
 
 def stand_ins(select: Node) -> list[Var]:
-    """A name for each leaf of a client's slices, stacked. The federated graph has no such values."""
+    """A new variable for each leaf of a client's slices, stacked. The federated graph has none for them."""
     columns, (count,) = columns_of(select.outputs[0].type.member), select.inputs[0].type.member.shape
     if not all(map(has_known_shape, columns)):
         raise FedtypesTypeError(
@@ -30,7 +30,7 @@ def stand_ins(select: Node) -> list[Var]:
 
 
 def stacked(slices: Var, leaves: Sequence[Var]) -> Sequence[Var]:
-    """What the `leaves` stand for, from a client's sequence."""
+    """Stacks a client's sequence of slices into the arrays that the `leaves` stand for."""
     step = build_graph(map(var_type, columns_of(slices.type)), lambda *element: element)
     return Loop(slices, [], [], [], step.graph, leaves[0].type.shape[0]).emit()
 
@@ -66,5 +66,5 @@ def pull_back_select(select: Node, cotangents: Sequence[Var | None], active: Con
         seeds = [var and shaped_as(own[var], like).variable for var, like in zip(cotangents, slices)]
         return [found for found, flag in zip(or_zeros(pull_back(seeds), args), flags) if flag]
 
-    moving = [var for var in outer if var in active]
-    return add_up("federated_aggregate", moving, [keys, *filter(None, cotangents)], outer, terms)
+    differentiated = [var for var in outer if var in active]
+    return add_up("federated_aggregate", differentiated, [keys, *filter(None, cotangents)], outer, terms)

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 import attrs
 import numpy as np
 
-from fedtypes.core.graph.builder import open_nodes
+from fedtypes.core.gradients.parties import open_producers
 from fedtypes.core.graph.nodes import Node, Var
 from fedtypes.core.language import trees
 from fedtypes.core.tensor.array import Array, TracedArray
@@ -24,7 +24,7 @@ def values_of(total: Node) -> Sequence[Var]:
 
 
 def weight_of(total: Node) -> Var | None:
-    """A mean adds up the weights in its last result, and the clients send one only if it is weighted."""
+    """The weight of a weighted mean, or None. The last result of any mean is its total weight."""
     values = values_of(total)
     return (
         values[-1] if total.params["kind"] == "federated_mean" and len(values) == len(total.outputs) else None
@@ -54,8 +54,8 @@ def pull_back_total(
         w, own = values[weight], cotangents.get(total.outputs[-1])
         pairs = pairs if own is None else pairs[:-1]
         # A finite value gives even a weight of 0 a gradient. One that is not finite counts as 0 there.
-        shown = [np.where((w == 0) & ~np.isfinite(values[var]), 0, values[var]) for var, _ in pairs]
-        terms = [np.sum(g * x) for (_, g), x in zip(pairs, shown)] + ([] if own is None else [own])
+        finite = [np.where((w == 0) & ~np.isfinite(values[var]), 0, values[var]) for var, _ in pairs]
+        terms = [np.sum(g * x) for (_, g), x in zip(pairs, finite)] + ([] if own is None else [own])
         pairs = [
             *((var, g * w.astype(g.dtype)) for var, g in pairs),
             (weight, functools.reduce(operator.add, terms)),
@@ -84,7 +84,7 @@ def group_by_exclusion(
 
     Each group is pulled back by itself, so that a client still counts in the sums that include it.
     """
-    producers = {var: node for node in open_nodes() for var in node.outputs}
+    producers = open_producers()
     groups: dict[Exclusion | None, list[Node]] = {}
     for total in sums:
         if (weight := weight_of(total)) is not None:

@@ -13,10 +13,10 @@ from fedtypes.core.gradients.pipelines import fuse_pipelines
 from fedtypes.core.graph.builder import innermost_scope, is_tracing, new_scope
 from fedtypes.core.graph.nodes import Graph, Var
 from fedtypes.core.language.binding import name_of, signature_error
+from fedtypes.core.language.control_flow import staged
 from fedtypes.core.language.placed import Placed, unzip
 from fedtypes.core.language.sequence_value import SequenceValue
 from fedtypes.core.language.static import Gradient, ValueAndGradient
-from fedtypes.core.language.transforms import staged
 from fedtypes.core.language.values import flatten, from_vars, type_of
 from fedtypes.core.tensor.array import TracedArray
 from fedtypes.core.tensor.backward import RULES, Flags, is_float, linearize

@@ -77,7 +77,7 @@ def resolve(value: Any, sizes: Sizes, run: Runner = evaluate) -> Any:
 
 
 class Subgraph:
-    """A graph that a reference can call."""
+    """A graph as a Python function, which is how an op's NumPy reference gets its subgraphs."""
 
     def __init__(self, graph: Graph, call: Callable[..., list[Any]], sizes: Sizes) -> None:
         self.graph, self._call, self._sizes = graph, call, sizes

@@ -1,4 +1,4 @@
-"""What the annotations of a function say of its computation."""
+"""Reads a computation's types from its function's annotations, and checks the function against them."""
 
 import functools
 import re

@@ -49,7 +49,7 @@ class CohortLeaf:
 
 
 def bind_argument(value: Any, expected: Type | None, on_device: bool = False) -> tuple[list[Any], int | None]:
-    """The leaves of a call's argument, and the number of clients if it tells.
+    """The leaves of a call's argument, and the number of clients if it has a value at CLIENTS.
 
     With `on_device`, a `DeviceArray` of the declared type gives its buffer, and is not copied to the host.
     """
@@ -62,7 +62,7 @@ def bind_argument(value: Any, expected: Type | None, on_device: bool = False) ->
 
 
 def fetch_all(leaves: Sequence[Any]) -> list[Any]:
-    """The same leaves, with every client's value at hand."""
+    """The same leaves, with every client's value fetched and converted."""
     cohorts = dict.fromkeys(leaf.cohort for leaf in leaves if isinstance(leaf, CohortLeaf))
     fetched = {cohort: list(map(cohort.fetch, range(len(cohort.items)))) for cohort in cohorts}
     return [

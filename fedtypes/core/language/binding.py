@@ -1,4 +1,4 @@
-"""A computation has one parameter or none. This is how Python's several map to it."""
+"""Maps a Python function's several parameters to the single parameter that a computation has."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -118,7 +118,7 @@ def call_with(function: Callable[..., Any], value: Any) -> Any:
 
 
 def pack(name: str, names: Sequence[Name], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Struct:
-    """The struct with these fields that a call's arguments spell."""
+    """Packs a call's positional and keyword arguments into a struct with these fields."""
     rest = names[len(args) :]
     if len(args) <= len(names) and set(rest) == kwargs.keys():
         return Struct(zip(names, [*args, *(kwargs[str(field)] for field in rest)]))
@@ -136,7 +136,7 @@ def pack(name: str, names: Sequence[Name], args: Sequence[Any], kwargs: Mapping[
 def pack_argument(
     name: str, parameter: Type | None, keywords: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """The one argument that a call spells. `keywords` has the parameter that takes it whole, if any."""
+    """A call's arguments as one. `keywords` names the Python parameter that takes it whole, if any."""
     if parameter is None:
         pack(name, (), args, kwargs)
         return None

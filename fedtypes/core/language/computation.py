@@ -281,7 +281,7 @@ def define(tracer: Tracer, args: Sequence[Any], returns: Any, *, is_federated: b
                     record.polymorphic[polymorphic] = definition_span(function)
                 return polymorphic
             run = functools.partial(_trace_with, checked, function, types, result)
-            # The library's own definitions fail as ever, since it may be ready to handle that.
+            # Errors in the library's own definitions are always raised, since it may catch them.
             return attempt(run, name_of(function)) if user_code(function) else run()
 
     return decorate(args[0]) if has_function else decorate

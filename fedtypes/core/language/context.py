@@ -1,4 +1,4 @@
-"""Who runs a computation when it is called. The language knows no more of the runtime than this."""
+"""The current executor, which runs a computation when it is called. `core` sees no more of the runtime."""
 
 import contextvars
 from collections.abc import Callable

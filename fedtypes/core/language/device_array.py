@@ -8,7 +8,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 
 class DeviceArray(NDArrayOperatorsMixin):
-    """It behaves as a NumPy array does, and goes back into a computation without an upload.
+    """Behaves as a NumPy array does, and goes back into a computation without an upload.
 
     The first use of its values moves them to the host for good, since whoever gets them may write to them.
     """

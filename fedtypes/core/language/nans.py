@@ -35,12 +35,12 @@ def debug_nans() -> Executor:
 
 class _NanFinder(GraphExecutor):
     def _run(self, computation: Computation, leaves: list[Any], sizes: dict[Symbol, int]) -> list[Any]:
-        return list(map(owned, _Trail().evaluate(computation._graph, fetch_all(leaves), sizes)))
+        return list(map(owned, _NanTracker().evaluate(computation._graph, fetch_all(leaves), sizes)))
 
 
 @attrs.frozen
 class _Origin:
-    """The first node that gave a NaN, and what it had to work with."""
+    """The first node that gave a NaN, and whether its inputs held a NaN or an infinity."""
 
     node: Node
     had_nan: bool
@@ -61,11 +61,11 @@ class _Origin:
         return error
 
 
-class _Trail:
+class _NanTracker:
     """One call's arrays that hold a NaN, each with its origin. That of a constant is None."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, tuple[Any, _Origin | None]] = {}  # Holding an array keeps its id taken.
+        self._origins: dict[int, tuple[Any, _Origin | None]] = {}  # Holding an array stops reuse of its id.
 
     def evaluate(self, graph: Graph, args: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
         outputs = evaluator.evaluate(graph, args, sizes, self._run_node)
@@ -79,16 +79,18 @@ class _Trail:
     def _run_node(self, node: Node, inputs: Sequence[Any], sizes: evaluator.Sizes) -> list[Any]:
         results = evaluator.run_node(node, inputs, sizes, self.evaluate)
         origin = self._origin_of(inputs)
-        spoiled = [x for x in results if _holds(np.isnan, x) and not any(x is y for y in inputs)]
-        if not spoiled:
+        with_nan = [x for x in results if _holds(np.isnan, x) and not any(x is y for y in inputs)]
+        if not with_nan:
             if origin and not origin.had_nan and node.op.name in _HIDING:
                 raise origin.error()
             return results
         sources = [x for x in inputs if _holds(np.isnan, x)]
-        is_written = node.op.name == "constant" or (sources and all(id(x) in self._origins for x in sources))
-        if origin is None and not is_written and not node.op.name.startswith("federated_"):
+        is_deliberate = node.op.name == "constant" or (
+            sources and all(id(x) in self._origins for x in sources)
+        )
+        if origin is None and not is_deliberate and not node.op.name.startswith("federated_"):
             origin = _Origin(node, bool(sources), any(_holds(np.isinf, x) for x in inputs))
-        for x in spoiled:
+        for x in with_nan:
             self._origins.setdefault(id(x), (x, origin))
         return results
 

@@ -53,7 +53,7 @@ class _Mention:
 
 @attrs.frozen
 class _Suspect:
-    """Something impure that the functions in `trail` lead to. With a `generator`, its `state` beforehand."""
+    """A clock or generator that is reached by the calls in `trail`. `state` is the generator's at first."""
 
     name: str
     span: Span | None
@@ -78,7 +78,7 @@ def watching(function: Callable[..., Any], scope: Scope) -> Iterator[None]:
         outer += suspects
         yield
         return
-    # Code that no name leads to may draw from NumPy's own generator too. So may a worker's fellow threads.
+    # Any code may draw from NumPy's global generator. On a worker other threads may too, so it is skipped.
     if "numpy.random" in sys.modules and threading.current_thread() is threading.main_thread():
         span = definition_span(function)
         suspects.append(_Suspect("np.random", span, generator=np.random, state=_state_of(np.random)))
@@ -128,7 +128,7 @@ def _mentions(code: CodeType) -> list[_Mention]:
 
 
 def _suspects_of(function: Any, trail: tuple[CodeType, ...], seen: set[Any]) -> Iterator[_Suspect]:
-    """Those that a function of the user's names, itself or through others."""
+    """The clocks and generators that a user's function names, directly or through other functions."""
     args: tuple[Any, ...] = ()
     keywords = {}
     if type(function) is functools.partial:

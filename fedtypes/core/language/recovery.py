@@ -1,4 +1,4 @@
-"""Tells `fedtypes check` of each computation, and lets it go on after a broken one."""
+"""Records each computation for `fedtypes check`, and lets a file's import go on after a broken one."""
 
 import contextlib
 import sys
@@ -45,7 +45,7 @@ class Failure:
 
 @attrs.define(eq=False)
 class Origin:
-    """How a computation came to be.
+    """Where and how a computation was defined.
 
     Attributes:
         namespace: That of the module whose import made it. It is None in another thread.
@@ -62,7 +62,7 @@ class Origin:
 
 @attrs.frozen
 class Record:
-    """What has become of the definitions so far.
+    """The definitions that have been made so far, and their failures.
 
     Attributes:
         computations: Those that the user has defined with types.
@@ -110,7 +110,7 @@ def importing_namespace() -> dict[str, Any] | None:
 
 
 def attempt(define: Callable[[], Any], name: str | None = None) -> Any:
-    """The result of `define`, whose error is raised as ever unless definitions are being recorded.
+    """The result of `define`, or `POISON` if it fails while definitions are being recorded.
 
     With a `name` the result is a computation, and without one it is something that a definition needs.
     """

@@ -1,4 +1,4 @@
-"""What tracing and binding need to know of a dataset. `Dataset` adds the methods, which trace in turn."""
+"""The base class of `Dataset`, with just what tracing and binding need. This avoids an import cycle."""
 
 from typing import Any, ClassVar
 

@@ -1,4 +1,4 @@
-"""The vocabulary in which signatures tell mypy and pyright of placements. Nothing here acts at run time.
+"""Type aliases and protocols by which mypy and pyright check placements. Nothing here acts at run time.
 
 The checkers follow placements, and tracing checks the rest. Where a placement cannot be known, a result is
 `Any`, so that no correct line is flagged.
@@ -23,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class NotPlaced(Protocol):
-    """Anything but a placed value. Python's types have no negation, so `Placed` disowns this method."""
+    """Anything but a placed value. Python's types have no negation, so `Placed` sets this method to None."""
 
     def __sizeof__(self) -> int: ...
 

@@ -1,4 +1,4 @@
-"""Between the Python values that traced functions handle and the flat variables of the graph."""
+"""Converts between the Python values that traced functions handle and the flat variables of the graph."""
 
 from __future__ import annotations
 
@@ -251,7 +251,7 @@ class LoopState:
         return match_shapes(variables, params)
 
     def without_unchanged(self, body: Closure) -> tuple[list[Var], Closure]:
-        """The initial state and the body of the loop that reads what no step changes as an outer value.
+        """The initial state and the body, once the leaves that no step changes have become outer values.
 
         The state comes first in the parameters and in the outputs of `body`.
         """
@@ -278,7 +278,7 @@ def _without(variables: Sequence[Var], positions: Container[int]) -> list[Var]:
 
 
 def match_shapes(variables: Sequence[Var], like: Sequence[Var]) -> list[Var]:
-    """The variables under the names that the others have for unknown sizes."""
+    """The variables, with the symbols that those in `like` have for their unknown sizes."""
     try:
         return [
             ensure_shape(TracedArray(var), other.type.shape).variable

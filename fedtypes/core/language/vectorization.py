@@ -13,7 +13,7 @@ from fedtypes.core.graph.builder import Scope, new_scope
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Graph, Shaped
 from fedtypes.core.language.binding import signature_error
-from fedtypes.core.language.transforms import staged
+from fedtypes.core.language.control_flow import staged
 from fedtypes.core.language.values import flatten, from_vars, type_of
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.batching import inline_batched, repeated

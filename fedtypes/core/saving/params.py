@@ -26,7 +26,7 @@ class Context:
 
 @attrs.frozen
 class Codec:
-    """From a param to JSON's values, and back, refusing whatever tracing could not have made."""
+    """Writes a param as JSON and reads it back. Reading refuses whatever tracing could not have made."""
 
     write: Callable[[Context, Any], Any]
     read: Callable[[Context, Any], Any]

@@ -1,4 +1,4 @@
-"""From what a file holds to a computation. Each node is emitted anew, so each type rule runs again."""
+"""Rebuilds a computation from a file's contents. Each node is emitted anew, so its type rule runs again."""
 
 import inspect
 from collections.abc import Sequence
@@ -133,7 +133,7 @@ def _add_param(saved: Any, scope: Scope, outer: Sizes) -> None:
 
 
 def _check_node(node: Node) -> None:
-    """What tracing guarantees, and type rules therefore do not check."""
+    """Checks what tracing always guarantees, and the type rules therefore take for granted."""
     for var in node.outputs:
         check_shape(var.type.shape if isinstance(var.type, Shaped) else ())
     is_placed = any(isinstance(var.type, FederatedType) for var in node.inputs)

@@ -107,7 +107,7 @@ def _imported(module: str, name: str) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _named_tuple(name: str, fields: tuple[Any, ...]) -> type | None:
-    """A stand-in for a class that is not at hand."""
+    """A substitute for a named tuple whose class has not been imported."""
     try:
         return collections.namedtuple(name, fields)
     except ValueError:  # They are not identifiers.

@@ -1,4 +1,4 @@
-"""From a computation to JSON's values and the bytes of its arrays."""
+"""Serializes a computation as JSON and the bytes of its arrays."""
 
 import os
 from typing import Any
@@ -50,7 +50,7 @@ class _Writer:
         self.files: dict[str, int] = {}
 
     def span(self, span: Span | None) -> list[int] | None:
-        """Without the folder, which is the author's own business."""
+        """A file's number and a line. Folders are left out, since they may be private."""
         if span is None or not span.file:
             return None
         return [self.files.setdefault(os.path.basename(span.file).strip("<>"), len(self.files)), span.line]

@@ -1,4 +1,4 @@
-"""Shapes that computations must have to fit together."""
+"""Process templates: groups of computations whose signatures are checked against each other."""
 
 from fedtypes.core.templates.composition import chain_measured_processes, concatenate_measured_processes
 from fedtypes.core.templates.processes import (

@@ -49,7 +49,7 @@ def _state_within(whole: Type, state: Type, fits: Callable[[Type], bool]) -> Typ
         own, wanted = set(leaf_paths(part)), set(leaf_paths(state))
         return fits(part), len(own & wanted) / max(len(own | wanted), 1)
 
-    # If neither fits, the error should speak of the one that has drifted less.
+    # If neither fits, the error should describe the one that is closer to the state.
     return max(whole[0], whole, key=likeness)
 
 

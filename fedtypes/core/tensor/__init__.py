@@ -1,4 +1,4 @@
-"""Traced arrays: their primitives, the NumPy that they answer, and gradients."""
+"""Traced arrays: their primitives, the NumPy functions that they support, and gradients."""
 
 from fedtypes.core.tensor import numpy_api
 

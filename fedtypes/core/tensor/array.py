@@ -23,8 +23,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 # The keys are functions, ufuncs, and pairs such as `(np.add, "reduce")`.
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
-# NumPy's options about memory, with the values that mean nothing for an array that has none yet.
-_IDLE_OPTIONS: dict[str, tuple[Any, ...]] = {
+# NumPy's options about memory, with the values that can be ignored, since a traced array has no memory.
+_IGNORED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "order": (None, "C", "K", "A"),
     "copy": (None, True, False),
     "subok": (True, False),
@@ -55,8 +55,8 @@ def _position_of_out(function: Any) -> int | None:
 
 
 def _without_memory_options(function: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The arguments as implementations take them: NumPy's own, less `out` and the idle options."""
-    kwargs = {k: v for k, v in kwargs.items() if k not in _IDLE_OPTIONS or v not in _IDLE_OPTIONS[k]}
+    """The arguments as implementations take them: NumPy's own, less `out` and the ignored options."""
+    kwargs = {k: v for k, v in kwargs.items() if k not in _IGNORED_OPTIONS or v not in _IGNORED_OPTIONS[k]}
     out, at = kwargs.pop("out", None), _position_of_out(function)
     if at is not None and at < len(args):
         out, args = args[at], (*args[:at], *args[at + 1 :])

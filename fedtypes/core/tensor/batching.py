@@ -56,7 +56,9 @@ def inline_batched(
 ) -> tuple[list[Var], list[bool]]:
     """Emits `graph` for all rows of the `mapped` args. Gives its outputs, and flags the mapped ones."""
     dependents = _dependents(graph, mapped)
-    if not all(_gives_like_arrays(node) for node in graph.nodes if not dependents.isdisjoint(node.inputs)):
+    if not all(
+        _has_stackable_results(node) for node in graph.nodes if not dependents.isdisjoint(node.inputs)
+    ):
         return _loop_over_dependents(graph, args, size, mapped, dependents)
 
     # `inline` follows sizes through the graph, so for each mapped value it gets a stand-in for one row.
@@ -72,7 +74,7 @@ def inline_batched(
 
     def rule(node: Node, given: list[Var], params: dict[str, Any]) -> Sequence[Var]:
         inputs, flags = real(given)
-        if node.op is IDENTITY:  # A second name, which has served its purpose once the gradient is taken.
+        if node.op is IDENTITY:  # An alias that only the tracing of a gradient needs.
             return given
         if not any(flags):
             return emit(node.op, inputs, **params)
@@ -93,7 +95,7 @@ def _can_stack(var: Var, common_sizes: Set[Symbol]) -> bool:
     return isinstance(type_, Shaped) and type_.ranked and symbols_of_param(type_.shape) <= common_sizes
 
 
-def _gives_like_arrays(node: Node) -> bool:
+def _has_stackable_results(node: Node) -> bool:
     """False if it gives a dataset, or an array of a new unknown size, as an opaque function may."""
     shapes = [var.type.shape for var in node.inputs if isinstance(var.type, Shaped)]
     known = symbols_of_param((*shapes, *node.params.values()))

@@ -114,7 +114,7 @@ def _scan_linearize(
     """Scans forward, saving what the backward step reads, and then scans that step in reverse."""
     own = carries + sliced
     active, wanted = on_gradient_path(body, carries, active, wanted)
-    moving = [i for i in range(carries) if active[i]]
+    active_state = [i for i in range(carries) if active[i]]
     active_rows = [i for i in range(carries, own) if active[i]]
     active_outer = [i for i in range(own, len(inputs)) if active[i]]
     seeded = [i for i, flag in enumerate(wanted) if flag]
@@ -128,7 +128,7 @@ def _scan_linearize(
             seed_of = dict(zip(seeded, seeds))
             found = or_zeros(pull_back([seed_of.get(i) for i in range(len(results))]), args)
             sums = [(TracedArray(t) + TracedArray(found[i])).variable for t, i in zip(totals, active_outer)]
-            return [*sums, *(found[i] for i in moving + active_rows)]
+            return [*sums, *(found[i] for i in active_state + active_rows)]
 
         seed_like = [*(inputs[i] for i in active_outer), *(results[i] for i in seeded)]
         backward = build_graph(types_of(seed_like), backward_step)
@@ -158,10 +158,10 @@ def _scan_linearize(
         totals = [zeros_as(TracedArray(inputs[i])).variable for i in active_outer]
         operands = [*totals, *(seeds[i] for i in seeded), *stack_of.values()]
         back = build_graph(types_of([*seed_like, *stack_of]), step_back)
-        state = len(totals) + len(moving)
+        state = len(totals) + len(active_state)
         params = {"length": loop["length"], "reverse": not loop["reverse"], "sliced": len(operands) - state}
         found = emit(SCAN, [*operands, *back.captured], body=back.graph, carries=state, **params)
-        return list(map(dict(zip(active_outer + moving + active_rows, found)).get, range(len(inputs))))
+        return list(map(dict(zip(active_outer + active_state + active_rows, found)).get, range(len(inputs))))
 
     return scanned[: len(results)], pull_back_scan
 

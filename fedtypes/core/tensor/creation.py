@@ -1,4 +1,4 @@
-"""Constructors. NumPy never hands its own over to a traced array, so `ft.ops` has these."""
+"""Array constructors for `ft.ops`. NumPy does not dispatch its own, such as `np.zeros`, to traced values."""
 
 from typing import Any, cast
 

@@ -12,7 +12,7 @@ from fedtypes.core.tensor.operands import apply, operand
 from fedtypes.core.tensor.primitives.effects import DEBUG_PRINT
 
 
-class _Hole:
+class _Placeholder:
     """Stands for an array while Python formats the text, and leaves a field for its value there."""
 
     def __init__(self, position: int, array: Array) -> None:
@@ -34,13 +34,13 @@ def debug_print(*values: Any, **named: Any) -> None:
     """
     arrays: list[Array] = []
 
-    def hole(leaf: Any) -> Any:
+    def placeholder(leaf: Any) -> Any:
         if isinstance(leaf, str):
             return leaf
         arrays.append(leaf)
-        return _Hole(len(arrays) - 1, leaf)
+        return _Placeholder(len(arrays) - 1, leaf)
 
-    shown, fields = tree_map(hole, (values, named))
+    shown, fields = tree_map(placeholder, (values, named))
     try:
         if shown and isinstance(shown[0], str) and "{" in shown[0] and (shown[1:] or fields):
             text = shown[0].format(*shown[1:], **fields)

@@ -11,7 +11,7 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.builder import is_tracing
 from fedtypes.core.graph.dims import Dim, Shape
 from fedtypes.core.tensor.array import Array, Size, TracedArray
-from fedtypes.core.tensor.columns import check_no_spread
+from fedtypes.core.tensor.broadcast_warning import warn_of_pairwise_broadcast
 from fedtypes.core.tensor.operands import apply, dims_of, dtype_error, lift, operand, shape_error, to_numpy
 from fedtypes.core.tensor.primitives.effects import check
 from fedtypes.core.tensor.primitives.elementwise import cast
@@ -64,7 +64,7 @@ def floating(x: Array) -> Array:
 
 
 def common_size(sizes: Iterable[Dim]) -> Dim:
-    """The name under which sizes that must be equal go on: a known one, if there is any."""
+    """One size to stand for several that must be equal: a known one, if there is any."""
     return min(sizes, key=lambda size: not isinstance(size, int))
 
 
@@ -111,5 +111,5 @@ def broadcast_operands(operands: Sequence[Array]) -> list[Array]:
     if any(isinstance(x, TracedArray) and not x.spec.ranked for x in operands):
         return list(operands)
     shape = common_shape(*map(dims_of, operands))
-    check_no_spread(operands, shape)
+    warn_of_pairwise_broadcast(operands, shape)
     return [stretch(x, shape) if dims_of(x) else x for x in operands]

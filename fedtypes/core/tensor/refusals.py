@@ -62,7 +62,7 @@ def _called_at(span: Span | None) -> str:
 
 @contextlib.contextmanager
 def unmasked_refusals() -> Iterator[None]:
-    """Raises a refusal again that NumPy has replaced with an error of its own, as `np.zeros(n)` does."""
+    """Restores a `refusal` error that NumPy has caught and replaced by its own, as `np.zeros(n)` does."""
     try:
         yield
     except (IndexError, TypeError, ValueError) as error:

@@ -66,13 +66,13 @@ def disagreements(annotated: Type, found: Type, path: str = "") -> Iterator[Diff
     for difference in differences(annotated, found, path):
         if difference.expected is UNKNOWN:
             continue
-        if (respelled := _respelled(difference.found, difference.expected)) is None:
+        if (rearranged := _in_expected_form(difference.found, difference.expected)) is None:
             yield difference
         else:
-            yield from disagreements(difference.expected, respelled, difference.path)
+            yield from disagreements(difference.expected, rearranged, difference.path)
 
 
-def _respelled(found: Type, expected: Type) -> Type | None:
+def _in_expected_form(found: Type, expected: Type) -> Type | None:
     """A struct that differs from `expected` in its form alone, in that form.
 
     Placed fields are zipped, a dict has no order, and a named tuple is a tuple.

@@ -93,7 +93,7 @@ def _to_shape(spec: Any) -> tuple[int | None, ...] | None:
 
 
 class Operations:
-    """What the methods of types need of the modules that build on them. The package supplies these."""
+    """Functions that the methods of types call. `__init__` sets them, since importing them would cycle."""
 
     to_type: ClassVar[Callable[[Any], Type]]
     differences: ClassVar[Callable[[Type, Type], Iterator[Any]]]

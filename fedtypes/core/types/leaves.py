@@ -18,7 +18,7 @@ def leaf_types(type_: Type) -> list[Type]:
 
 
 def leaf_paths(type_: Type, path: str = "") -> list[str]:
-    """The way to each leaf, as in `model.layers[0]`."""
+    """The path of each leaf, as in `model.layers[0]`."""
     if isinstance(type_, StructType):
         return [
             p for i, (name, t) in enumerate(type_.items()) for p in leaf_paths(t, child_path(path, name, i))

@@ -12,7 +12,7 @@ from fedtypes.core.data.scan import POSITIONS, SCAN
 from fedtypes.core.graph.builder import emit
 from fedtypes.core.graph.nodes import Graph, Node, Var
 from fedtypes.core.graph.replay import inline
-from fedtypes.core.language.transforms import scan
+from fedtypes.core.language.control_flow import scan
 from fedtypes.core.tensor.array import TracedArray
 from fedtypes.core.tensor.primitives.effects import DEBUG_PRINT, OPAQUE
 from fedtypes.runtime.passes.rewriting import Producers, rewrite

@@ -49,7 +49,7 @@ class Dataset(SequenceValue, Generic[Element_co]):
     def from_tensor_slices(tensors: Any) -> Dataset:
         """The rows of an array, or of a struct of arrays of one length. The arrays are not copied.
 
-        A list of like arrays is stacked if only that fits the other arrays. Otherwise it is a struct.
+        A list of same-shaped arrays is stacked if only that fits the other arrays. Otherwise it is a struct.
         """
         columns, element_type = columns_and_row_type(tensors)
         if not is_tracing():  # Here and in `batch`, a shortcut for lazy cohorts, which make millions.
@@ -220,7 +220,7 @@ class Dataset(SequenceValue, Generic[Element_co]):
         return state.final(body, emit(primitives.REDUCE, inputs, body=step.graph))
 
     def _then(self, op: Op, element_type: Type, *operands: Any, **params: Any) -> Dataset:
-        """After a step that ends only if this dataset does."""
+        """This dataset with one more step, whose result is endless if this dataset is."""
         return _apply(op, element_type, self, *operands, endless=self._endless, **params)
 
     def _mapped(self, function: Callable[..., Any], call: Callable[..., Any]) -> Dataset:

@@ -21,7 +21,7 @@ _PLAIN_DTYPES = frozenset(DTYPES.values())
 
 
 def columns_and_row_type(tensors: Any) -> tuple[list[Array], Type]:
-    """A list of like arrays is a struct of columns, unless only their stack fits the other columns."""
+    """A list of same-shaped arrays is a struct of columns, unless only their stack fits the others."""
     columns: list[Array] = []
     lists: list[Any] = []
     outline = _outline(tensors, columns, lists)
@@ -62,7 +62,7 @@ def _is_list_of_numbers(value: Any) -> bool:
 
 
 def _stacked_type(value: Any) -> TensorType | None:
-    """The type of the stack of nested lists of like arrays, or None if `value` is no such thing."""
+    """The type of the stack of nested lists of same-shaped arrays, or None for anything else."""
     if not isinstance(value, list):
         return type_of(value) if fields_of(value) is None else None
     row = _stacked_type(value[0]) if value else None

@@ -1,4 +1,4 @@
-"""Copies of a user's function, and of the jitted functions that it calls, compiled in another way."""
+"""Copies a user's function and the jitted functions that it calls, to compile them with other options."""
 
 import types
 from collections.abc import Callable
@@ -16,7 +16,7 @@ def rebuilt(function: Any, wrap: Callable[[Any], Any] = lambda copy: copy) -> An
 
 
 def _is_jitted(value: Any) -> bool:
-    """Told without Numba, which is slow to import."""
+    """Checks without importing Numba, which is slow."""
     return type(value).__module__.startswith("numba.") and hasattr(value, "py_func")
 
 

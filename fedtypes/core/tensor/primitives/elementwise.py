@@ -69,16 +69,16 @@ def _ufunc_op(ufunc: np.ufunc, derivative: Rule | None) -> Op:
     return _define(ufunc.__name__, dtype_rule, ufunc, derivative)
 
 
-def _flat(g: Array, out: Array, *operands: Array) -> list[None]:
+def _zero_gradient(g: Array, out: Array, *operands: Array) -> list[None]:
     return [None] * len(operands)
 
 
-def _selected(g: Array, out: Array, x: Array, y: Array) -> list[Array]:
+def _extreme_gradient(g: Array, out: Array, x: Array, y: Array) -> list[Array]:
     # A tie goes to the second operand, so that `np.maximum(x, 0)` is flat at 0, as a ReLU is.
     return [np.where(out == y, 0, g), np.where(out == y, g, 0)]
 
 
-def _power(g: Array, out: Array, x: Array, y: Array) -> list[Array]:
+def _power_gradient(g: Array, out: Array, x: Array, y: Array) -> list[Array]:
     return [g * y * x ** np.where(y == 0, 1, y - 1), g * out * np.log(np.where(x == 0, 1, x))]
 
 
@@ -89,11 +89,11 @@ _DERIVATIVES: dict[np.ufunc, Rule] = {
     np.divide: lambda g, out, x, y: [g / y, -g * out / y],
     np.remainder: lambda g, out, x, y: [g, -g * (x // y)],
     np.fmod: lambda g, out, x, y: [g, -g * np.trunc(x / y)],
-    np.power: _power,
-    np.maximum: _selected,
-    np.minimum: _selected,
-    np.fmax: _selected,
-    np.fmin: _selected,
+    np.power: _power_gradient,
+    np.maximum: _extreme_gradient,
+    np.minimum: _extreme_gradient,
+    np.fmax: _extreme_gradient,
+    np.fmin: _extreme_gradient,
     np.arctan2: lambda g, out, x, y: [g * y / (x * x + y * y), -g * x / (x * x + y * y)],
     np.hypot: lambda g, out, x, y: [g * x / out, g * y / out],
     np.logaddexp: lambda g, out, x, y: [g * np.exp(x - out), g * np.exp(y - out)],
@@ -125,7 +125,7 @@ _DERIVATIVES: dict[np.ufunc, Rule] = {
     np.arcsinh: lambda g, out, x: [g / np.sqrt(x * x + 1)],
     np.arccosh: lambda g, out, x: [g / np.sqrt(x * x - 1)],
     np.arctanh: lambda g, out, x: [g / (1 - x * x)],
-    **dict.fromkeys([np.sign, np.floor, np.ceil, np.trunc, np.rint, np.floor_divide], _flat),
+    **dict.fromkeys([np.sign, np.floor, np.ceil, np.trunc, np.rint, np.floor_divide], _zero_gradient),
 }
 _DISCRETE: list[np.ufunc] = [
     *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
@@ -182,7 +182,7 @@ def _erf(x: np.ndarray) -> Array:
 ERF = _define("erf", _float_dtype, _erf, lambda g, out, x: [g * (2 / math.sqrt(math.pi) * np.exp(-(x * x)))])
 RSQRT = _define("rsqrt", _float_dtype, lambda x: 1 / np.sqrt(x), lambda g, out, x: [g * (-0.5 * out / x)])
 SIGMOID = _define("sigmoid", _float_dtype, _sigmoid, lambda g, out, x: [g * out * (1 - out)])
-STOP_GRADIENT = _define("stop_gradient", lambda x: x.dtype, lambda x: x, _flat)
+STOP_GRADIENT = _define("stop_gradient", lambda x: x.dtype, lambda x: x, _zero_gradient)
 
 THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 THREEFRY_PARITY = 0x1BD11BDA

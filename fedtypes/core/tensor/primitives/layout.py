@@ -28,7 +28,7 @@ def _valid(shape: Shape) -> Shape:
     return shape
 
 
-def _valid_now(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _valid_at_run_time(shape: tuple[int, ...]) -> tuple[int, ...]:
     if any(size < 0 for size in shape):
         raise sizes_error(f"a size cannot be negative: found {dims.show(shape)}")
     return shape
@@ -42,7 +42,7 @@ def surely_differ(a: Dim, b: Dim) -> bool:
 IOTA = Op(
     "iota",
     lambda *, size, dtype: Shaped(to_dtype(dtype), _valid((size,))),
-    lambda *, size, dtype: np.arange(*_valid_now((size,))).astype(dtype),
+    lambda *, size, dtype: np.arange(*_valid_at_run_time((size,))).astype(dtype),
 )
 
 
@@ -65,7 +65,7 @@ def _broadcast_gradient(g: Array, out: Array, x: Array, *, shape: Shape) -> list
 BROADCAST = Op(
     "broadcast",
     _broadcast_type,
-    lambda x, *, shape: np.broadcast_to(x, _valid_now(shape)),
+    lambda x, *, shape: np.broadcast_to(x, _valid_at_run_time(shape)),
     _broadcast_gradient,
     batch=lambda mapped, x, *, shape: broadcast(x, (x.dims[0], *shape)),
 )
@@ -105,7 +105,7 @@ def _reshape_type(x: Shaped, *, shape: Shape) -> Shaped:
 
 
 def _reshape(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
-    if x.size != dims.product(_valid_now(shape)):
+    if x.size != dims.product(_valid_at_run_time(shape)):
         raise sizes_error(f"cannot reshape {dims.show(x.shape)} to {dims.show(shape)}")
     return x.reshape(shape)
 
@@ -166,7 +166,7 @@ ENSURE_SHAPE = Op(
 
 
 def ensure_shape(x: Array, shape: Shape) -> Array:
-    """`x` under other names for its unknown sizes, which are compared when the data arrives."""
+    """`x` with other symbols for its unknown sizes. Their values are compared when the data arrives."""
     return x if dims_of(x) == shape else apply(ENSURE_SHAPE, x, shape=shape)
 
 
@@ -200,7 +200,7 @@ def _check_region(whole: Shape, part: Shape, starts: Shape, steps: tuple[int, ..
 
 
 def _region(whole: Any, part: Any, starts: Any, steps: tuple[int, ...]) -> tuple[slice, ...]:
-    _check_region(whole, _valid_now(part), starts, steps)
+    _check_region(whole, _valid_at_run_time(part), starts, steps)
     stops = (start + count * step for start, count, step in zip(starts, part, steps))
     return tuple(
         slice(start, None if stop < 0 else stop, step) if count else slice(0)
@@ -240,7 +240,7 @@ def _embed_type(x: Shaped, fill: Shaped, *, starts: Shape, shape: Shape, steps: 
 
 
 def _embed(x: np.ndarray, fill: np.ndarray, *, starts: Any, shape: Any, steps: Any) -> np.ndarray:
-    out = np.full(_valid_now(shape), fill, np.result_type(x, fill))
+    out = np.full(_valid_at_run_time(shape), fill, np.result_type(x, fill))
     out[_region(shape, x.shape, starts, steps)] = x
     return out
 
@@ -299,7 +299,7 @@ def _split_gradient(gs: list[Array], outs: list[Array], x: Array, *, axis: int, 
 SPLIT: Op = Op(
     "split",
     _split_type,
-    lambda x, *, axis, sizes: np.split(x, list(itertools.accumulate(_valid_now(sizes)))[:-1], axis),
+    lambda x, *, axis, sizes: np.split(x, list(itertools.accumulate(_valid_at_run_time(sizes)))[:-1], axis),
     _split_gradient,
     multiple=True,
     batch=lambda mapped, x, *, axis, sizes: apply(SPLIT, x, axis=axis + (axis >= 0), sizes=sizes),

@@ -39,7 +39,7 @@ def _reduce(x: np.ndarray, *, kind: str, axes: tuple[int, ...]) -> Any:
     return REDUCING_UFUNCS[kind].reduce(x, axes, x.dtype, keepdims=True, initial=identity_of(kind, x.dtype))
 
 
-def _times_the_others(g: Array, x: Array, axes: tuple[int, ...]) -> Array:
+def _product_gradient(g: Array, x: Array, axes: tuple[int, ...]) -> Array:
     """`g` times the product of each element's others, without dividing by a zero.
 
     A lone zero among them stays a factor, for the sake of the second derivative. Two have no slope.
@@ -57,7 +57,7 @@ def _reduce_gradient(g: Array, out: Array, x: Array, *, kind: str, axes: tuple[i
     if kind == "sum":
         return [broadcast(g, x.dims)]
     if kind == "prod":
-        return [_times_the_others(g, x, axes)]
+        return [_product_gradient(g, x, axes)]
     ties = (x == out).astype(x.dtype)
     return [ties * (g / np.sum(ties, axes, keepdims=True))]
 

@@ -16,17 +16,17 @@ _HINT = (
 )
 
 
-def check_no_spread(operands: Sequence[Array], result: Shape) -> None:
+def warn_of_pairwise_broadcast(operands: Sequence[Array], result: Shape) -> None:
     """Warns if `result` has two unknown axes only because a column of the data met an array of lower rank."""
     if sum(not isinstance(size, int) for size in result) < 2:
         return
     for longer, shorter in itertools.permutations((x for x in operands if isinstance(x, TracedArray)), 2):
-        if _spreads(longer.dims, shorter.dims) and not _has_explicit_axis(longer.variable):
+        if _pairs_examples(longer.dims, shorter.dims) and not _has_explicit_axis(longer.variable):
             shapes = f"{show(longer.dims)} and {show(shorter.dims)} broadcast to {show(result)}"
             warn(f"{shapes}, which pairs each example with every other", Code.BROADCAST, hint=_HINT)
 
 
-def _spreads(longer: Shape, shorter: Shape) -> bool:
+def _pairs_examples(longer: Shape, shorter: Shape) -> bool:
     extra = max(len(longer) - len(shorter), 0)
     is_stretched = any(a == 1 and not isinstance(b, int) for a, b in zip(longer[extra:], shorter))
     return is_stretched and any(not isinstance(size, int) for size in longer[:extra])

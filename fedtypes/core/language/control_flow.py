@@ -1,4 +1,4 @@
-"""Control flow: the functions that take functions. They also work on ordinary arrays."""
+"""Control flow: `scan`, `cond` and `while_loop`. They also work on ordinary arrays."""
 
 import functools
 from collections.abc import Callable, Sequence
