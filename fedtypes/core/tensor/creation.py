@@ -74,6 +74,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ar
         raise shape_error(f"the step of a range must be a number other than 0, found {step!r}")
     if not _has_tracers([start, stop]):
         values = np.arange(start, stop, cast(Any, step))
+        if dtype is None and values.dtype.kind != "f" and values.size:
+            to_numpy([int(values[0]), int(values[-1])], np.int32)  # It raises where a cast would wrap.
         return asarray(values, dtype or (np.float32 if values.dtype.kind == "f" else np.int32))
     count = dims.maximum(0, -((as_dim(start) - as_dim(stop)) // as_dim(step)))
     return convert(strong(start) + iota(count, np.int32) * step, dtype or np.int32)

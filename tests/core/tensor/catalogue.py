@@ -38,6 +38,7 @@ UFUNCS = [
     *binary("divide floor_divide remainder fmod power", smooth=POSITIVE),
     *binary("equal not_equal less less_equal greater greater_equal", smooth=None),
     *binary("logical_and logical_or logical_xor", smooth=None),
+    *each("n n", "np.less(x, y, dtype=bool), np.isfinite(x, dtype=bool)", dtypes=FLOAT32, smooth=None),
     *binary(
         "bitwise_and bitwise_or bitwise_xor left_shift right_shift", dtypes=(*INTEGERS, "bool"), smooth=None
     ),

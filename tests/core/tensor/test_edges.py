@@ -264,3 +264,9 @@ def test_probabilities_remember_their_logits():
         return logits_of(ops.softmax(x), ops.softmax), logits_of(ops.sigmoid(x), ops.sigmoid)
 
     assert [x.tolist() for x in recall([[1, 2], [3, 4]])] == [[[1, 2], [3, 4]]] * 2
+
+
+def test_a_range_beyond_int32_raises_unless_it_has_a_wider_dtype():
+    with pytest.raises(ft.FedtypesError, match="out of bounds for int32"):
+        ft.ops.arange(2**31 - 1, 2**31 + 1)
+    assert ft.ops.arange(2**31 - 1, 2**31 + 1, dtype=np.int64).tolist() == [2**31 - 1, 2**31]

@@ -20,6 +20,7 @@ from fedtypes.core.tensor.refusals import untraceable
 from fedtypes.core.types.classes import to_dtype
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+_PREDICATES = (*_COMPARISONS, np.isnan, np.isinf, np.isfinite, np.signbit)
 
 # Of sizes and ints, these give a size, which may serve in a shape.
 _ON_SIZES: dict[np.ufunc, Callable[..., dims.Dim]] = {
@@ -41,6 +42,8 @@ def _result(value: Array, *operands: Array) -> Array:
 
 
 def _call_ufunc(ufunc: np.ufunc, *operands: Array, dtype: Any = None) -> Array:
+    if ufunc in _PREDICATES and dtype is not None and to_dtype(dtype).kind == "b":
+        dtype = None  # It names the result's dtype, and the operands keep theirs.
     if dtype is None and all(isinstance(x, Size) or type(x) is int for x in operands):
         sizes = list(map(as_dim, operands))
         if ufunc in _ON_SIZES:
