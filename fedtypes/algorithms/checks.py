@@ -14,7 +14,7 @@ from fedtypes.core.errors import Code, FedtypesValueError, warn
 from fedtypes.learning import Model
 from fedtypes.learning.optimizers import check_optimizer
 
-__all__ = ["boolean", "head_of", "integer_in", "linear_optimizer", "number_in", "optimizer", "require"]
+__all__ = ["head_of", "integer_in", "linear_optimizer", "number_in", "optimizer", "require"]
 
 
 def require(condition: bool, message: str, hint: str | None = None) -> None:
@@ -38,11 +38,6 @@ def head_of(model: Model, head: Iterable[str] | None) -> tuple[str, ...]:
         f"choose `head` from {trainable}",
     )
     return names
-
-
-def boolean(_: Any, field: Any, value: Any) -> None:
-    """The field holds True or False."""
-    check_instance(field.name, value, bool)
 
 
 def optimizer(_: Any, field: Any, value: Any) -> None:

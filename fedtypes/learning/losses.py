@@ -37,7 +37,7 @@ class Loss(abc.ABC):
     def call(self, y_true: Array, y_pred: Array) -> Array:
         """The loss of each example, step or element, with the batch as the first axis."""
 
-    def kept_labels(self, y_true: Array, y_pred: Array) -> Array | None:
+    def _kept_labels(self, y_true: Array, y_pred: Array) -> Array | None:
         """False for each label that is ignored, by the model's metrics too. None keeps them all."""
         return None
 
@@ -58,7 +58,7 @@ class Loss(abc.ABC):
     def __call__(self, y_true: Array, y_pred: Array, mask: Array | None = None) -> Array:
         """The mean loss over what `mask` keeps, or 0 if that is nothing."""
         y_true, y_pred = labels.as_array(y_true), labels.as_array(y_pred)
-        return labels.ratio(*self.sums(y_true, y_pred, labels.both(mask, self.kept_labels(y_true, y_pred))))
+        return labels.ratio(*self.sums(y_true, y_pred, labels.both(mask, self._kept_labels(y_true, y_pred))))
 
 
 def _log_probability(p: Array) -> Array:
@@ -151,17 +151,17 @@ class SparseCategoricalCrossentropy(_Crossentropy):
     )
     label_smoothing: float | None = validation.unit(None)
 
-    def kept_labels(self, y_true: Array, y_pred: Array) -> Array | None:
+    def _kept_labels(self, y_true: Array, y_pred: Array) -> Array | None:
         return None if self.ignore_class is None else labels.class_labels(y_true, y_pred) != self.ignore_class
 
     def _misfit(self, outputs: Outputs) -> Misfit | None:
         return outputs.read_as_classes() or outputs.read_as(self.from_logits)
 
     def _classes(self, y_true: Array, y_pred: Array) -> tuple[Array, Any]:
-        return labels.class_labels(y_true, y_pred, self.kept_labels(y_true, y_pred)), dims_of(y_pred)[-1]
+        return labels.class_labels(y_true, y_pred, self._kept_labels(y_true, y_pred)), dims_of(y_pred)[-1]
 
     def call(self, y_true: Array, y_pred: Array) -> Array:
-        kept = self.kept_labels(y_true, y_pred)
+        kept = self._kept_labels(y_true, y_pred)
         at_label = labels.picker(y_true, y_pred, kept)
         if self.label_smoothing:
             log_p, share = _log_probabilities(y_pred, self.from_logits), self.label_smoothing

@@ -82,7 +82,7 @@ class Scorer:
     ) -> dict[str, Any]:
         """The unfinalized loss and metrics, or only those that are named."""
         y, weights = targets[0], None
-        mask = labels.both(mask, self._loss.kept_labels(y, predictions))
+        mask = labels.both(mask, self._loss._kept_labels(y, predictions))
         if any(part.weighs for part in self._parts.values()):
             weights = targets[1][..., 0] if targets[1].ndim == 2 and targets[1].shape[1] == 1 else targets[1]
             check((weights >= 0) & (weights < np.inf), "a `sample_weight` is negative or not finite")

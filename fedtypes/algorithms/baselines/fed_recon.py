@@ -30,7 +30,7 @@ class _FedReconRule(ClientRule):
     head_optimizer: Optimizer = attrs.field(validator=checks.optimizer)
     head: tuple[str, ...]
     head_epochs: int = attrs.field(validator=checks.integer_in(1))
-    split_batches: bool = attrs.field(validator=checks.boolean)
+    split_batches: bool
 
     supports_local_weights = False
 
@@ -78,6 +78,9 @@ def build_fed_recon(
         split_batches: Whether the even batches are the support set and the odd ones the query set, in which
             case a client with one batch does not count. Otherwise all data is both.
     """
+    checks.require(
+        isinstance(split_batches, bool), f"`split_batches` must be a bool, found {split_batches!r}"
+    )
     fitter = client_optimizer if head_optimizer is None else head_optimizer
     rule = _FedReconRule(client_optimizer, fitter, checks.head_of(model, head), head_epochs, split_batches)
     return build_algorithm(model, rule, server_optimizer, **options)

@@ -120,7 +120,14 @@ class Client:
             weights = self.local.personalize(weights, client_state)
         own = Settings(dict(settings))
         return ClientTask(
-            self.model, weights, dataset, key, message, client_state, settings=own, weighting=self.weighting
+            self.model,
+            weights,
+            dataset,
+            key,
+            message,
+            client_state,
+            settings=own,
+            client_weighting=self.weighting,
         )
 
     def personal_weights(self, weights: Any, data: Any, key: Any, message: Any, client_state: Any) -> Any:

@@ -58,7 +58,7 @@ class ClientTask:
         message: What `ClientRule.message` sent.
         client_state: What the client kept from its last round.
         settings: Its own value of each of the builder's `client_settings`.
-        weighting: The builder's `client_weighting`.
+        client_weighting: The builder's, which `weight_of` applies.
     """
 
     model: Model
@@ -68,7 +68,7 @@ class ClientTask:
     message: Any = ()
     client_state: Any = ()
     settings: Mapping[str, Any] = attrs.field(factory=Settings, kw_only=True)
-    weighting: Weighting = attrs.field(default=ClientWeighting.NUM_EXAMPLES, kw_only=True)
+    client_weighting: Weighting = attrs.field(default=ClientWeighting.NUM_EXAMPLES, kw_only=True)
 
     def train(
         self,
@@ -182,9 +182,9 @@ class ClientTask:
 
     def weight_of(self, result: LocalResult) -> Any:
         """What the client weighs in the mean of the updates, if this is its result."""
-        if callable(self.weighting):
-            weight = self.weighting(self.model.finalize_metrics(result.metrics))
-        elif self.weighting == ClientWeighting.UNIFORM:
+        if callable(self.client_weighting):
+            weight = self.client_weighting(self.model.finalize_metrics(result.metrics))
+        elif self.client_weighting == ClientWeighting.UNIFORM:
             weight = 1
         elif result.num_examples is not None:
             weight = result.num_examples

@@ -115,7 +115,7 @@ class _ClassLoss(losses.Loss):
             )
         return None if self.weight is None else self.weight.astype(scores.dtype)
 
-    def kept_labels(self, y_true: Array, y_pred: Array) -> Array | None:
+    def _kept_labels(self, y_true: Array, y_pred: Array) -> Array | None:
         if self._is_soft(y_true):
             return None
         return (
