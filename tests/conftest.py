@@ -31,6 +31,13 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture
+def evaluator():
+    """Runs a test on the NumPy evaluator, which compiles nothing."""
+    with ft.LocalExecutor(backend="numpy"):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def unquoted_errors(request, monkeypatch):
     """An error quotes its source line, where `match=` would find a test's own words and never fail."""

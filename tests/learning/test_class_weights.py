@@ -13,9 +13,10 @@ from tests.learning.test_losses_and_metrics import (
     SIGMOID,
     SMOOTH,
     SOFTMAX,
-    on_numpy,  # noqa: F401
     traced,
 )
+
+pytestmark = pytest.mark.usefixtures("evaluator")
 
 WEIGHTS = np.array([0.01, 0.02, 1, 0.05])
 EACH = WEIGHTS[LABELS]

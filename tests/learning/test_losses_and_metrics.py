@@ -4,6 +4,8 @@ import pytest
 import fedtypes as ft
 from fedtypes.learning import losses, metrics
 
+pytestmark = pytest.mark.usefixtures("evaluator")
+
 RNG = np.random.default_rng(0)
 LOGITS = RNG.standard_normal((6, 4), np.float32)
 SOFTMAX, SIGMOID = np.exp(LOGITS) / np.exp(LOGITS).sum(1, keepdims=True), 1 / (1 + np.exp(-LOGITS))
@@ -30,12 +32,6 @@ def binary_cross_entropy(y):
 
 def traced(measure):
     return ft.numpy_computation(lambda y, predictions: measure(y, predictions))
-
-
-@pytest.fixture(autouse=True)
-def on_numpy():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,12 @@ import pytest
 import fedtypes as ft
 from fedtypes.learning import models
 
+pytestmark = pytest.mark.usefixtures("evaluator")
+
 RNG = np.random.default_rng(0)
 CIFAR, MNIST = ({"x": x, "y": "int32[?]"} for x in ("float32[?,32,32,3]", "float32[?,784]"))
 TEXT = dict.fromkeys("xy", "int32[?,?]")
 TOKENS = np.array([[3, 1, 4, 1, 5], [2, 6, 5, 0, 0]], np.int32)
-
-
-@pytest.fixture(autouse=True)
-def evaluator():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,7 @@ from fedtypes import simulation
 from fedtypes.learning.optimizers import build_sgdm
 from tests.algorithms.linear import MODEL, assert_same
 
-
-@pytest.fixture(autouse=True)
-def on_numpy():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
+pytestmark = pytest.mark.usefixtures("evaluator")
 
 
 @ft.numpy_computation("int64*")

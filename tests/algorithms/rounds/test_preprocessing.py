@@ -5,18 +5,14 @@ import fedtypes as ft
 from fedtypes import algorithms
 from fedtypes.learning import layers, losses, optimizers
 
+pytestmark = pytest.mark.usefixtures("evaluator")
+
 BATCH = {"x": "float32[?,1]", "y": "float32[?,1]"}
 MODEL = ft.learning.from_layers(
     [layers.Dense(1, kernel_initializer="zeros")], BATCH, losses.MeanSquaredError()
 )
 RATE = algorithms.create_reduce_lr_on_plateau(learning_rate=0.01)
 COHORT = [ft.Dataset.range(5), ft.Dataset.range(0), ft.Dataset.range(2, 4)]
-
-
-@pytest.fixture(autouse=True)
-def evaluator():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
 
 
 @ft.numpy_computation("int64*")

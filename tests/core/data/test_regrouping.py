@@ -7,11 +7,7 @@ import pytest
 import fedtypes as ft
 from fedtypes import Dataset
 
-
-@pytest.fixture(autouse=True)
-def evaluator():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
+pytestmark = pytest.mark.usefixtures("evaluator")
 
 
 def plain(dataset):

@@ -9,11 +9,7 @@ from hypothesis import strategies as st
 import fedtypes as ft
 from fedtypes.core.data import pipeline
 
-
-@pytest.fixture(autouse=True)
-def evaluator():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
+pytestmark = pytest.mark.usefixtures("evaluator")
 
 
 def plain(dataset):

@@ -8,11 +8,7 @@ import pytest
 import fedtypes as ft
 from tests.core.graph.test_dims import repeated
 
-
-@pytest.fixture(autouse=True)
-def evaluator():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
+pytestmark = pytest.mark.usefixtures("evaluator")
 
 
 @pytest.mark.parametrize("step", ["crop", "valid", "tail"])

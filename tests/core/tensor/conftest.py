@@ -1,10 +1,6 @@
 import pytest
 
-import fedtypes as ft
-
 
 @pytest.fixture(autouse=True)
-def evaluator():
+def evaluator(evaluator):
     """These tests are of the language, so they run on the evaluator unless they ask for each `backend`."""
-    with ft.LocalExecutor(backend="numpy"):
-        yield

@@ -7,6 +7,8 @@ import pytest
 import fedtypes as ft
 from fedtypes.learning import layers
 
+pytestmark = pytest.mark.usefixtures("evaluator")
+
 KEY = ft.ops.random.key(0)
 MASK = np.array([[True, False, True, False], [False, True, True, True]])
 
@@ -137,12 +139,6 @@ CASES = [
         lambda w, x: standardized(x, 2) * w["gamma"][:, None],
     ),
 ]
-
-
-@pytest.fixture(autouse=True)
-def on_numpy():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
 
 
 @pytest.mark.parametrize(("layer", "x", "reference"), CASES, ids=[type(case[0]).__name__ for case in CASES])

@@ -15,12 +15,6 @@ KEY = ft.ops.random.key(0)
 pytestmark = pytest.mark.usefixtures("evaluator")
 
 
-@pytest.fixture
-def evaluator():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
-
-
 def model_of(*stack, batch_type=None):
     batch_type = batch_type or dict.fromkeys("xy", "float32[?,3]")
     return ft.learning.from_layers(stack, batch_type, losses.MeanSquaredError())

@@ -18,6 +18,8 @@ from fedtypes.simulation import (
     save_weights,
 )
 
+pytestmark = pytest.mark.usefixtures("evaluator")
+
 TOWNS = ["bern", "lima", "oslo", "pune", "riga"]
 SGD = optimizers.build_sgdm(0.125)
 MODEL = ft.learning.from_layers(
@@ -37,12 +39,6 @@ PROCESSES = {
     "gossip": lambda: algorithms.build_decentralized_sgd(MODEL, SGD, algorithms.topologies.ring(5)),
     "buffered": lambda: algorithms.build_fed_buff(MODEL, SGD, buffer_size=5),
 }
-
-
-@pytest.fixture(autouse=True)
-def plain_executor():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
 
 
 def select(spoiled=(), ids=TOWNS):

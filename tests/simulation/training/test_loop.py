@@ -34,6 +34,8 @@ from fedtypes.simulation import (
 )
 from tests.boards import read_board
 
+pytestmark = pytest.mark.usefixtures("evaluator")
+
 RANDOM = np.random.default_rng(0)
 LABELS = np.array([0, 0, 1, 2, 2, 2, 1, 0, 1, 1], np.int32)
 DATA = ClientData.from_arrays(
@@ -46,12 +48,6 @@ MODEL = ft.learning.from_layers(
     [metrics.SparseCategoricalAccuracy()],
 )
 SGD = optimizers.build_sgdm(0.1)
-
-
-@pytest.fixture(autouse=True)
-def plain_executor():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
 
 
 @ft.federated_computation("int32@SERVER", "{int32}@CLIENTS")

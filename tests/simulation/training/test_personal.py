@@ -11,6 +11,8 @@ from fedtypes.learning import layers, optimizers
 from fedtypes.simulation import ById, ByShare, ClientSelection, ClientStateStore, PersonalModels
 from tests.algorithms import linear
 
+pytestmark = pytest.mark.usefixtures("evaluator")
+
 SGD = optimizers.build_sgdm(0.1)
 MODEL = linear.build_model(layers.Dropout(0.2), layers.Dense(3))
 
@@ -28,12 +30,6 @@ PERSONAL = {
     "fine_tuning": lambda: algorithms.build_fed_avg_with_fine_tuning(MODEL, SGD),
     "ifca": lambda: algorithms.build_ifca(MODEL, SGD, num_clusters=2),
 }
-
-
-@pytest.fixture(autouse=True)
-def _on_numpy():
-    with ft.LocalExecutor(backend="numpy"):
-        yield
 
 
 def store_of(process):
