@@ -39,7 +39,7 @@ class _LocalJob:
     results: Sequence[Any] = ()
 
     def allocate(self, types: Sequence[Shaped]) -> Sequence[Any]:
-        """The results that kernels write in place. They come first."""
+        """Makes the results that kernels write in place. They come before those that `finish` gets."""
         self.results = [np.empty(type_.shape, type_.dtype) for type_ in types]
         return self.results
 

@@ -25,10 +25,10 @@ def run_stepwise(
     run_graph: Callable[..., list[Any]],
     devices: int,
 ) -> PartialAggregate:
-    prefetcher, is_over = Prefetcher(per_client, [None] * len(per_client)), threading.Event()
+    prefetcher, finished = Prefetcher(per_client, [None] * len(per_client)), threading.Event()
 
     def check_cancelled() -> None:
-        if is_over.is_set():
+        if finished.is_set():
             raise CancelledError
 
     def run_block(first: int) -> PartialAggregate:
@@ -47,14 +47,14 @@ def run_stepwise(
         blocks = _in_order(run_block, range(shard.start, shard.stop, shard.block_size), devices)
         return tree_reduce(blocks, stage, shared, sizes, run_graph)
     finally:
-        is_over.set()
+        finished.set()
 
 
 def _in_order(
-    run: Callable[[int], PartialAggregate], firsts: range, devices: int
+    run: Callable[[int], PartialAggregate], starts: range, devices: int
 ) -> Iterator[PartialAggregate]:
     running: collections.deque[Future[PartialAggregate]] = collections.deque()
-    for first in firsts:
+    for first in starts:
         running.append(threads.start(devices, run, first))
         if len(running) == devices:
             yield threads.result(running.popleft())

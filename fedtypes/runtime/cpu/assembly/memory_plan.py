@@ -24,7 +24,7 @@ from fedtypes.runtime.cpu.vm.program import Options
 from fedtypes.runtime.passes.estimates import estimate_size
 
 # From this many bytes for each unit of an unknown size, rounding them up wastes little.
-_WIDE = 8 * ALIGNMENT
+_LEAST_ROUNDED = 8 * ALIGNMENT
 
 
 @attrs.define(eq=False)
@@ -87,13 +87,14 @@ def _in_units(size: Dim) -> tuple[Dim, int]:
     if (most := dims.bounds(size)[1]) <= 2 * estimate_size(size):
         return 1, max(ALIGNMENT, round_up(int(most)))
     factor = math.gcd(*(coefficient for _, coefficient in dims.terms(size)))
-    if factor >= _WIDE:
+    if factor >= _LEAST_ROUNDED:
         return size // factor, round_up(factor)
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT, 1
 
 
 class MemoryPlan:
-    """
+    """Places the buffers of a block, in one walk over its statements.
+
     Attributes:
         born: For each statement, the buffers that need their addresses from there on.
         opened: For each statement, the arenas of unknown size that need memory from there on.
@@ -172,4 +173,5 @@ class MemoryPlan:
 
 
 def _size_class(unit: Dim) -> int:
+    """A slot is reused only by an arena of about the same size, so that small ones do not grow large."""
     return estimate_size(unit).bit_length()

@@ -1,6 +1,6 @@
 """Writes the Python source that takes a function's arguments from a kernel's operands, and stores its result.
 
-That source has the registers as `r` and the operands as `o`, as every scalar kernel does.
+That source names the registers `r` and the operands `o`, as every scalar kernel does.
 """
 
 import collections

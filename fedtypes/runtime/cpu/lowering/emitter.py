@@ -45,9 +45,10 @@ from fedtypes.runtime.passes.estimates import estimate_size
 
 _LONGEST_EXPRESSION = 48  # In terms. The operands of a longer one are stored, to keep kernels small.
 _LONGEST_REPEATED = 8  # In terms. So much arithmetic on scalars is done again wherever it is needed.
-_LEAST_RECOMPUTED, _LONGEST_RECOMPUTED = 1 << 15, 20  # In elements, and in terms.
-_RECENT = 12  # In statements.
-_LEAST_TRANSPOSED = 1 << 10  # In elements.
+# A tensor of at least so many elements, and at most so many terms, may be computed again instead of kept.
+_LEAST_RECOMPUTED, _LONGEST_RECOMPUTED = 1 << 15, 20
+_RECENT = 12  # In statements. A stored copy of such a tensor is reused only for this long.
+_LEAST_TRANSPOSED = 1 << 10  # In elements. A smaller operand is gathered instead.
 _SLOW = {*COSTLY, "divide", "reciprocal", "sqrt"}
 
 
@@ -67,6 +68,8 @@ def fits_one_loop(expressions: Sequence[Expression]) -> bool:
 
 
 class Emitter:
+    """Builds a block. An elementwise tensor stays an expression until something needs it in memory."""
+
     def __init__(self) -> None:
         self.statements: list[Statement] = []
         self.span: Span | None = None
@@ -99,6 +102,7 @@ class Emitter:
         return Tensor(shape, result)
 
     def repeated(self, scalar: Tensor, shape: Shape) -> Tensor:
+        """A scalar, broadcast to `shape`."""
         modes = ((dims.product(shape), 0),)
         return self.move(
             self.repeatable(scalar), shape, lambda view: View(view.buffer, view.dtype, view.offset, modes)
@@ -117,7 +121,7 @@ class Emitter:
         return Tensor(shape, change(view_of(self.contiguous(x))))
 
     def store(self, target: View, x: Tensor, combine: str | None = None, *, adds: bool = False) -> None:
-        """The loop runs in the order in which the target lies, or for a reduction its source."""
+        """The loop follows the layout of the target, or for a reduction that of its source."""
         if x.count == 0:
             return
         if not fits_one_loop([target, x.expression]):
@@ -134,7 +138,7 @@ class Emitter:
         self.add(Loop(x.count, (Store(target, value, combine, adds),), (span,)))
 
     def _without_gather(self, view: View) -> View:
-        """A large operand that lies across the loop is transposed first, which beats gathering it."""
+        """A large operand whose layout is across the loop's is transposed first, which beats gathering it."""
         strides = [stride for _, stride in view.modes]
         if (
             view.buffer is None
@@ -153,7 +157,7 @@ class Emitter:
         return self._stored[view]
 
     def allocate_like(self, x: Tensor, shape: Shape) -> Tensor:
-        """Memory that lies as `x` would, for `x` itself or for its reduction to `shape`."""
+        """Memory with the layout of `x`'s operands, for `x` itself or for its reduction to `shape`."""
         sources, plain = views_of([x.expression]), allocate(x.expression.dtype, shape)
         spread = stretched(view_of(plain), shape, x.shape) if x.count != 0 else view_of(plain)
         if x.count == 0 or not fits_one_loop([spread, x.expression]):
@@ -216,11 +220,13 @@ class Emitter:
         )
 
     def read_word(self, source: Buffer, index: Dim) -> Dim:
+        """Loads an int64, which can then serve as a size."""
         symbol = Symbol()
         self.add(Bind(symbol, source, index))
         return dims.of(symbol)
 
     def pointed(self, dtype: np.dtype[Any], address: Dim) -> Buffer:
+        """A buffer at an address that is known at run time."""
         buffer = Buffer(dtype)
         self.add(Point(buffer, address))
         return buffer

@@ -10,10 +10,7 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.evaluator import run_node
 from fedtypes.core.graph.nodes import Node, symbols_of_param
-from fedtypes.runtime.cpu.ir.statements import (
-    Lowered,
-    Tensor,
-)
+from fedtypes.runtime.cpu.ir.statements import Lowered, Tensor
 from fedtypes.runtime.cpu.lowering.emitter import Emitter
 from fedtypes.runtime.cpu.lowering.tensors import external, in_order
 
@@ -37,7 +34,7 @@ def fail_if(
 ) -> None:
     """If `condition` is positive the node has met bad data, and its reference knows what to raise.
 
-    That gets the values of the input `culprit`, and only the shapes of the others.
+    The reference gets the values of the input `culprit`, and only the shapes of the others.
     """
     if dims.never_negative(-condition):
         return
@@ -47,11 +44,11 @@ def fail_if(
 
     def action(job: Any, *given: Any) -> list[Any]:
         arrays, numbers = dict(zip(values, given)), iter(given[len(values) :])
-        blanks = [
+        placeholders = [
             np.broadcast_to(np.zeros((), x.expression.dtype), [next(numbers) for _ in x.shape])
             for x in tensors
         ]
-        run_node(node, list(map(arrays.get, tensors, blanks)), dict(zip(symbols, numbers)))
+        run_node(node, list(map(arrays.get, tensors, placeholders)), dict(zip(symbols, numbers)))
         raise FedtypesValueError(
             f"the sizes that `{node.op.name}` meets do not fit", Code.SHAPE, span=node.span
         )

@@ -10,15 +10,7 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var
 from fedtypes.runtime.cpu.codegen import elementwise
-from fedtypes.runtime.cpu.ir.statements import (
-    Bind,
-    Branch,
-    Fence,
-    Lowered,
-    Repeat,
-    Tensor,
-    While,
-)
+from fedtypes.runtime.cpu.ir.statements import Bind, Branch, Fence, Lowered, Repeat, Tensor, While
 from fedtypes.runtime.cpu.ir.views import View
 from fedtypes.runtime.cpu.lowering import user_code
 from fedtypes.runtime.cpu.lowering.emitter import Emitter
@@ -29,14 +21,7 @@ from fedtypes.runtime.cpu.lowering.pipelines.plan import Demand, Plan, plan_pipe
 from fedtypes.runtime.cpu.lowering.pipelines.runs import Reader, Run, each_index, rows_of
 from fedtypes.runtime.cpu.lowering.pipelines.sources import open_whole, read_element
 from fedtypes.runtime.cpu.lowering.tensor_rules import RULES
-from fedtypes.runtime.cpu.lowering.tensors import (
-    WORD,
-    allocate,
-    buffer_of,
-    in_buffer,
-    is_native,
-    view_of,
-)
+from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, buffer_of, in_buffer, is_native, view_of
 from fedtypes.runtime.cpu.native import abi
 
 SEQUENCE_READERS = ("sequence_positions", "sequence_reduce", "sequence_scan")  # They read a descriptor.
@@ -93,7 +78,7 @@ def _lower_node(e: Emitter, node: Node, inputs: list[Any]) -> Sequence[Lowered]:
 
 
 def why_not_native(node: Node) -> str | None:
-    """This depends on the program alone."""
+    """The reason why a node must run in Python, if it must. It depends on the program alone."""
     name = node.op.name
     if name == "opaque" and (reason := user_code.why_not_native(node)):
         return reason
@@ -161,10 +146,10 @@ def _while(e: Emitter, node: Node, inputs: list[Any], *, condition: Graph, body:
     state = start_state(e, body, inputs[: len(node.outputs)])
     args = [*state, *inputs[len(state) :]]
     with e.block() as head:
-        goes_on = e.truth(lower(e, condition, args)[0])
+        holds = e.truth(lower(e, condition, args)[0])
     with e.block() as block:
         commit(e, state, lower(e, body, args))
-    e.add(While(goes_on, (tuple(head), tuple(block))))
+    e.add(While(holds, (tuple(head), tuple(block))))
     return state
 
 

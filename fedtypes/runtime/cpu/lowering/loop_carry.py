@@ -1,7 +1,7 @@
-"""The state of a loop: how it lies in memory, and how each step replaces it.
+"""The state of a loop: its layout in memory, and how each step replaces it.
 
-A weight lies as its gradient arrives, so that the update can fuse with the product that makes the gradient.
-For `x @ w.T`, or a kernel in PyTorch's order, that is transposed. It is copied so once, before the loop.
+A weight takes its gradient's layout, so that the update can fuse with the product that makes the gradient.
+For `x @ w.T`, or a kernel in PyTorch's order, that is transposed. The copy is made once, before the loop.
 """
 
 import collections
@@ -45,7 +45,7 @@ def start_state(e: Emitter, body: Graph, first: Sequence[Tensor]) -> list[Tensor
 
 
 def _elementwise_groups(body: Graph, carries: int) -> dict[Var, Var]:
-    """One member of each variable's group. A group, such as a weight with its momentum, should lie alike."""
+    """Each variable's representative, by union-find. A weight and its momentum should share a layout."""
     parent: dict[Var, Var] = {}
 
     def find(var: Var) -> Var:
@@ -72,7 +72,7 @@ def _has_axes(var: Var) -> bool:
 
 
 def _gradient_orders(body: Graph, group_of: dict[Var, Var]) -> dict[Var, Order]:
-    """The order of each group into which, besides params and constants, only like transposes flow."""
+    """The axis order of each group whose computed inputs are all transposes by the same permutation."""
     found: dict[Var, set[Order | None]] = collections.defaultdict(set)
     for node in (node for node in body.nodes if not node.op.elementwise and node.op.name != "broadcast"):
         axes = node.params["axes"] if node.op.name == "transpose" else None

@@ -17,7 +17,7 @@ from fedtypes.runtime.cpu.ir.views import Buffer, View, views_of
 from fedtypes.runtime.cpu.lowering.contraction import contract
 from fedtypes.runtime.cpu.lowering.emitter import Emitter
 from fedtypes.runtime.cpu.lowering.fallbacks import fail_if
-from fedtypes.runtime.cpu.lowering.tensors import allocate, buffer_of, in_buffer, view_of
+from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, as_scalar, buffer_of, in_buffer, view_of
 from fedtypes.runtime.cpu.lowering.winograd import TRANSFORM, lower_transform
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm.memory import as_native
@@ -52,7 +52,8 @@ def _require(e: Emitter, node: Node, inputs: Sequence[Tensor], violations: Seque
         e.add(Fence(frozenset(view.buffer for view in read if view.buffer is not None)))
 
 
-def _outside(whole: Shape, starts: Shape, counts: Shape, steps: Sequence[int]) -> list[Dim]:
+def _bounds_violations(whole: Shape, starts: Shape, counts: Shape, steps: Sequence[int]) -> list[Dim]:
+    """Sizes of which one is positive if the slice is out of bounds."""
     violations = [-count for count in counts]
     for size, start, count, step in zip(whole, starts, counts, steps):
         low, high = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
@@ -72,15 +73,13 @@ def _constant(e: Emitter, node: Node, *, value: np.ndarray) -> Tensor:
 
 @_rule("size")
 def _size(e: Emitter, node: Node, *, size: Dim) -> Tensor:
-    return Tensor((), View(None, np.dtype(np.int64), size, ()))
+    return as_scalar(size)
 
 
 @_rule("iota")
 def _iota(e: Emitter, node: Node, *, size: Dim, dtype: np.dtype[Any]) -> Tensor:
     _require(e, node, [], [-size])
-    counter = Tensor(
-        (size,), View(None, dtype if dtype.kind in "iu" else np.dtype(np.int64), 0, ((size, 1),))
-    )
+    counter = Tensor((size,), View(None, dtype if dtype.kind in "iu" else WORD, 0, ((size, 1),)))
     return counter if dtype.kind in "iu" else e.apply("cast", dtype, (size,), counter)
 
 
@@ -113,13 +112,14 @@ RULES["transpose"] = lambda e, node, x, *, axes: transpose(e, x, axes)
 
 
 def region(e: Emitter, x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
+    """A slice along one axis, whose bounds are not checked."""
     shape, starts = with_size(x.shape, axis, count), with_size((0,) * len(x.shape), axis, start)
     return e.move(x, shape, lambda view: views.sliced(view, x.shape, starts, shape, (1,) * len(shape)))
 
 
 @_rule("slice")
 def _slice(e: Emitter, node: Node, x: Tensor, *, starts: Shape, shape: Shape, steps: Any) -> Tensor:
-    _require(e, node, [x], _outside(x.shape, starts, shape, steps))
+    _require(e, node, [x], _bounds_violations(x.shape, starts, shape, steps))
     return e.move(x, shape, lambda view: views.sliced(view, x.shape, starts, shape, steps))
 
 
@@ -142,7 +142,9 @@ def _concatenate(e: Emitter, node: Node, *parts: Tensor, axis: int) -> Tensor:
 def _embed(
     e: Emitter, node: Node, x: Tensor, fill: Tensor, *, starts: Shape, shape: Shape, steps: Any
 ) -> Tensor:
-    _require(e, node, [x, fill], [*_outside(shape, starts, x.shape, steps), *(-size for size in shape)])
+    _require(
+        e, node, [x, fill], [*_bounds_violations(shape, starts, x.shape, steps), *(-size for size in shape)]
+    )
     result = e.copy(e.repeated(fill, shape))
     e.store(views.sliced(view_of(result), shape, starts, x.shape, steps), x)
     return result
@@ -208,7 +210,7 @@ def _check_index(e: Emitter, node: Node, index: Tensor, *, size: Dim, wrap: bool
     return result
 
 
-def _rows(table: Tensor, index: Tensor) -> tuple[View | Dim, ...]:
+def _index_operands(table: Tensor, index: Tensor) -> tuple[View | Dim, ...]:
     return view_of(index), index.count, table.shape[0], dims.product(table.shape[1:])
 
 
@@ -216,7 +218,9 @@ def _rows(table: Tensor, index: Tensor) -> tuple[View | Dim, ...]:
 def _gather(e: Emitter, node: Node, x: Tensor, index: Tensor) -> Tensor:
     result, x, index = _result(node), e.contiguous(x), e.contiguous(index)
     kernel = _kernel("gather", np.dtype(f"u{x.expression.dtype.itemsize}"))
-    fail_if(e, e.call(kernel, view_of(result), view_of(x), *_rows(x, index)), node, [x, index], index)
+    fail_if(
+        e, e.call(kernel, view_of(result), view_of(x), *_index_operands(x, index)), node, [x, index], index
+    )
     return result
 
 
@@ -224,7 +228,11 @@ def _gather(e: Emitter, node: Node, x: Tensor, index: Tensor) -> Tensor:
 def _scatter(e: Emitter, node: Node, x: Tensor, index: Tensor, updates: Tensor, *, add: bool) -> Tensor:
     result, index, updates = e.copy(x), e.contiguous(index), e.contiguous(updates)
     status = e.call(
-        _kernel("scatter", x.expression.dtype), view_of(result), view_of(updates), *_rows(x, index), int(add)
+        _kernel("scatter", x.expression.dtype),
+        view_of(result),
+        view_of(updates),
+        *_index_operands(x, index),
+        int(add),
     )
     fail_if(e, status, node, [result, index, updates], index)
     return result
@@ -233,7 +241,7 @@ def _scatter(e: Emitter, node: Node, x: Tensor, index: Tensor, updates: Tensor, 
 @_rule("cumsum", "argsort")
 def _along_last_axis(e: Emitter, node: Node, x: Tensor) -> Tensor:
     result, x = _result(node), e.contiguous(x)
-    scratch = [view_of(allocate(np.dtype(np.int64), x.shape[-1:]))] if node.op.name == "argsort" else []
+    scratch = [view_of(allocate(WORD, x.shape[-1:]))] if node.op.name == "argsort" else []
     kernel = _kernel(node.op.name, x.expression.dtype)
     e.call(kernel, view_of(result), view_of(x), dims.product(x.shape[:-1]), x.shape[-1], *scratch)
     return result

@@ -1,4 +1,4 @@
-"""Which values kernels can hold, and tensors that lie in one buffer."""
+"""Which values kernels can hold, and tensors that are views of one buffer."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,22 +8,14 @@ import numpy as np
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Shape, Symbol
 from fedtypes.core.graph.nodes import Shaped, Var, VarType
-from fedtypes.runtime.cpu.ir.statements import (
-    Handle,
-    Lowered,
-    Tensor,
-)
-from fedtypes.runtime.cpu.ir.views import (
-    Buffer,
-    View,
-    whole,
-)
+from fedtypes.runtime.cpu.ir.statements import Handle, Lowered, Tensor
+from fedtypes.runtime.cpu.ir.views import Buffer, View, whole
 
 WORD = np.dtype(np.int64)
 
 
 def in_order(symbols: Iterable[Symbol]) -> tuple[Symbol, ...]:
-    """As they were made. The order of a set would differ from run to run."""
+    """In the order of their creation. The order of a set would differ from run to run."""
     return tuple(sorted(symbols, key=lambda symbol: (len(symbol.name), symbol.name)))
 
 
@@ -42,6 +34,10 @@ def in_buffer(buffer: Buffer, shape: Shape, offset: Dim = 0) -> Tensor:
 
 def allocate(dtype: np.dtype[Any], shape: Shape, *, in_parts: bool = False) -> Tensor:
     return in_buffer(Buffer(dtype, dims.product(shape), in_parts=in_parts), shape)
+
+
+def as_scalar(size: Dim) -> Tensor:
+    return Tensor((), View(None, WORD, size, ()))
 
 
 def external(var: Var) -> Lowered:

@@ -11,7 +11,8 @@ from fedtypes.core.errors import FedtypesValueError
 
 @attrs.frozen
 class Target:
-    """
+    """What code generation needs to know of the vector unit.
+
     Attributes:
         lanes: The float32 values in one vector.
         registers: The number of vector registers.

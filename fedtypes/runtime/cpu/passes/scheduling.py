@@ -13,7 +13,7 @@ from fedtypes.runtime.cpu.ir.views import Buffer
 def schedule_updates(block: Block) -> list[Statement]:
     last_read: dict[Buffer, int] = collections.defaultdict(int)
     last_write: dict[Buffer, int] = collections.defaultdict(int)
-    # Each group has one statement that stays, and the updates that follow it. Both maps give a group.
+    # A group is one statement that stays, and the updates that follow it. Both maps give a group's index.
     groups: list[list[Statement]] = [[]]
     for statement in (with_blocks(x, schedule_updates) for x in block):
         if _is_update(statement):
@@ -29,7 +29,7 @@ def schedule_updates(block: Block) -> list[Statement]:
 
 
 def _is_update(statement: Statement) -> bool:
-    """Whether it changes arrays in place and makes no new one. Its sizes must be known anywhere."""
+    """Whether it changes arrays in place and makes no new one. To move, its sizes must be static."""
     return (
         isinstance(statement, Loop)
         and statement.count != 1

@@ -1,8 +1,8 @@
 """For a mesh, keeps each device's columns of a weight together while a loop trains it.
 
-Where their columns alternate, a core's prefetcher takes lines that another is about to write. Between cores
-without a common cache, that costs more than the second one gives. Only addresses change here, and a weight
-is left as it is if the order of any sum would.
+Where their columns alternate, a core's prefetcher takes cache lines that another is about to write. Between
+cores without a common cache, this false sharing costs more than the second core gains. Only addresses change
+here: a weight is left as it is if sharding it would change the order of any sum.
 """
 
 from collections.abc import Iterator

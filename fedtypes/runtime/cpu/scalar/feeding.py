@@ -5,11 +5,11 @@ import numpy as np
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.numba_support import (
     Pointer,
+    atomic_load,
     copy_bytes,
     exchange,
     fetch_add,
     inlined,
-    observe,
     pointer,
 )
 from fedtypes.runtime.reduction_tree import MAX_BLOCKS
@@ -19,6 +19,7 @@ _MOST_NUMBERS = 2**62
 
 @inlined
 def _describe(words: int, scratch: int, descriptor: Pointer, i: int) -> None:
+    """Writes the pointer and the sizes of each leaf of element `i` to the address `words`."""
     out = pointer(words, np.int64)
     if descriptor[abi.LISTED]:
         copy_bytes(words, descriptor[abi.LISTED] + 8 * i * descriptor[abi.WIDTH], 8 * descriptor[abi.WIDTH])
@@ -93,18 +94,13 @@ def take_block(r: Pointer, o: Pointer, part: int, parts: int) -> int:
             return 0
         block = schedule[abi.ORDER + turn]
         first = schedule[abi.START] + block * schedule[abi.BLOCK_SIZE]
-        if first <= observe(schedule, abi.LAST_WANTED):
+        if first <= atomic_load(schedule, abi.LAST_WANTED):
             break
     own = 0
     while exchange(schedule, abi.TAKEN + own, 1):
         own = (own + 1) % MAX_BLOCKS
-    cursor[abi.FIRST], cursor[abi.OWN], cursor[abi.OTHER], cursor[abi.NODE], cursor[abi.LEVEL] = (
-        first,
-        own,
-        -1,
-        block,
-        0,
-    )
+    cursor[abi.FIRST], cursor[abi.OWN], cursor[abi.OTHER] = first, own, -1
+    cursor[abi.NODE], cursor[abi.LEVEL] = block, 0
     return int(min(schedule[abi.BLOCK_SIZE], schedule[abi.STOP] - first))
 
 

@@ -6,19 +6,19 @@ from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.numba_support import (
     Pointer,
     address_of,
+    atomic_load,
     call,
+    compare_exchange,
     copy_bytes,
     exchange,
     fetch_add,
     inlined,
-    observe,
     pointer,
     product_overflows,
-    replace_if,
     saturating_add,
 )
 
-_CALLS_BETWEEN_CLOCKS = 16
+_CALLS_PER_CLOCK_READ = 16
 
 
 @inlined
@@ -31,7 +31,7 @@ def _now(r: Pointer) -> int:
 
 @inlined
 def _run_part(slots: Pointer, part: int) -> None:
-    if replace_if(slots, part * abi.LINE, abi.POSTED, abi.CLAIMED):
+    if compare_exchange(slots, part * abi.LINE, abi.POSTED, abi.CLAIMED):
         call(
             slots[abi.TASK_KERNEL],
             slots[abi.TASK_REGISTERS],
@@ -44,25 +44,25 @@ def _run_part(slots: Pointer, part: int) -> None:
 
 @inlined
 def _run_shared(slots: Pointer, kernel: int, registers: int, operands: int) -> None:
-    """Each worker has its own part, which keeps its cache warm. If it is not there, the leader does it."""
-    parts = slots[abi.TASK_PARTS] = observe(slots, abi.GROUP_SIZE)
+    """Each worker has its own part, which keeps its cache warm. The leader takes those still unclaimed."""
+    parts = slots[abi.TASK_PARTS] = atomic_load(slots, abi.GROUP_SIZE)
     slots[abi.TASK_KERNEL], slots[abi.TASK_REGISTERS], slots[abi.TASK_OPERANDS] = kernel, registers, operands
     for part in range(1, parts):
         exchange(slots, part * abi.LINE, abi.POSTED)
     call(kernel, registers, operands, 0, parts)
     for part in range(1, parts):
-        while observe(slots, part * abi.LINE) != abi.IDLE:
+        while atomic_load(slots, part * abi.LINE) != abi.IDLE:
             _run_part(slots, part)
 
 
 def assist(slots: Pointer, limits: Pointer, part: int, unused: int) -> int:
-    """Does one worker's parts, until it has looked `limits[0]` times in vain or done `limits[1]` of them.
+    """A worker's loop. It ends after `limits[0]` polls in a row without a task, or after `limits[1]` tasks.
 
     Returns the state that it saw last.
     """
     idle, done, state = 0, 0, abi.IDLE
     while idle < limits[0] and done < limits[1] and state != abi.DISMISSED:
-        idle, state = idle + 1, observe(slots, part * abi.LINE)
+        idle, state = idle + 1, atomic_load(slots, part * abi.LINE)
         if state == abi.POSTED:
             _run_part(slots, part)
             idle, done = 0, done + 1
@@ -88,7 +88,7 @@ def fork(r: Pointer, operands: Pointer, part: int, parts: int) -> int:
 
 
 def interpret(r: Pointer, code: Pointer, part: int, parts: int) -> int:
-    """Runs from the register PC until a HOST instruction, or until its slice of time is over."""
+    """Runs from the register PC until a HOST instruction, or until its time slice is over."""
     pc, calls, deadline = r[abi.PC], 0, 0
     while True:
         op, a, b, c = code[pc], code[pc + 1], code[pc + 2], code[pc + 3]
@@ -96,7 +96,7 @@ def interpret(r: Pointer, code: Pointer, part: int, parts: int) -> int:
             started = _now(r) if r[abi.TIMES] else 0
             if op == abi.CALL_SHARED and r[abi.GROUP]:
                 _run_shared(pointer(r[abi.GROUP], np.int64), b, address_of(r, 0), address_of(code, pc + 4))
-                calls = _CALLS_BETWEEN_CLOCKS
+                calls = _CALLS_PER_CLOCK_READ
             else:
                 r[a] = call(b, address_of(r, 0), address_of(code, pc + 4), 0, 1)
             if started:
@@ -125,7 +125,7 @@ def interpret(r: Pointer, code: Pointer, part: int, parts: int) -> int:
             r[abi.PC] = pc
             return abi.STOPPED
         pc += 4
-        if calls >= _CALLS_BETWEEN_CLOCKS:
+        if calls >= _CALLS_PER_CLOCK_READ:
             calls, now = 0, _now(r)
             deadline = deadline or now + abi.SLICE_NS
             if now > deadline:

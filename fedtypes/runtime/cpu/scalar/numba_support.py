@@ -45,22 +45,23 @@ def inlined(function: F) -> F:
     return register_jitable(error_model="numpy", forceinline=True)(function)  # type: ignore[no-any-return]
 
 
-def _primitive(typer: F) -> Any:
+def _intrinsic(typer: F) -> Any:
+    """Numba's decorator, typed. A `typer` gives a signature, and a function that emits the LLVM code."""
     return intrinsic(typer)
 
 
-@_primitive
+@_intrinsic
 def pointer(context: Any, address: Any, dtype: Any) -> Any:
     result = types.CPointer(dtype.instance_type)
     return result(types.int64, dtype), lambda c, b, s, args: b.inttoptr(args[0], c.get_value_type(result))
 
 
-@_primitive
+@_intrinsic
 def address_of(context: Any, words: Any, index: Any) -> Any:
     return types.int64(words, types.int64), lambda c, b, s, args: b.ptrtoint(b.gep(args[0], [args[1]]), _I64)
 
 
-@_primitive
+@_intrinsic
 def call(context: Any, function: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
     def emit(c: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.call(
@@ -70,7 +71,7 @@ def call(context: Any, function: Any, first: Any, second: Any, third: Any, fourt
     return types.int64(*[types.int64] * 5), emit
 
 
-@_primitive
+@_intrinsic
 def copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(c: Any, builder: Any, signature: Any, args: Any) -> None:
         cgutils.raw_memcpy(builder, *(builder.inttoptr(x, cgutils.voidptr_t) for x in args[:2]), args[2], 1)
@@ -78,7 +79,7 @@ def copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
     return types.void(*[types.int64] * 3), emit
 
 
-@_primitive
+@_intrinsic
 def saturating_add(context: Any, left: Any, right: Any) -> Any:
     def emit(c: Any, builder: Any, signature: Any, args: Any) -> Any:
         add = builder.module.declare_intrinsic("llvm.sadd.sat", [_I64], ir.FunctionType(_I64, [_I64, _I64]))
@@ -87,7 +88,7 @@ def saturating_add(context: Any, left: Any, right: Any) -> Any:
     return types.int64(types.int64, types.int64), emit
 
 
-@_primitive
+@_intrinsic
 def product_overflows(context: Any, left: Any, right: Any) -> Any:
     signature = types.boolean(types.int64, types.int64)
     return signature, lambda c, b, s, args: b.extract_value(b.smul_with_overflow(*args), 1)
@@ -100,22 +101,22 @@ def _atomic(operation: str) -> Any:
 
         return types.int64(words, types.int64, types.int64), emit
 
-    return _primitive(typer)
+    return _intrinsic(typer)
 
 
 fetch_add, exchange = _atomic("add"), _atomic("xchg")
 
 
-@_primitive
-def observe(context: Any, words: Any, index: Any) -> Any:
+@_intrinsic
+def atomic_load(context: Any, words: Any, index: Any) -> Any:
     def emit(c: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load_atomic(builder.gep(args[0], [args[1]]), "acquire", 8)
 
     return types.int64(words, types.int64), emit
 
 
-@_primitive
-def replace_if(context: Any, words: Any, index: Any, expected: Any, value: Any) -> Any:
+@_intrinsic
+def compare_exchange(context: Any, words: Any, index: Any, expected: Any, value: Any) -> Any:
     def emit(c: Any, builder: Any, signature: Any, args: Any) -> Any:
         swapped = builder.cmpxchg(builder.gep(args[0], [args[1]]), args[2], args[3], "acq_rel", "acquire")
         return builder.extract_value(swapped, 1)

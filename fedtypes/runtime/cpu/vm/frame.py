@@ -28,6 +28,8 @@ def interpreter_function(name: str) -> Callable[[int, int, int, int], int]:
 
 
 class Job(Protocol):
+    """What one run of a program works on. Each host call gets it first."""
+
     def check_cancelled(self) -> None:
         """Raises if the work should stop."""
 
@@ -38,7 +40,7 @@ class Frame:
         self.registers = self._words.data
         self.objects: dict[int, Any] = {}
         self._guarded = program.options.guarded
-        self._memory: dict[int, Memory] = {}
+        self._memory: dict[int, Memory] = {}  # A slot's by its register, and static arenas by keys up to 0.
         self._addresses = address_of(self._words), address_of(program.code)
         self.registers[abi.CLOCK] = ctypes.cast(_CLOCK, ctypes.c_void_p).value or 0
         self.registers[abi.CODE] = address_of(program.code)
@@ -52,20 +54,15 @@ class Frame:
         if (old := self._memory.pop(slot, None)) is not None:
             old.check_guards()
         self._memory[slot] = Memory(wanted, self._guarded)
+        self.registers[slot] = self._memory[slot].address
         # A guarded slot is made anew for each buffer, so that it is never larger than that.
-        self.registers[slot], self.registers[capacity] = (
-            self._memory[slot].address,
-            -1 if self._guarded else wanted,
-        )
+        self.registers[capacity] = -1 if self._guarded else wanted
 
     def run(self, program: Program, job: Job, group: int) -> None:
         registers, interpret, profiles = self.registers, interpreter_function("interpret"), active_profiles()
         times = np.zeros(len(program.code), np.int64) if profiles else None
-        registers[abi.PC], registers[abi.GROUP], registers[abi.TIMES] = (
-            0,
-            group,
-            0 if times is None else address_of(times),
-        )
+        registers[abi.PC], registers[abi.GROUP] = 0, group
+        registers[abi.TIMES] = 0 if times is None else address_of(times)
         while True:
             status = interpret(*self._addresses, 0, 0)
             job.check_cancelled()

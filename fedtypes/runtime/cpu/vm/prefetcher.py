@@ -64,7 +64,7 @@ class Prefetcher:
                 except Exception:
                     if not rows:
                         raise
-                    break  # It is met again in its turn, unless an earlier client fails.
+                    break  # It raises again in its turn, unless an earlier client fails.
                 rows.append(row)
                 fetched.append(leaves)
                 if (size := size + held) >= _MOST_BYTES:
@@ -72,9 +72,8 @@ class Prefetcher:
         return Window(start, np.array(rows, np.int64), fetched, pinned)
 
     def _leaves(self, position: int) -> list[Any]:
-        if (
-            len(self._columns) == 1 and type(only := self._columns[0]) is CohortLeaf
-        ):  # The usual case, quickly.
+        # The fast path, for a cohort of one dataset each.
+        if len(self._columns) == 1 and type(only := self._columns[0]) is CohortLeaf:
             return [only.cohort.fetch(position)[only.index]]
         items = {cohort: cohort.fetch(position) for cohort in self._cohorts}
         return [
@@ -92,7 +91,7 @@ class Prefetcher:
                 row += (address_of(array), *array.shape)
                 size += array.nbytes
             elif type_ is None:
-                size += _MOST_BYTES  # There is no telling.
+                size += _MOST_BYTES  # Its size is unknown, so nothing is fetched ahead.
             else:
                 pinned.append(descriptor := open_stream(leaf, type_))
                 row.append(descriptor.address)
@@ -101,15 +100,14 @@ class Prefetcher:
 
 
 def _ready_words(column: Column, type_: Any) -> tuple[np.ndarray, Any] | None:
+    """A column's words for all clients, and what must stay alive for them. None if it has to be fetched."""
     if isinstance(column, PerClient):
         if not isinstance(column.values, np.ndarray) or not isinstance(type_, Shaped):
             return None
         stack = as_native(column.values, type_.dtype)
         words = np.empty((len(stack), stack.ndim), np.int64)
-        words[:, 0], words[:, 1:] = (
-            address_of(stack) + np.arange(len(stack)) * stack[:1].nbytes,
-            stack.shape[1:],
-        )
+        words[:, 0] = address_of(stack) + np.arange(len(stack)) * stack[:1].nbytes
+        words[:, 1:] = stack.shape[1:]
         return words, stack
     items, member = column.cohort.items, column.cohort.member
     if type_ is None or type(items) not in (list, tuple) or not isinstance(member, SequenceType):

@@ -23,7 +23,7 @@ class Options:
     Attributes:
         threads: The size of the thread group that shares large kernels.
         is_mesh: Whether its workers are there all the time. Otherwise they are devices that have run out of
-            clients, and only much larger kernels are made so that they can join.
+            clients, and only much larger kernels are split for them.
         guarded: Each buffer has memory of its own, between guard bytes that are checked after each run.
     """
 
@@ -50,6 +50,8 @@ class Frame(Protocol):
 
 @attrs.frozen
 class NumberPort:
+    """A port moves one input or output of a host call between a frame's registers and Python."""
+
     register: int
 
     def read(self, frame: Frame) -> int:

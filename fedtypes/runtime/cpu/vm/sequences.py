@@ -20,7 +20,7 @@ _INDEX = np.dtype(np.int64)
 
 
 class SequenceDescriptor:
-    """It keeps alive the arrays that it points at.
+    """The words that tell kernels where a sequence's elements are. It keeps their arrays alive.
 
     Attributes:
         is_view: Whether those are the sequence's own, so that it sees what the user writes to them.
@@ -40,7 +40,8 @@ class SequenceDescriptor:
         """Its addresses mean nothing in another process."""
         return type(None), ()
 
-    def _point(self, values: np.ndarray) -> int:
+    def _pin(self, values: np.ndarray) -> int:
+        """Keeps an array alive, or a copy that kernels can read, and gives its address."""
         if (native := as_native(values, values.dtype)) is not values:
             self.is_view = False
         self.arrays.append(native)
@@ -53,35 +54,29 @@ class SequenceDescriptor:
                 table, self.is_view = table.converted(lambda columns: columns), False
                 break
         rows, batches, words = table.rows, table.batches, [0] * abi.COLUMNS
-        words[abi.LENGTH], words[abi.ROW_COUNT], words[abi.COLUMN_COUNT] = (
-            len(table),
-            len(rows),
-            len(table.columns),
-        )
+        words[abi.LENGTH], words[abi.ROW_COUNT] = len(table), len(rows)
+        words[abi.COLUMN_COUNT] = len(table.columns)
         if isinstance(batches, np.ndarray):
-            words[abi.OFFSETS] = self._point(as_native(batches, _INDEX))
+            words[abi.OFFSETS] = self._pin(as_native(batches, _INDEX))
             batches = int(np.diff(batches).max(initial=1))
         words[abi.BATCH] = largest = 0 if batches is None else max(1, min(batches, len(rows)))
         if isinstance(rows, range):
             first = rows.start
         else:
-            first, words[abi.ROWS] = 0, self._point(as_native(rows, _INDEX))
+            first, words[abi.ROWS] = 0, self._pin(as_native(rows, _INDEX))
         for column in table.columns:
             shape = column.shape
             size = column.nbytes // (shape[0] or 1)
-            words += (self._point(column) + first * size, size, len(shape) - 1, *shape[1:])
+            words += (self._pin(column) + first * size, size, len(shape) - 1, *shape[1:])
             if words[abi.ROWS]:
                 words[abi.SCRATCH] += round_up(largest * size) // 8
         return words
 
     def _list(self, known: Finite) -> list[int]:
-        elements = [[word for leaf in x for word in (self._point(leaf), *leaf.shape)] for x in known]
+        elements = [[word for leaf in x for word in (self._pin(leaf), *leaf.shape)] for x in known]
         table, words = np.array(elements, np.int64), [0] * abi.COLUMNS
-        words[abi.LENGTH], words[abi.LISTED], words[abi.WIDTH] = (
-            len(elements),
-            self._point(table),
-            table.shape[-1],
-        )
+        words[abi.LENGTH], words[abi.WIDTH] = len(elements), table.shape[-1]
+        words[abi.LISTED] = self._pin(table)
         return words
 
 
@@ -120,7 +115,7 @@ class Prefix:
 
 
 def open_stream(stream: Stream, wanted: SequenceType | Prefix) -> SequenceDescriptor:
-    """The stream keeps a descriptor that is a view, for later rounds."""
+    """A descriptor of the stream. One that copies no data is cached there, for later rounds."""
     descriptor: SequenceDescriptor | None = stream.native
     if descriptor is None:
         if stream.is_long or (isinstance(wanted, Prefix) and not isinstance(stream, Finite)):

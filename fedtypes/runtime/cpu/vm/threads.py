@@ -20,8 +20,8 @@ from fedtypes.runtime.cpu.vm.frame import interpreter_function
 from fedtypes.runtime.cpu.vm.memory import address_of
 
 T = TypeVar("T")
-_NAP_SECONDS = 2e-4
-_SHORT_SPIN, _LONG_SPIN = 100_000, 50_000_000
+_SLEEP_SECONDS = 2e-4
+_SHORT_SPIN, _LONG_SPIN = 100_000, 50_000_000  # The polls for a task after which a worker sleeps.
 
 
 @functools.cache
@@ -33,12 +33,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-# Linux alone tells and limits where a thread runs. Elsewhere that is left to the system.
+# Only Linux offers thread affinity here. Elsewhere the system places the threads.
 _current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
 
 
 def start(devices: int, function: Callable[..., Any], *args: Any, limit: int = 4096) -> Future[Any]:
-    """Runs `function` on another thread, as one of so many `devices`. Past `limit` threads it waits.
+    """Runs `function` on another thread, as one of so many `devices`. Past `limit` threads it queues.
 
     If each can have a core, it stays off the caller's. Linux may otherwise wake it there, round after round.
     """
@@ -75,21 +75,18 @@ class Group:
         return int(self._slots[abi.GROUP_SIZE])
 
     def admit(self) -> int:
-        """The part of a new worker. Only one thread at a time may call this."""
+        """Adds a worker, and gives the number of its part. Only one thread at a time may call this."""
         self._slots[abi.GROUP_SIZE] += 1
         return self.size - 1
 
     def serve(self, part: int, most_tasks: int = sys.maxsize) -> None:
         """Works until the leader is done. It returns to Python, and so sees Ctrl-C, after `most_tasks`."""
-        # A worker that naps misses its parts, so one with a core of its own spins for longer.
-        limits = np.array(
-            [_LONG_SPIN if self.capacity <= count_cores() else _SHORT_SPIN, most_tasks], np.int64
-        )
-        while (
-            state := interpreter_function("assist")(self.address, address_of(limits), part, 0)
-        ) != abi.DISMISSED:
+        # A worker that sleeps misses its parts, so one with a core of its own spins for longer.
+        polls = _LONG_SPIN if self.capacity <= count_cores() else _SHORT_SPIN
+        limits, assist = np.array([polls, most_tasks], np.int64), interpreter_function("assist")
+        while (state := assist(self.address, address_of(limits), part, 0)) != abi.DISMISSED:
             if state != abi.POSTED:
-                time.sleep(_NAP_SECONDS)
+                time.sleep(_SLEEP_SECONDS)
 
     def dismiss(self) -> None:
         self._slots[abi.LINE :: abi.LINE] = abi.DISMISSED

@@ -13,10 +13,9 @@ import attrs
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
 from fedtypes.runtime.cpu.ir.statements import Repeat, Tensor, While
-from fedtypes.runtime.cpu.ir.views import View
 from fedtypes.runtime.cpu.lowering.emitter import Emitter
 from fedtypes.runtime.cpu.lowering.tensor_rules import region
-from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, buffer_of, view_of
+from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, as_scalar, buffer_of, view_of
 
 Element = list[Tensor]
 
@@ -44,21 +43,21 @@ class Reader:
 
     Attributes:
         receive: Takes the next run.
-        goes_on: Gives a size that is positive while more are wanted. Without it, all are.
+        wants_more: Gives a size that is positive while more are wanted. Without it, all are.
         limit, epoch: As for `Stream.pieces`.
     """
 
     receive: Callable[[Run], None]
-    goes_on: Callable[[], Dim] | None = None
+    wants_more: Callable[[], Dim] | None = None
     limit: Dim | None = None
     epoch: Dim = 0
 
-    def but(self, receive: Callable[[Run], None], **changes: Any) -> "Reader":
+    def with_receiver(self, receive: Callable[[Run], None], **changes: Any) -> "Reader":
         return attrs.evolve(self, receive=receive, **changes)
 
     def if_wanted(self, condition: Dim) -> Dim:
         """Positive if `condition` is, and more elements are wanted."""
-        return condition if self.goes_on is None else dims.minimum(condition, self.goes_on())
+        return condition if self.wants_more is None else dims.minimum(condition, self.wants_more())
 
 
 @attrs.frozen
@@ -69,12 +68,8 @@ class Source:
     varies: Dim = 0
 
 
-def as_scalar(size: Dim) -> Tensor:
-    return Tensor((), View(None, WORD, size, ()))
-
-
 def as_size(e: Emitter, scalar: Tensor) -> Dim:
-    """An int64 that is not negative."""
+    """The value of an int64 scalar that is not negative, as a size."""
     return e.read_word(buffer_of(e.copy(scalar)), 0)
 
 
@@ -92,7 +87,7 @@ class Counter:
         self._e.store(view_of(self._word), as_scalar(value))
 
     def add(self, amount: Dim) -> Dim:
-        """Gives its value beforehand."""
+        """Gives the value from before the addition."""
         self.set((before := self.get()) + amount)
         return before
 
@@ -109,7 +104,7 @@ def while_positive(e: Emitter, condition: Callable[[], Dim]) -> Iterator[None]:
 @contextlib.contextmanager
 def each_index(e: Emitter, count: Dim, reader: Reader | None = None) -> Iterator[Dim]:
     """A loop, which ends early if `reader` wants no more."""
-    if reader is not None and reader.goes_on is not None:
+    if reader is not None and reader.wants_more is not None:
         done = Counter(e)
         with while_positive(e, lambda: reader.if_wanted(count - done.get())):
             yield done.add(1)

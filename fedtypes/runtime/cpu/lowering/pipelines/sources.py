@@ -24,11 +24,10 @@ from fedtypes.runtime.cpu.lowering.pipelines.runs import (
     Reader,
     Run,
     Source,
-    as_scalar,
     rows_of,
     while_positive,
 )
-from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, buffer_of, in_buffer, view_of
+from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, as_scalar, buffer_of, in_buffer, view_of
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from fedtypes.runtime.cpu.vm import sequences

@@ -24,15 +24,14 @@ from fedtypes.runtime.cpu.lowering.pipelines.runs import (
     Reader,
     Run,
     Source,
-    as_scalar,
     as_size,
     each_index,
     while_positive,
 )
 from fedtypes.runtime.cpu.lowering.pipelines.sources import length_gap, run_of_rows
-from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, buffer_of, in_buffer, view_of
+from fedtypes.runtime.cpu.lowering.tensors import WORD, allocate, as_scalar, buffer_of, in_buffer, view_of
 
-_MOST = 2**62  # More elements than any loop gets through.
+_ENDLESS = 2**62  # More elements than any loop gets through.
 
 
 def _constant(scalar: Tensor) -> int | None:
@@ -42,7 +41,7 @@ def _constant(scalar: Tensor) -> int | None:
 
 
 def _count(e: Emitter, node: Node, count: Tensor) -> Dim:
-    """The step's reference raises the error for a negative one."""
+    """A step's count, as a size. If it is negative, the step's reference raises the error."""
     if (known := _constant(count)) is not None and known >= 0:
         return known
     with e.when(e.truth(e.apply("less", np.dtype(bool), (), count, as_scalar(0)))):
@@ -52,7 +51,7 @@ def _count(e: Emitter, node: Node, count: Tensor) -> Dim:
 
 def _per_run(source: Source, change: Callable[[Run], Run]) -> Source:
     return attrs.evolve(
-        source, read=lambda reader: source.read(reader.but(lambda run: reader.receive(change(run))))
+        source, read=lambda reader: source.read(reader.with_receiver(lambda run: reader.receive(change(run))))
     )
 
 
@@ -76,7 +75,7 @@ def enumerated(e: Emitter, node: Node, source: Source, start: Tensor) -> Source:
 
             reader.receive(Run(run.count, element))
 
-        source.read(reader.but(receive))
+        source.read(reader.with_receiver(receive))
 
     return attrs.evolve(source, read=read)
 
@@ -100,7 +99,9 @@ def take(e: Emitter, node: Node, source: Source, count: Tensor) -> Source:
             reader.receive(run.window(0, taken))
 
         limit = most if reader.limit is None else dims.minimum(most, reader.limit)
-        source.read(reader.but(receive, goes_on=lambda: reader.if_wanted(left.get()), limit=limit))
+        source.read(
+            reader.with_receiver(receive, wants_more=lambda: reader.if_wanted(left.get()), limit=limit)
+        )
 
     return attrs.evolve(source, read=read)
 
@@ -116,25 +117,27 @@ def skip(e: Emitter, node: Node, source: Source, count: Tensor) -> Source:
             left.set(before - skipped)
             reader.receive(run.window(skipped, run.count - skipped))
 
-        source.read(reader.but(receive, limit=None if reader.limit is None else reader.limit + most))
+        source.read(
+            reader.with_receiver(receive, limit=None if reader.limit is None else reader.limit + most)
+        )
 
     return attrs.evolve(source, read=read)
 
 
 def repeat(e: Emitter, node: Node, source: Source, count: Tensor | None = None) -> Source:
-    passes = _MOST if count is None else _count(e, node, count)
+    passes = _ENDLESS if count is None else _count(e, node, count)
 
     def read(reader: Reader) -> None:
-        first, done, is_alive = _first_epoch(e, reader.epoch, passes), Counter(e), Counter(e, 1)
+        first, done, may_yield = _first_epoch(e, reader.epoch, passes), Counter(e), Counter(e, 1)
 
         def receive(run: Run) -> None:
-            is_alive.set(dims.maximum(is_alive.get(), run.count))
+            may_yield.set(dims.maximum(may_yield.get(), run.count))
             reader.receive(run)
 
-        with while_positive(e, lambda: reader.if_wanted(dims.minimum(passes - done.get(), is_alive.get()))):
+        with while_positive(e, lambda: reader.if_wanted(dims.minimum(passes - done.get(), may_yield.get()))):
             # An empty pass is the last, unless a later one may differ and there is an end to them.
-            is_alive.set(0 if count is None else source.varies)
-            source.read(reader.but(receive, epoch=first + done.add(1)))
+            may_yield.set(0 if count is None else source.varies)
+            source.read(reader.with_receiver(receive, epoch=first + done.add(1)))
 
     return attrs.evolve(source, read=read)
 
@@ -166,7 +169,7 @@ def _per_element(e: Emitter, source: Source, handle: Callable[[Element, Reader],
             with each_index(e, run.count, reader) as index:
                 handle(list(map(e.repeatable, run.element(index))), reader)
 
-        source.read(reader.but(receive, limit=None))
+        source.read(reader.with_receiver(receive, limit=None))
 
     return attrs.evolve(source, read=read)
 
@@ -229,8 +232,8 @@ def batched(e: Emitter, node: Node, source: Source, given: Tensor) -> Source:
                 fill(whole, rest)
 
         e.add(fence)  # The rows that wait must outlive each loop.
-        limit = None if reader.limit is None else dims.minimum(reader.limit, _MOST // size) * size
-        source.read(reader.but(receive, limit=limit))
+        limit = None if reader.limit is None else dims.minimum(reader.limit, _ENDLESS // size) * size
+        source.read(reader.with_receiver(receive, limit=limit))
         if not (rows or node.params["drop_remainder"]):
             with e.when(reader.if_wanted(rest := waiting.get())):
                 reader.receive(Run(1, lambda _: _rows(stacks, 0, rest)))

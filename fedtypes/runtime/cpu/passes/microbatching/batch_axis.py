@@ -1,6 +1,6 @@
 """Traces a batch axis through a block's loops, and restricts those loops to some of its rows.
 
-It goes by addresses, not by ops. A buffer has the axis if it lies in memory as `[any, rows, stride]`. A loop
+It goes by addresses, not by ops. A buffer has the axis if its layout is `[any, rows, stride]`. A loop
 can be split along it if each of its views either stays within the current row or is the same for all rows.
 """
 
@@ -194,15 +194,17 @@ class Microbatch:
             offset = view.offset + self.first * axis.stride
             return View(view.buffer, view.dtype, offset, (*axis.outside, row, *axis.inside))
 
-        def closer(distance: Dim) -> Dim:
+        def compacted(distance: Dim) -> Dim:
             passes, rest = _in_passes(distance, self.size * axis.stride)
             return passes * self.count * axis.stride + rest
 
         def modes(old: Iterable[Mode]) -> list[Mode]:
-            return [(count, closer(stride)) for count, stride in old]
+            return [(count, compacted(stride)) for count, stride in old]
 
         buffer = self.scratch[view.buffer]
-        return View(buffer, view.dtype, closer(view.offset), (*modes(axis.outside), row, *modes(axis.inside)))
+        return View(
+            buffer, view.dtype, compacted(view.offset), (*modes(axis.outside), row, *modes(axis.inside))
+        )
 
     def loop(self, loop: Loop, split: LoopSplit) -> Loop:
         def narrowed(view: View) -> View:
