@@ -1,6 +1,8 @@
 """Large arrays that can never change, so that graphs, arguments and results hold them without a copy.
 
-Any other array is copied on its way into a graph and out of a call, since its owner may write to it.
+A graph holds any immutable array as it is. A shared array is an immutable one that calls also hand back as it
+is, where their results are otherwise copies that may be written to. Any other array is copied on its way into
+a graph and out of a call, since its owner may write to it.
 """
 
 import weakref
@@ -27,9 +29,26 @@ class _Memory:
         }
 
 
+def immutable_memory(owner: Any, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """An immutable array on memory in C order, which stays as it is for as long as `owner` lives."""
+    return np.asarray(_Memory(owner, address, shape, dtype))
+
+
+def is_immutable(array: np.ndarray) -> bool:
+    """Whether the array is an immutable one itself, shared or not."""
+    return isinstance(array.base, _Memory)
+
+
+def read_only_copy(array: np.ndarray) -> np.ndarray:
+    """A copy in C order. A large one is immutable, and so needs no further copy."""
+    copy = np.array(array, order="C")
+    copy.flags.writeable = False
+    return immutable_memory(copy, copy.ctypes.data, copy.shape, copy.dtype) if _is_large(copy) else copy
+
+
 def share_memory(owner: Any, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """The shared array on memory in C order, which stays as it is for as long as `owner` lives."""
-    array = np.asarray(_Memory(owner, address, shape, dtype))
+    """As `immutable_memory`, but the array is shared."""
+    array = immutable_memory(owner, address, shape, dtype)
     return _by_place.setdefault(_place(array), array)
 
 

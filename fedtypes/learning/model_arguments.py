@@ -7,7 +7,7 @@ import numpy as np
 
 import fedtypes as ft
 from fedtypes.core.errors import FedtypesTypeError, FedtypesValueError
-from fedtypes.core.shared import is_shared, share
+from fedtypes.core.shared import find_shared, is_immutable, is_shared, read_only_copy, share
 from fedtypes.core.signatures import signature_of
 from fedtypes.core.tensor.array import Array
 from fedtypes.learning.losses import Loss
@@ -17,12 +17,11 @@ from fedtypes.learning.weights import ModelWeights, names_from_paths
 
 
 def to_weights(given: Any) -> ModelWeights:
-    """Read-only copies, apart from large non-trainable weights, which are shared."""
+    """Read-only arrays. Large ones are immutable, and the non-trainable among them are also shared."""
 
     def own(leaf: Array) -> np.ndarray:
-        array = np.array(leaf, ft.type_from_tensors(leaf).dtype)
-        array.flags.writeable = False
-        return array
+        array = np.asarray(leaf, ft.type_from_tensors(leaf).dtype)
+        return array if is_immutable(array) and find_shared(array) is None else read_only_copy(array)
 
     def own_or_shared(leaf: Array) -> np.ndarray:
         array = share(np.asarray(leaf, ft.type_from_tensors(leaf).dtype))

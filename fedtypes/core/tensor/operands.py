@@ -10,7 +10,7 @@ from fedtypes.core.graph.builder import check_visible, emit, is_tracing
 from fedtypes.core.graph.dims import Shape, show
 from fedtypes.core.graph.evaluator import resolve
 from fedtypes.core.graph.nodes import Op, Shaped
-from fedtypes.core.shared import find_shared
+from fedtypes.core.shared import find_shared, is_immutable, read_only_copy
 from fedtypes.core.tensor.array import Array, TracedArray
 from fedtypes.core.tensor.masks import check_unmasked
 from fedtypes.core.types.classes import to_dtype
@@ -42,8 +42,7 @@ def lift(value: Array, dtype: Any = None) -> TracedArray:
         return value
     given = to_numpy(value, dtype)
     if (array := find_shared(given)) is None:
-        array = given.copy()
-        array.flags.writeable = False
+        array = given if is_immutable(given) else read_only_copy(given)
     return TracedArray(emit(CONSTANT, [], value=array)[0], weak=dtype is None and type(value) in (int, float))
 
 

@@ -16,6 +16,7 @@ from fedtypes.core.errors import FedtypesValueError
 from fedtypes.core.graph.builder import note
 from fedtypes.core.graph.evaluator import evaluate
 from fedtypes.core.graph.nodes import Graph
+from fedtypes.core.heap import trim_heap
 from fedtypes.core.language.opaque.computations import opaque_computation
 from fedtypes.core.shared import same_bits
 from fedtypes.core.tensor.array import Array
@@ -203,4 +204,6 @@ def adopt(
         if device is not None:
             source.place(device)
         return _OpaqueModel(source, output_type, sample, reason.message, input_type, loss, metrics)
+    source.release()
+    trim_heap()
     return _ConvertedModel(source, native, input_type, loss, metrics)

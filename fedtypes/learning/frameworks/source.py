@@ -61,6 +61,9 @@ class Source(abc.ABC):
         """A context in which `run` and a conversion draw no random numbers, so that they can be compared."""
         return contextlib.nullcontext()
 
+    def release(self) -> None:  # noqa: B027 (a source may have nothing to free)
+        """Frees what only `run` and `convert` need, once a conversion has taken their place."""
+
     @abc.abstractmethod
     def place(self, device: Any) -> None:
         """Makes `run` use `device`, or raises if it is not there."""

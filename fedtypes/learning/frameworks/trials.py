@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -30,6 +31,7 @@ _OUTPUT_TOLERANCE, _LARGE_INPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 1e-2, 2e-
 # Some models magnify rounding: a pretrained ResNet's gradients differ by 5% between two of PyTorch's memory
 # formats. Relative changes of these sizes in weights and inputs measure that, and add up to so much room.
 _JITTERS, _MOST_NOISE = (1e-6, 3e-6, 1e-5), 0.2
+_PART_ELEMENTS = 2**16  # Arrays are compared in float64, and in parts, so that this takes little memory.
 
 _Parts = dict[str, Any]  # What a pass gives, by its name in a message.
 
@@ -251,7 +253,11 @@ def _agree(found: Any, wanted: Any, also_right: Any, tolerance: float) -> bool:
 
 def _norms(found: np.ndarray, wanted: np.ndarray) -> tuple[float, float]:
     """Those of the error and of `wanted`, over the elements for which that is finite."""
-    is_finite = np.isfinite(wanted)
-    a, b = (np.where(is_finite, array, 0).astype(np.float64) for array in (found, wanted))
-    is_alike = np.array_equal(np.isinf(found), np.isinf(wanted))
-    return float(np.linalg.norm(a - b)) if is_alike else np.inf, float(np.linalg.norm(b))
+    found, wanted, error, size = np.ravel(found), np.ravel(wanted), 0.0, 0.0
+    for start in range(0, wanted.size, _PART_ELEMENTS):
+        a, b = (array[start : start + _PART_ELEMENTS].astype(np.float64) for array in (found, wanted))
+        is_finite, is_alike = np.isfinite(b), np.array_equal(np.isinf(a), np.isinf(b))
+        a, b = a[is_finite], b[is_finite]
+        error = math.hypot(error, np.linalg.norm(a - b) if is_alike else np.inf)
+        size = math.hypot(size, np.linalg.norm(b))
+    return error, size

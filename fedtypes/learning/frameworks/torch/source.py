@@ -171,6 +171,9 @@ class TorchSource(Source):
         current |= written
         return ForwardOutput(predictions, None, tuple(current[name] for name in self.names.non_trainable))
 
+    def release(self) -> None:
+        del self._module
+
     def place(self, device: Any) -> None:
         try:
             self._device = torch.empty(0, device=device).device
