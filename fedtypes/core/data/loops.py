@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import attrs
 
 from fedtypes.core.data import primitives, scan
-from fedtypes.core.graph.builder import Scope, emit, new_scope
+from fedtypes.core.graph.builder import Scope, copy_node, emit, new_scope
 from fedtypes.core.graph.dims import Dim
 from fedtypes.core.graph.nodes import Graph, Op, Var
-from fedtypes.core.graph.replay import Rule, copy_node, inline
+from fedtypes.core.graph.replay import Rule, inline
 from fedtypes.core.tensor import control
 
 T = TypeVar("T")

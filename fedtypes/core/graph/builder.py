@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -83,6 +84,7 @@ class _State(threading.local):
 
 
 _state = _State()
+_type_of = operator.attrgetter("type")
 
 
 def is_tracing() -> bool:
@@ -108,14 +110,17 @@ def new_scope() -> Iterator[Scope]:
         del _state.scopes[scope.token]
 
 
-@contextlib.contextmanager
-def attributed_to(span: Span | None) -> Iterator[None]:
-    """Gives new nodes the line of the node that they derive from."""
-    outer, _state.span = _state.span, span
-    try:
-        yield
-    finally:
-        _state.span = outer
+class attributed_to:
+    """Gives new nodes the line of the node that they derive from. A class is quicker than a generator."""
+
+    def __init__(self, span: Span | None) -> None:
+        self._span = span
+
+    def __enter__(self) -> None:
+        self._outer, _state.span = _state.span, self._span
+
+    def __exit__(self, *error: object) -> None:
+        _state.span = self._outer
 
 
 def build_graph(types: Iterable[VarType], function: Callable[..., Iterable[Var]]) -> Closure:
@@ -149,17 +154,39 @@ def check_local(graph: Graph) -> None:
 def emit(op: Op, inputs: Sequence[Var], /, **params: Any) -> tuple[Var, ...]:
     """Type-checks one node, and adds it to the innermost scope."""
     check_visible(inputs)
-    scope = innermost_scope()
-    graphs = [value for value in params.values() if isinstance(value, Graph)]
-    for graph in graphs:
-        check_local(graph)
+    sources = list(inputs)
+    for value in params.values():
+        if isinstance(value, Graph):
+            check_local(value)
+            sources += value.outputs
     inferred = op.infer(*[var.type for var in inputs], **params)
-    span = _state.span or user_span()
-    sources = [*inputs, *(var for graph in graphs for var in graph.outputs)]
-    outputs = tuple(
-        Var(type_, scope.token, _widened_at(type_, sources, span if op.name == "cast" else None))
-        for type_ in (inferred if op.multiple else [inferred])
-    )
+    return _add_node(op, inputs, params, inferred if op.multiple else [inferred], sources)
+
+
+def copy_node(node: Node, inputs: Sequence[Var], params: dict[str, Any]) -> tuple[Var, ...]:
+    """Emits the node's op again. Its types are inferred anew only if they may have changed."""
+    if node.op.effect or not _is_like(node, inputs, params):  # An effect may introduce a new symbol.
+        return emit(node.op, inputs, **params)
+    check_visible(inputs)
+    return _add_node(node.op, inputs, params, [var.type for var in node.outputs], inputs)
+
+
+def _is_like(node: Node, inputs: Sequence[Var], params: dict[str, Any]) -> bool:
+    """Whether the node has inputs of these types, and these very params, of which none is a graph."""
+    if params.keys() != node.params.keys():
+        return False
+    for name, value in params.items():
+        if value is not node.params[name] or isinstance(value, Graph):
+            return False
+    return list(map(_type_of, inputs)) == list(map(_type_of, node.inputs))
+
+
+def _add_node(
+    op: Op, inputs: Sequence[Var], params: dict[str, Any], types: Iterable[VarType], sources: Sequence[Var]
+) -> tuple[Var, ...]:
+    scope, span = innermost_scope(), _state.span or user_span()
+    cast_at = span if op.name == "cast" else None
+    outputs = tuple([Var(type_, scope.token, _widened_at(type_, sources, cast_at)) for type_ in types])
     scope.nodes.append(Node(op, tuple(inputs), outputs, params, span))
     return outputs
 
@@ -174,8 +201,10 @@ def note(text: str) -> None:
 
 
 def _dtype(type_: VarType) -> Any:
+    if isinstance(type_, Shaped):
+        return type_.dtype
     member = type_.member if isinstance(type_, FederatedType) else type_
-    return member.dtype if isinstance(member, Shaped | TensorType) else None
+    return member.dtype if isinstance(member, TensorType) else None
 
 
 def _widened_at(type_: VarType, sources: Sequence[Var], cast_at: Span | None) -> Span | None:

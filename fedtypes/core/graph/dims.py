@@ -8,10 +8,14 @@ leaves as a tree. So nothing here recurses into a `Call`, and other code should 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import math
 import operator
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 
 import attrs
@@ -87,28 +91,20 @@ Monomial = tuple[Atom, ...]
 Term = tuple[Monomial, int]
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen(eq=False)
 class Poly:
-    """A sum of products that is not constant, with its leading term first."""
+    """A sum of products that is not constant, with its leading term first.
+
+    Only `_interned` makes one. So equal ones are the same object, and are quick to compare and to hash.
+    """
 
     terms: tuple[Term, ...]
 
     def __add__(self, other: Dim) -> Dim:
-        if isinstance(other, Poly):
-            return _normal(self.terms + other.terms)
-        if not other:
-            return self
-        variable, constant = _split_constant(self)
-        return Poly(variable + terms(constant + other))
+        return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, Poly):
-            if other == 1:
-                return self
-            return Poly(tuple([(m, c * other) for m, c in self.terms])) if other else 0
-        products = [(tuple(sorted(m + n, key=_name)), a * b) for m, a in self.terms for n, b in other.terms]
-        # Multiplying by one term keeps the terms apart and in order.
-        return Poly(tuple(products)) if 1 in (len(self.terms), len(other.terms)) else _normal(products)
+        return _multiply(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -133,11 +129,42 @@ class Poly:
 
     __repr__ = __str__
 
+    def __reduce__(self) -> tuple[Callable[..., Poly], tuple[object]]:
+        return _interned, (self.terms,)
+
 
 Dim = int | Poly
 Shape = tuple[Dim, ...]
 
 _name = operator.attrgetter("name")
+_memoized = functools.lru_cache(4096, typed=True)  # A program has few distinct sizes, and uses each often.
+_polys: weakref.WeakValueDictionary[tuple[Term, ...], Poly] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):  # A child must not inherit the lock from a thread that it does not have.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def _interned(ordered: tuple[Term, ...]) -> Poly:
+    with _lock:
+        return _polys.setdefault(ordered, Poly(ordered))
+
+
+@_memoized
+def _add(left: Poly, right: Dim) -> Dim:
+    if isinstance(right, Poly):
+        return _normal(left.terms + right.terms)
+    variable, constant = _split_constant(left)
+    return _interned(variable + terms(constant + right))
+
+
+@_memoized
+def _multiply(left: Poly, right: Dim) -> Dim:
+    if not isinstance(right, Poly):
+        return _interned(tuple([(m, c * right) for m, c in left.terms])) if right else 0
+    products = [(tuple(sorted(m + n, key=_name)), a * b) for m, a in left.terms for n, b in right.terms]
+    # Multiplying by one term keeps the terms apart and in order.
+    return _interned(tuple(products)) if 1 in (len(left.terms), len(right.terms)) else _normal(products)
 
 
 def terms(dim: Dim) -> tuple[Term, ...]:
@@ -163,11 +190,12 @@ def _normal(unsorted: Iterable[Term]) -> Dim:
 def _from_terms(ordered: list[Term]) -> Dim:
     if not ordered:
         return 0
-    return Poly(tuple(ordered)) if ordered[0][0] else ordered[0][1]
+    return _interned(tuple(ordered)) if ordered[0][0] else ordered[0][1]
 
 
+@_memoized
 def of(atom: Atom) -> Poly:
-    return Poly((((atom,), 1),))
+    return _interned((((atom,), 1),))
 
 
 def fresh() -> Poly:
@@ -175,6 +203,7 @@ def fresh() -> Poly:
     return of(Symbol())
 
 
+@_memoized
 def as_symbol(dim: Dim) -> Symbol | None:
     """The symbol that `dim` is, if it is nothing more."""
     match terms(dim):
@@ -210,6 +239,7 @@ def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)
 
 
+@_memoized
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     """The quotient, if the division is exact whatever the symbols are."""
     if not isinstance(divisor, Poly):
@@ -244,6 +274,7 @@ def _divide_terms(dividends: Iterable[Term], divisor: Term) -> Dim | None:
     return _from_terms(quotients)
 
 
+@_memoized
 def bounds(dim: Dim) -> Bounds:
     """Numbers that `dim` is sure to lie between, by interval arithmetic."""
     if not isinstance(dim, Poly):
@@ -293,6 +324,7 @@ def _as_shifted_call(dim: Dim, function: str) -> tuple[Call, int] | None:
     return None
 
 
+@_memoized
 def floordiv(left: Dim, right: Dim) -> Dim:
     """As in NumPy, a division by zero gives zero."""
     if right == 0:
@@ -311,13 +343,13 @@ def _floordiv_by_number(left: Poly, right: int) -> Dim:
     variable, constant = _split_constant(left)
     if (common := math.gcd(right, *(coefficient for _, coefficient in variable))) > 1:
         return floordiv(
-            Poly(tuple((m, c // common) for m, c in variable)) + constant // common, right // common
+            _interned(tuple((m, c // common) for m, c in variable)) + constant // common, right // common
         )
     match _as_shifted_call(left, "floordiv"):
         case Call(left=inner, right=int(first)), shift if first > 0:
             return floordiv(inner + shift * first, first * right)
     whole, remainder = divmod(constant, right)
-    call = Call("floordiv", Poly(variable) + remainder, right)
+    call = Call("floordiv", _interned(variable) + remainder, right)
     low, high = call.bounds
     return (int(low) if low == high else of(call)) + whole
 
@@ -352,6 +384,8 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     """Replaces the symbols that `values` has, and leaves the others."""
     if isinstance(dim, int):
         return dim
+    if (symbol := as_symbol(dim)) is not None:
+        return values.get(symbol, dim)
     done: dict[Call, Dim] = {}
 
     def value(atom: Atom) -> Dim:

@@ -180,16 +180,20 @@ class Graph:
                 yield from graph.walk()
 
 
+_MAY_HAVE_SYMBOLS = (tuple, Graph, Poly)
+
+
 def symbols_of_param(value: Any) -> set[Symbol]:
     if isinstance(value, tuple):
-        return set().union(*map(symbols_of_param, value))
+        return set().union(*[symbols_of_param(x) for x in value if isinstance(x, _MAY_HAVE_SYMBOLS)])
     if isinstance(value, Graph):
         return set(value.free_symbols)
     return dims.symbols(value) if isinstance(value, Poly) else set()
 
 
 def _symbols_of_vars(variables: Iterable[Var]) -> set[Symbol]:
-    return symbols_of_param(tuple(var.type.shape for var in variables if isinstance(var.type, Shaped)))
+    shapes = [var.type.shape for var in variables if isinstance(var.type, Shaped)]
+    return set().union(*[dims.symbols(size) for shape in shapes for size in shape if isinstance(size, Poly)])
 
 
 def bind_sizes(type_: VarType, shape: Iterable[Dim], sizes: dict[Symbol, Any]) -> None:

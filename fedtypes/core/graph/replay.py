@@ -6,16 +6,13 @@ from typing import Any
 import attrs
 
 from fedtypes.core.graph import dims
-from fedtypes.core.graph.builder import attributed_to, emit, new_scope
+from fedtypes.core.graph.builder import attributed_to, copy_node, new_scope
 from fedtypes.core.graph.dims import Dim, Poly, Symbol
 from fedtypes.core.graph.nodes import Graph, Node, Shaped, Var, bind_sizes
 
+_NUMBERS = int | float
 Sizes = dict[Symbol, Dim]
 Rule = Callable[[Node, list[Var], dict[str, Any]], Sequence[Var]]
-
-
-def copy_node(node: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
-    return emit(node.op, inputs, **params)
 
 
 def inline(
@@ -31,15 +28,16 @@ def inline(
         if isinstance(arg.type, Shaped):
             bind_sizes(param.type, arg.type.shape, own)
     known |= {symbol: size for symbol, size in own.items() if symbol in graph.binds}
-    new = dict(zip(graph.params, args))
+    new, changed = dict(zip(graph.params, args)), _changes(known)
     for node in graph.nodes:
         with attributed_to(node.span):
-            params = {name: _substitute(value, known) for name, value in node.params.items()}
+            params = {name: _substitute(value, changed) for name, value in node.params.items()}
             outputs = rule(node, [new[var] for var in node.inputs], params)
         for old, var in zip(node.outputs, outputs, strict=True):
             new[old] = var
             if node.op.effect and isinstance(var.type, Shaped):
                 bind_sizes(old.type, var.type.shape, known)
+                changed = _changes(known)
     return [new[var] for var in graph.outputs]
 
 
@@ -52,12 +50,18 @@ def rebuild(graph: Graph, rule: Rule = copy_node, sizes: Mapping[Symbol, Dim] | 
         return scope.finish(inline(graph, args, rule, known)).graph
 
 
+def _changes(sizes: Sizes) -> Sizes:
+    return {symbol: size for symbol, size in sizes.items() if size != dims.of(symbol)}
+
+
 def _substitute(value: Any, sizes: Sizes) -> Any:
+    if not sizes:
+        return value
     match value:
         case Poly():
             return dims.substitute(value, sizes)
-        case tuple() if sizes:
-            return tuple(_substitute(item, sizes) for item in value)
+        case tuple():
+            return tuple([x if isinstance(x, _NUMBERS) else _substitute(x, sizes) for x in value])
         case Shaped():
             return attrs.evolve(value, shape=_substitute(value.shape, sizes))
         case Graph() if not value.free_symbols.isdisjoint(sizes):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedtypes.core.graph.builder import emit, innermost_scope
+from fedtypes.core.graph.builder import copy_node, innermost_scope, new_scope
 from fedtypes.core.graph.nodes import Graph, Node, Var
-from fedtypes.core.graph.replay import rebuild
+from fedtypes.core.graph.replay import inline
 
 
 class Producers:
@@ -34,14 +34,17 @@ def rewrite(graph: Graph, rule: Rule, applies: Callable[[Node], bool]) -> Graph:
     producers = Producers()
 
     def visit(old: Node, inputs: list[Var], params: dict[str, Any]) -> Sequence[Var]:
-        params = {
-            name: rewrite(x, rule, applies) if isinstance(x, Graph) else x for name, x in params.items()
-        }
+        for name, value in params.items():
+            if isinstance(value, Graph):
+                params[name] = rewrite(value, rule, applies)
         found = (
             rule(Node(old.op, tuple(inputs), old.outputs, params, old.span), producers)
             if applies(old)
             else None
         )
-        return emit(old.op, inputs, **params) if found is None else found
+        return copy_node(old, inputs, params) if found is None else found
 
-    return rebuild(graph, visit)
+    # The symbols stay, so most types do too, and need not be inferred again.
+    with new_scope() as scope:
+        scope.binds = set(graph.binds)
+        return scope.finish(inline(graph, [scope.param(var.type) for var in graph.params], visit)).graph

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import fedtypes as ft
-from fedtypes.core.graph.builder import build_graph
+from fedtypes.core.graph.builder import build_graph, copy_node
 from fedtypes.core.graph.evaluator import evaluate
 from fedtypes.core.graph.nodes import Shaped
-from fedtypes.core.graph.replay import copy_node, rebuild
+from fedtypes.core.graph.replay import rebuild
 from fedtypes.core.tensor.array import TracedArray
 from fedtypes.core.tensor.backward import expand
 

@@ -18,6 +18,7 @@ from fedtypes.runtime.cpu.vm.memory import address_of
 from fedtypes.runtime.profiling import KernelInfo
 
 _INTERPRETER, _FORK = ScalarKernel("interpreter", "interpret"), ScalarKernel("interpreter", "fork")
+_FLOAT64 = np.dtype(np.float64)
 _MICROBATCHES_IN_FORK = 8  # For each thread. Ctrl-C is seen only between forks.
 
 
@@ -27,20 +28,20 @@ def assemble(block: s.Block, options: m.Options) -> m.Program:
     assembler.host_call(m.Finish())
     assembler.make_room_for_forks()
     code = np.array(assembler.code, np.int64)
-    calls = assembler.calls
-    kernels = [kernel for kernel, _ in calls.values()]
     # Numba is slow to start, so its kernels come first, while other processes compile the rest.
-    loader.load([_INTERPRETER, *sorted(kernels, key=lambda kernel: not isinstance(kernel, ScalarKernel))])
-    code[[pc + 2 for pc in calls]] = loader.load(kernels)
+    calls = sorted(assembler.calls.items(), key=lambda call: not isinstance(call[0], ScalarKernel))
+    _, *addresses = loader.load([_INTERPRETER, *(kernel for kernel, _ in calls)])
+    for (_, sites), address in zip(calls, addresses):
+        code[[pc + 2 for pc in sites]] = address
     return m.Program(
         code,
         np.array(assembler.registers, np.int64),
         tuple(m.StaticArena(x.static_bytes, offsets) for x, offsets in assembler.static.items()),
         assembler.host_calls,
-        {pc: info for pc, (_, info) in calls.items() if info} | assembler.python_steps,
+        assembler.infos,
         tuple(assembler.constants),
         options,
-        can_share=any(code[pc] == abi.CALL_SHARED for pc in calls),
+        can_share=any(code[pc] == abi.CALL_SHARED for _, sites in calls for pc in sites),
     )
 
 
@@ -49,8 +50,8 @@ class _Assembler(InstructionWriter):
         super().__init__()
         self.memory, self.options = memory, options
         self.host_calls: dict[int, m.HostCall] = {}
-        self.calls: dict[int, tuple[loader.Kernel, KernelInfo | None]] = {}
-        self.python_steps: dict[int, KernelInfo] = {}
+        self.calls: dict[loader.Kernel, list[int]] = {}  # Where in the code each kernel is called.
+        self.infos: dict[int, KernelInfo] = {}
         self.constants: list[np.ndarray] = []
         self.static: dict[Arena, dict[int, int]] = collections.defaultdict(dict)  # Registers and offsets.
         self._places: dict[Buffer | s.Handle, int] = {}  # The register with each buffer's address.
@@ -140,19 +141,22 @@ class _Assembler(InstructionWriter):
     def call(
         self, operation: int, result: int, kernel: loader.Kernel, operands: list[int], info: KernelInfo | None
     ) -> None:
-        self.calls[self.emit(operation, result, 0, len(operands), *operands)] = kernel, info
+        pc = self.emit(operation, result, 0, len(operands), *operands)
+        self.calls.setdefault(kernel, []).append(pc)
+        if info is not None:
+            self.infos[pc] = info
 
     def loop(self, loop: s.Loop) -> None:
-        chosen, ignored = select_kernel(loop, self.options), self.register()
+        chosen, ignored, info = select_kernel(loop, self.options), self.register(), _info(loop)
         operands = [self.operand(x) for x in chosen.operands]
         if chosen.surplus == 0:
-            self.call(abi.CALL, ignored, chosen.kernel, operands, _info(loop))
+            self.call(abi.CALL, ignored, chosen.kernel, operands, info)
             return
         surplus = self.size(chosen.surplus)
         with self.if_less(surplus, self.number(1)):
-            self.call(abi.CALL, ignored, chosen.kernel, operands, _info(loop))
+            self.call(abi.CALL, ignored, chosen.kernel, operands, info)
         with self.if_less(self.number(0), surplus):
-            self.call(abi.CALL_SHARED, ignored, chosen.kernel, operands, _info(loop))
+            self.call(abi.CALL_SHARED, ignored, chosen.kernel, operands, info)
 
     def reader(self, value: s.Lowered | Dim) -> m.Port:
         if isinstance(value, s.Handle):
@@ -184,7 +188,7 @@ class _Assembler(InstructionWriter):
             m.Action(host.action, inputs, tuple(map(self.writer, host.outputs)), self._position)
         )
         if host.reason is not None:
-            self.python_steps[pc] = KernelInfo(host.name, host.span, reason=host.reason)
+            self.infos[pc] = KernelInfo(host.name, host.span, reason=host.reason)
 
     def branch(self, branch: s.Branch) -> None:
         with self.if_less(self.number(0), self.size(branch.condition)):
@@ -242,7 +246,7 @@ class _Assembler(InstructionWriter):
 
     def make_room_for_forks(self) -> None:
         """Each forked thread works on a copy of the registers, on cache lines of its own."""
-        if any(kernel == _FORK for kernel, _ in self.calls.values()):
+        if _FORK in self.calls:
             self.registers += [0] * (-len(self.registers) % abi.LINE)
             self.registers[abi.COPY_BYTES] = 8 * len(self.registers)
             self.static[Arena(self.registers[abi.COPY_BYTES], size=self.options.threads)][abi.COPIES] = 0
@@ -261,5 +265,5 @@ def _info(loop: s.Loop) -> KernelInfo:
     functions += [store.combine for store in loop.stores if store.combine]
     depth = f" deep {dims.show([loop.contraction.depth])}" if loop.contraction else ""
     name = f"{', '.join(dict.fromkeys(functions)) or 'copy'} of {dims.show([loop.count])}{depth}"
-    is_wide = any(term.dtype == np.float64 for term in loop.terms)
+    is_wide = any(term.dtype == _FLOAT64 for term in loop.terms)
     return KernelInfo(name, next(filter(None, loop.spans), None), is_wide)

@@ -68,13 +68,15 @@ class InstructionWriter:
         return self._numbers[value]
 
     def compute(self, operation: int, left: int, right: int) -> int:
-        if (operation, left, right) not in self._known:
-            self._known[operation, left, right] = self.register()
-            self.emit(operation, self._known[operation, left, right], left, right)
-        return self._known[operation, left, right]
+        if (result := self._known.get((operation, left, right))) is None:
+            result = self._known[operation, left, right] = self.register()
+            self.emit(operation, result, left, right)
+        return result
 
     def size(self, dim: Dim) -> int:
         """The register that holds a size."""
+        if isinstance(dim, int):
+            return self.number(dim)
         calls: dict[dims.Atom, int] = {}
 
         def term(monomial: dims.Monomial, coefficient: int) -> int:

@@ -46,8 +46,11 @@ Block = tuple["Statement", ...]
 
 def _buffers(values: Iterable[Any]) -> frozenset[Buffer]:
     expressions = [value.expression if isinstance(value, Tensor) else value for value in values]
-    views = views_of(x for x in expressions if isinstance(x, Expression))
-    return frozenset(view.buffer for view in views if view.buffer is not None)
+    return _buffers_of(views_of(x for x in expressions if isinstance(x, Expression)))
+
+
+def _buffers_of(views: Iterable[View]) -> frozenset[Buffer]:
+    return frozenset([view.buffer for view in views if view.buffer is not None])
 
 
 class Statement:
@@ -118,7 +121,7 @@ class Loop(Statement):
 
     @functools.cached_property
     def terms(self) -> list[Expression]:
-        return terms_of(store.value for store in self.stores)
+        return terms_of([store.value for store in self.stores])
 
     @functools.cached_property
     def loads(self) -> list[View]:
@@ -128,18 +131,17 @@ class Loop(Statement):
     def factor_buffers(self) -> frozenset[Buffer]:
         if (product := self.contraction) is None:
             return frozenset()
-        return _buffers([product.left, product.right]).union([product.workspace] if product.workspace else [])
+        workspace = [product.workspace] if product.workspace else []
+        return _buffers_of([product.left, product.right]).union(workspace)
 
     @functools.cached_property
     def reads(self) -> frozenset[Buffer]:
-        return (
-            _buffers([*self.loads, *(store.target for store in self.stores if store.adds)])
-            | self.factor_buffers
-        )
+        added_to = [store.target for store in self.stores if store.adds]
+        return _buffers_of(self.loads + added_to) | self.factor_buffers
 
     @functools.cached_property
     def writes(self) -> frozenset[Buffer]:
-        return _buffers(store.target for store in self.stores)
+        return _buffers_of([store.target for store in self.stores])
 
     @functools.cached_property
     def views(self) -> list[View]:

@@ -7,6 +7,7 @@ shape of its own, so reshaping is free, and loops fuse across it.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -37,6 +38,11 @@ class Buffer:
 
 
 def _coalesced(modes: Iterable[Mode]) -> tuple[Mode, ...]:
+    return _merge_modes(tuple(modes))
+
+
+@functools.lru_cache(4096)
+def _merge_modes(modes: tuple[Mode, ...]) -> tuple[Mode, ...]:
     merged: list[Mode] = []
     for size, stride in modes:
         if size == 1:
@@ -64,6 +70,9 @@ class View:
     def is_uniform(self) -> bool:
         return all(stride == 0 for _, stride in self.modes)
 
+    def with_modes(self, modes: Iterable[Mode]) -> View:
+        return View(self.buffer, self.dtype, self.offset, modes)
+
 
 @attrs.frozen(eq=False)
 class Apply:
@@ -72,6 +81,11 @@ class Apply:
     function: str
     dtype: np.dtype[Any]
     args: tuple[Expression, ...] = ()
+    _parts: dict[Expression, None] = attrs.field(init=False, repr=False)  # The terms of its arguments.
+
+    @_parts.default
+    def _find_parts(self) -> dict[Expression, None]:
+        return _distinct_terms(self.args)
 
 
 Expression = View | Apply
@@ -83,26 +97,25 @@ def whole(buffer: Buffer, count: Dim, offset: Dim = 0) -> View:
 
 def without_repeats(view: View) -> View:
     """The view without its modes of stride 0."""
-    return attrs.evolve(view, modes=tuple(mode for mode in view.modes if mode[1] != 0))
+    return view.with_modes([mode for mode in view.modes if mode[1] != 0])
 
 
 def terms_of(roots: Iterable[Expression]) -> list[Expression]:
     """Each distinct part of the expressions, after its arguments."""
-    seen: dict[Expression, None] = {}
+    return list(_distinct_terms(roots))
 
-    def visit(term: Expression) -> None:
-        if term not in seen:
-            for arg in term.args if isinstance(term, Apply) else ():
-                visit(arg)
-            seen[term] = None
 
+def _distinct_terms(roots: Iterable[Expression]) -> dict[Expression, None]:
+    found: dict[Expression, None] = {}
     for root in roots:
-        visit(root)
-    return list(seen)
+        if isinstance(root, Apply):
+            found |= root._parts
+        found[root] = None
+    return found
 
 
 def views_of(roots: Iterable[Expression]) -> list[View]:
-    return [term for term in terms_of(roots) if isinstance(term, View)]
+    return [term for term in _distinct_terms(roots) if isinstance(term, View)]
 
 
 def replace_views(
@@ -116,7 +129,7 @@ def replace_views(
         elif term.function == "product" and product is not None:
             new[term] = product
         else:
-            new[term] = Apply(term.function, term.dtype, tuple(new[arg] for arg in term.args))
+            new[term] = Apply(term.function, term.dtype, tuple([new[arg] for arg in term.args]))
     return [new[root] for root in roots]
 
 
@@ -176,7 +189,7 @@ def has_axes(view: View, shape: Shape) -> bool:
 
 
 def _from_axes(view: View, axes: Iterable[Sequence[Mode]], shift: Dim = 0) -> View:
-    return View(view.buffer, view.dtype, view.offset + shift, tuple(mode for axis in axes for mode in axis))
+    return View(view.buffer, view.dtype, view.offset + shift, itertools.chain(*axes))
 
 
 def _stride(axis: Sequence[Mode]) -> Dim:

@@ -84,7 +84,8 @@ class Domain:
         return max(votes, key=lambda order: (votes[order], order == natural), default=natural)
 
     def reordered(self, view: View, order: Order) -> View:
-        return attrs.evolve(view, modes=tuple((self.sizes[i], self.strides[view][i]) for i in order))
+        strides = self.strides[view]
+        return view.with_modes([(self.sizes[i], strides[i]) for i in order])
 
     def allocate(self, dtype: np.dtype[Any], order: Order) -> View:
         """A view of a new buffer, which has just the axes in `order`."""

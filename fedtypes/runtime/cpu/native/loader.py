@@ -42,12 +42,12 @@ def load(kernels: Iterable[Kernel]) -> list[int]:
     """The address of each kernel. They stay loaded for the life of the process."""
     kernels = list(kernels)
     with COMPILE_LOCK:
-        if new := {kernel: _name(kernel) for kernel in kernels if kernel not in _addresses}:
-            found = {kernel: cache.read(name) for kernel, name in new.items()}
-            missing = [kernel for kernel, code in found.items() if code is None]
+        if new := {_name(kernel): kernel for kernel in kernels if kernel not in _addresses}:
+            found = {name: cache.read(name) for name in new}
+            missing = [new[name] for name, code in found.items() if code is None]
             with _compiling_from_the_end(missing):
-                for kernel, name in new.items():
-                    _addresses[kernel] = _link(found[kernel] or _object_code(kernel, name), name)
+                for name, kernel in new.items():
+                    _addresses[kernel] = _link(found[name] or _object_code(kernel, name), name)
             if missing:
                 cache.trim()
         return [_addresses[kernel] for kernel in kernels]

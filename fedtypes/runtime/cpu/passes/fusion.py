@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-import attrs
-
 from fedtypes.runtime.cpu.codegen import tiling
 from fedtypes.runtime.cpu.codegen.elementwise import COSTLY
 from fedtypes.runtime.cpu.codegen.kernel_spec import KernelSpec, kernel_spec
 from fedtypes.runtime.cpu.codegen.loops import axis_cost, vector_axis
 from fedtypes.runtime.cpu.codegen.transposition import transposed_runs
-from fedtypes.runtime.cpu.ir.statements import Block, Loop, Statement, with_blocks
+from fedtypes.runtime.cpu.ir.statements import Block, Loop, Statement, Store, with_blocks
 from fedtypes.runtime.cpu.ir.views import Apply, replace_views
 from fedtypes.runtime.cpu.native.target import Target
 
@@ -55,15 +53,19 @@ def _merge_backwards(done: list[Statement], position: int) -> int | None:
 
 def _partners(done: Sequence[Statement], position: int, later: Loop) -> Iterator[tuple[int, Loop]]:
     """First the loops that make what it reads, and then those that read the same."""
-    indices = range(position - 1, max(-1, position - _REACH), -1)
-    loops = [
-        (i, s) for i in indices if isinstance(s := done[i], Loop) and not s.commit and s.count == later.count
-    ]
-    yield from ((i, loop) for i, loop in loops if loop.writes & later.reads)
+    count, reads, others = later.count, later.reads, []
+    for i in range(position - 1, max(-1, position - _REACH), -1):
+        if isinstance(loop := done[i], Loop) and loop.count == count and not loop.commit:
+            if not reads.isdisjoint(loop.writes):
+                yield i, loop
+            elif not loop.contraction:
+                others.append((i, loop))
+    if later.contraction:
+        return
     shared = {view for view in later.loads if view.buffer is not None and not view.is_uniform}
-    for i, loop in loops:
-        is_sibling = later.count == 1 or not shared.isdisjoint(loop.loads)
-        if is_sibling and not (loop.writes & later.reads or loop.contraction or later.contraction):
+    for i, loop in others:
+        # Buffers are quicker to compare than views.
+        if count == 1 or (not reads.isdisjoint(loop.reads) and not shared.isdisjoint(loop.loads)):
             yield i, loop
 
 
@@ -74,13 +76,8 @@ def _has_room(earlier: Loop, later: Loop) -> bool:
 
 
 def _may_cross(loop: Loop, others: Sequence[Statement]) -> bool:
-    own = {buffer for buffer in loop.writes if not buffer.in_parts}
-    return all(
-        loop.writes.isdisjoint(other.reads)
-        and own.isdisjoint(other.writes)
-        and loop.reads.isdisjoint(other.writes)
-        for other in others
-    )
+    writes, guarded = loop.writes, loop.reads.union(x for x in loop.writes if not x.in_parts)
+    return all(writes.isdisjoint(other.reads) and guarded.isdisjoint(other.writes) for other in others)
 
 
 def _merged(earlier: Loop, later: Loop) -> Loop | None:
@@ -102,9 +99,7 @@ def _merged(earlier: Loop, later: Loop) -> Loop | None:
     if any(view.buffer in earlier.writes and view not in made for view in later.loads):
         return None
     values = replace_views([store.value for store in later.stores], lambda view: made.get(view, view))
-    stores = earlier.stores + tuple(
-        attrs.evolve(store, value=value) for store, value in zip(later.stores, values)
-    )
+    stores = (*earlier.stores, *(Store(s.target, x, s.combine, s.adds) for s, x in zip(later.stores, values)))
     spans = later.spans + earlier.spans if later.contraction else earlier.spans + later.spans
     merged = Loop(later.count, stores, spans, factors)
     return merged if _is_better(merged, earlier, later) else None

@@ -75,10 +75,12 @@ def row_bytes(strides: Mapping[Buffer, Dim], size: Dim) -> int:
 
 
 def demand_of(statement: Statement, batch: Batch) -> Demand:
-    return sum((_demand(loop, batch, loop is not statement) for loop in loops_in([statement])), Demand())
+    if isinstance(statement, Loop):
+        return _demand(statement, batch, is_in_scan=False)
+    return sum((_demand(loop, batch, is_in_scan=True) for loop in loops_in([statement])), Demand())
 
 
-def _demand(loop: Loop, batch: Batch, is_in_scan: bool) -> Demand:
+def _demand(loop: Loop, batch: Batch, *, is_in_scan: bool) -> Demand:
     split = batch.splits[loop]
     moving = [view for view, axis in split.axes.items() if view.buffer and axis.stride != 0]
     strides = {view.buffer: split.axes[view].stride for view in moving if view.buffer}

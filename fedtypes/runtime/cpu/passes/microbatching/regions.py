@@ -49,6 +49,21 @@ class _Accesses:
         )
 
 
+class Admission:
+    """Tells which statements may join the microbatches of a batch. Many regions ask about the same ones."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._known: dict[Statement, Demand | None] = {}
+
+    def demand(self, statement: Statement) -> Demand | None:
+        """What the statement asks of a microbatch, if it can join."""
+        if statement not in self._known:
+            can_join = _can_join(self.batch, statement)
+            self._known[statement] = demand_of(statement, self.batch) if can_join else None
+        return self._known[statement]
+
+
 class Region:
     """A block's statements, sorted into those that run before, inside and after a loop over microbatches.
 
@@ -58,8 +73,8 @@ class Region:
         sums: The buffers that are complete only after the last microbatch.
     """
 
-    def __init__(self, batch: Batch, block: Iterable[Statement]) -> None:
-        self.batch, self.length = batch, 0
+    def __init__(self, admission: Admission, block: Iterable[Statement]) -> None:
+        self._admission, self.batch, self.length = admission, admission.batch, 0
         self.splits: dict[Loop, LoopSplit] = {}
         self.sums: set[Buffer] = set()
         self._zones: dict[Statement, Zone] = {}
@@ -84,7 +99,8 @@ class Region:
         follows_inside = self._inside.conflict_with(statement)
         if isinstance(statement, Loop) and self.splits and not follows_inside:
             self._independent.add(statement)
-        if can_join(self.batch, statement) and self._try_to_join(statement):
+        demand = self._admission.demand(statement)
+        if demand is not None and self._try_to_join(statement, demand):
             return
         if follows_inside or self._must_wait(statement):
             self._delay(statement)
@@ -129,14 +145,15 @@ class Region:
             and _bytes(loop.writes) > _bytes(loop.reads)
         )
 
-    def _try_to_join(self, statement: Statement) -> bool:
+    def _try_to_join(self, statement: Statement, own: Demand) -> bool:
+        demand = self._demand + own
+        if self.splits and not demand.is_feasible:
+            return False
         splits, epilogue = {loop: self.batch.splits[loop] for loop in loops_in([statement])}, None
-        own = demand_of(statement, self.batch)
         if isinstance(statement, Loop) and (split := splits[statement]).in_depth:
             statement, epilogue = _apart_from_epilogue(statement)
             splits = {statement: split}
-        demand = self._demand + own
-        if self._must_wait(statement) or (self.splits and not demand.is_feasible):
+        if self._must_wait(statement):
             return False
         self._demand, self._demands[statement] = demand, own
         self._zones[statement] = Zone.INSIDE
@@ -148,9 +165,8 @@ class Region:
         return True
 
     def _must_wait(self, statement: Statement) -> bool:
-        if self._after.conflict_with(statement) or not self.sums.isdisjoint(
-            statement.reads | statement.writes
-        ):
+        uses_sum = not (self.sums.isdisjoint(statement.reads) and self.sums.isdisjoint(statement.writes))
+        if uses_sum or self._after.conflict_with(statement):
             return True
         if not only_computes(statement):
             return self._has_late_effect
@@ -168,7 +184,7 @@ def _bytes(buffers: Iterable[Buffer]) -> int:
     return sum(estimate_size(x.size) * x.dtype.itemsize for x in buffers if x.size is not None)
 
 
-def can_join(batch: Batch, statement: Statement) -> bool:
+def _can_join(batch: Batch, statement: Statement) -> bool:
     """Whether the statement can run inside a loop over microbatches, at little cost."""
     return (
         not isinstance(statement, Microbatches)

@@ -32,20 +32,20 @@ from fedtypes.runtime.cpu.passes.microbatching.batch_axis import (
     sums_of,
 )
 from fedtypes.runtime.cpu.passes.microbatching.cost import LARGE_ROW, row_bytes
-from fedtypes.runtime.cpu.passes.microbatching.regions import Region, Zone, can_join
+from fedtypes.runtime.cpu.passes.microbatching.regions import Admission, Region, Zone
 from fedtypes.runtime.passes.estimates import estimate_size
 
 
 def microbatch(block: Sequence[Statement], outside: frozenset[Buffer] = frozenset()) -> list[Statement]:
     """`outside` has the buffers that statements outside the block use."""
-    batches, uses = list(_find_batches(block)), _count_uses(block)
+    admissions, uses = list(map(Admission, _find_batches(block))), _count_uses(block)
     done, pending = list[Statement](), collections.deque(block)
     rejected: set[tuple[int, Statement]] = set()  # Each is inside a region that was found to gain nothing.
     while pending:
         regions = []
-        for i, batch in enumerate(batches):
-            if (i, pending[0]) not in rejected and can_join(batch, pending[0]):
-                if (region := Region(batch, pending)).most_rows():
+        for i, admission in enumerate(admissions):
+            if (i, pending[0]) not in rejected and admission.demand(pending[0]) is not None:
+                if (region := Region(admission, pending)).most_rows():
                     regions.append(region)
                 else:
                     rejected.update((i, statement) for statement in region.statements(Zone.INSIDE))
