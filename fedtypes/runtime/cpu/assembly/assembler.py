@@ -78,7 +78,7 @@ class _Assembler(InstructionWriter):
         return self.displaced(self.place(value.buffer), value.offset * value.dtype.itemsize)
 
     def displaced(self, address: int, distance: Dim) -> int:
-        """Never a shared result, as `compute` would give, since the register `address` may change."""
+        """A register with `address + distance`. It bypasses `compute`, since `address` may change."""
         if distance == 0:
             return address
         result, register = self.register(), self.size(distance)

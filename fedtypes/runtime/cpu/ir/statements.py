@@ -19,6 +19,8 @@ from fedtypes.runtime.cpu.native.loader import Kernel
 
 @attrs.frozen(eq=False)
 class Tensor:
+    """A value that kernels can hold: its shape, and how to compute its elements."""
+
     shape: Shape
     expression: Expression
 
@@ -87,7 +89,7 @@ class Packing(enum.Enum):
 
     IN_BLOCKS = enum.auto()  # It copies some columns at a time into panels.
     AHEAD = enum.auto()  # An earlier call has copied all of them.
-    STREAMED = enum.auto()  # It reads some rows at a time where they lie, and keeps its sums in memory.
+    STREAMED = enum.auto()  # It reads some rows at a time in place, and keeps its sums in memory.
 
 
 @attrs.frozen
@@ -95,7 +97,7 @@ class Contraction:
     """A product. Both views run over the statement's elements, and for each of them over `depth` terms.
 
     Attributes:
-        dot: Vectors run along the sum, and not along the columns.
+        dot: Whether it takes dot products, with vectors along the sum, and not outer products.
         workspace: The memory for the panels, or for those sums.
         transform: If `left` is the Kronecker product of a small matrix with itself, that matrix.
     """
@@ -185,7 +187,7 @@ class Host(Statement):
     is pointed at a sequence's descriptor.
 
     Attributes:
-        reason: Why it is not native, if it is work that the user asked for.
+        reason: Why it is not native, if it is an op of the graph. `ft.explain` shows that.
     """
 
     action: Callable[..., Sequence[Any]]
@@ -240,7 +242,7 @@ class Point(Statement):
 
 @attrs.frozen(eq=False, slots=False)
 class Alias(Statement):
-    """Gives a buffer the memory of another, instead of a copy."""
+    """Makes `buffer` use the memory of `owner`, instead of a copy."""
 
     buffer: Buffer
     owner: Buffer

@@ -26,8 +26,8 @@ class Buffer:
 
     Attributes:
         constant: Its contents, if they are known now.
-        in_parts: Each statement that writes it writes other elements.
-        shard: If each device of a mesh has a part of it, the elements in one.
+        in_parts: Whether the statements that write it write disjoint parts, so that their order is free.
+        shard: If it is sharded over a mesh, the number of elements in one shard.
     """
 
     dtype: np.dtype[Any]
@@ -38,6 +38,7 @@ class Buffer:
 
 
 def _coalesced(modes: Iterable[Mode]) -> tuple[Mode, ...]:
+    """Drops modes of size 1, and merges neighbours that are contiguous."""
     return _merge_modes(tuple(modes))
 
 
@@ -204,6 +205,7 @@ def transposed(view: View, shape: Shape, order: Sequence[int]) -> View:
 
 
 def stretched(view: View, shape: Shape, wanted: Shape) -> View:
+    """The view, broadcast to the shape `wanted`."""
     return _from_axes(view, (axis or [(size, 0)] for axis, size in zip(by_axis(view, shape), wanted)))
 
 

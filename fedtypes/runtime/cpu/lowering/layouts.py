@@ -1,7 +1,7 @@
 """Chooses the order in memory of what is stored, and the order of the loop that stores it.
 
-A result lies as its largest operand does, as with NumPy's order "K". So a transpose is never carried out for
-its own sake: an image that PyTorch sees as NCHW stays NHWC in memory from one convolution to the next.
+A result takes its largest operand's layout, as with NumPy's order "K". So a transpose alone moves no
+data: an image that PyTorch sees as NCHW stays NHWC in memory from one convolution to the next.
 """
 
 import collections
@@ -48,7 +48,7 @@ def _distance(stride: Dim) -> int:
 
 
 def order_of(strides: Sequence[Dim]) -> Order:
-    """Axes along which the view stands still keep their places."""
+    """The axes by falling stride. Those of stride 0 keep their places."""
     moving = [axis for axis, stride in enumerate(strides) if stride != 0]
     ordered = iter(sorted(moving, key=lambda axis: -_distance(strides[axis])))
     return tuple(axis if stride == 0 else next(ordered) for axis, stride in enumerate(strides))
@@ -77,7 +77,7 @@ class Domain:
         return Domain(found[0], dict(zip(views, found[1])))
 
     def best_order(self, views: Sequence[View]) -> Order:
-        """That of most of the largest views. The natural order wins a tie."""
+        """The order that most of the largest views have. The natural order wins a tie."""
         natural, stored = tuple(range(len(self.sizes))), [view for view in views if view.buffer is not None]
         largest = max(map(footprint, stored), default=0)
         votes = collections.Counter(order_of(self.strides[x]) for x in stored if footprint(x) == largest)

@@ -11,11 +11,11 @@ from fedtypes.runtime.cpu.ir.statements import Block, Loop, Statement, Store, wi
 from fedtypes.runtime.cpu.ir.views import Apply, replace_views
 from fedtypes.runtime.cpu.native.target import Target
 
-_REACH = 200  # How many statements back a partner is sought.
+_SEARCH_WINDOW = 200  # How many statements back a partner is sought.
 _MOST_ARRAYS, _MOST_TERMS = 28, 120
 _MOST_EPILOGUE_TERMS = 28  # A product's tile repeats them for each of its registers.
-_TRANSPOSITION_COST = 0.5
-_MODEL = Target(lanes=16, registers=32, fused=True, masks=True)  # Every machine fuses as this one would.
+_TRANSPOSITION_COST = 0.5  # In the units of `axis_cost`.
+_REFERENCE = Target(lanes=16, registers=32, fused=True, masks=True)  # All machines fuse as for this one.
 
 
 def fuse(block: Block) -> list[Statement]:
@@ -39,12 +39,12 @@ def _merge_backwards(done: list[Statement], position: int) -> int | None:
         between = done[index + 1 : position]
         # Sinking the earlier one is preferred: an update then follows all readers of the old weights.
         sinks = _may_cross(earlier, between)
-        lifts = (
+        hoists = (
             not sinks
             and _may_cross(later, between)
             and not any(later.symbols.intersection(s.binds) for s in between)
         )
-        if (sinks or lifts) and (merged := _merged(earlier, later)) is not None:
+        if (sinks or hoists) and (merged := _merged(earlier, later)) is not None:
             done[position if sinks else index] = merged
             del done[index if sinks else position]
             return position - 1 if sinks else index
@@ -54,7 +54,7 @@ def _merge_backwards(done: list[Statement], position: int) -> int | None:
 def _partners(done: Sequence[Statement], position: int, later: Loop) -> Iterator[tuple[int, Loop]]:
     """First the loops that make what it reads, and then those that read the same."""
     count, reads, others = later.count, later.reads, []
-    for i in range(position - 1, max(-1, position - _REACH), -1):
+    for i in range(position - 1, max(-1, position - _SEARCH_WINDOW), -1):
         if isinstance(loop := done[i], Loop) and loop.count == count and not loop.commit:
             if not reads.isdisjoint(loop.writes):
                 yield i, loop
@@ -102,10 +102,10 @@ def _merged(earlier: Loop, later: Loop) -> Loop | None:
     stores = (*earlier.stores, *(Store(s.target, x, s.combine, s.adds) for s, x in zip(later.stores, values)))
     spans = later.spans + earlier.spans if later.contraction else earlier.spans + later.spans
     merged = Loop(later.count, stores, spans, factors)
-    return merged if _is_better(merged, earlier, later) else None
+    return merged if _is_profitable(merged, earlier, later) else None
 
 
-def _is_better(merged: Loop, earlier: Loop, later: Loop) -> bool:
+def _is_profitable(merged: Loop, earlier: Loop, later: Loop) -> bool:
     if len(merged.loads) + len(merged.stores) > _MOST_ARRAYS or len(merged.terms) > _MOST_TERMS:
         return False
     if (spec := kernel_spec(merged)) is None:
@@ -117,14 +117,16 @@ def _is_better(merged: Loop, earlier: Loop, later: Loop) -> bool:
     ):
         return False
     nest, tiles = spec.nest, _tiling(merged, spec)
-    jumps = tiles.column is not None and any(a.strides[tiles.column] not in (0, 1) for a in nest.arrays[2:])
-    # Adding at once saves a whole array's way through memory, which is worth smaller tiles.
+    is_strided = tiles.column is not None and any(
+        a.strides[tiles.column] not in (0, 1) for a in nest.arrays[2:]
+    )
+    # Accumulating in the epilogue saves a pass over a whole array, which is worth smaller tiles.
     allowance = 1.4 if any(store.adds for store in merged.stores) else 1.1
-    return not jumps and _cost(merged) <= allowance * _cost(earlier if earlier.contraction else later)
+    return not is_strided and _cost(merged) <= allowance * _cost(earlier if earlier.contraction else later)
 
 
 def _tiling(loop: Loop, spec: KernelSpec) -> tiling.Tiling:
-    return tiling.tile(spec.nest, spec.summed, bool(loop.contraction and loop.contraction.dot), _MODEL)
+    return tiling.tile(spec.nest, spec.summed, bool(loop.contraction and loop.contraction.dot), _REFERENCE)
 
 
 def _cost(loop: Loop) -> float:
@@ -134,5 +136,5 @@ def _cost(loop: Loop) -> float:
         return tiling.cost(spec.nest, _tiling(loop, spec))
     if transposed_runs(spec.nest):
         return _TRANSPOSITION_COST
-    axis = vector_axis(spec.nest, _MODEL.lanes)
-    return 1 if axis is None else axis_cost(spec.nest, axis, _MODEL.lanes)
+    axis = vector_axis(spec.nest, _REFERENCE.lanes)
+    return 1 if axis is None else axis_cost(spec.nest, axis, _REFERENCE.lanes)

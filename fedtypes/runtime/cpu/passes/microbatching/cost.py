@@ -25,7 +25,7 @@ LARGE_ROW, _CACHE = 1 << 14, 1 << 19
 _LARGEST_WEIGHT, _ALL_WEIGHTS = 4 << 20, 8 << 20  # Their packed copies live as long as the region.
 # A convolution uses each weight this often for one row, or more. A dense layer needs a tile of rows instead.
 _MANY_USES, _ROWS_FOR_DENSE = 16, 12
-_COMPUTE_BOUND = 96  # With more multiplications for each element that it moves, a product never waits.
+_COMPUTE_BOUND = 96  # With more multiplications for each element moved, the cache does not matter.
 
 
 @attrs.frozen

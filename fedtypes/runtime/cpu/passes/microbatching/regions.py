@@ -151,7 +151,7 @@ class Region:
             return False
         splits, epilogue = {loop: self.batch.splits[loop] for loop in loops_in([statement])}, None
         if isinstance(statement, Loop) and (split := splits[statement]).in_depth:
-            statement, epilogue = _apart_from_epilogue(statement)
+            statement, epilogue = _split_epilogue(statement)
             splits = {statement: split}
         if self._must_wait(statement):
             return False
@@ -198,7 +198,7 @@ def _can_join(batch: Batch, statement: Statement) -> bool:
     )
 
 
-def _apart_from_epilogue(loop: Loop) -> tuple[Loop, Loop]:
+def _split_epilogue(loop: Loop) -> tuple[Loop, Loop]:
     """The product alone, and what follows from it."""
     assert loop.contraction is not None
     total = whole(Buffer(loop.contraction.left.dtype, loop.count), loop.count)
