@@ -6,6 +6,8 @@ TORCH ?= torch==2.13.0
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# Modules are compiled at their first import instead, and must not be compiled again by each process.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint check docs dist bench extras
 .NOTPARALLEL:
