@@ -17,7 +17,9 @@ from fedtypes.runtime.cpu.passes.in_place import scatter_in_place, update_in_pla
 from fedtypes.runtime.cpu.passes.licm import licm
 from fedtypes.runtime.cpu.passes.microbatching.split import microbatch
 from fedtypes.runtime.cpu.passes.packing import pack_factors
-from fedtypes.runtime.cpu.passes.scheduling import schedule_updates
+from fedtypes.runtime.cpu.passes.rematerialization import rematerialize
+from fedtypes.runtime.cpu.passes.result_reuse import reuse_results
+from fedtypes.runtime.cpu.passes.scheduling import schedule
 from fedtypes.runtime.cpu.passes.weight_sharding import shard_weights
 from fedtypes.runtime.cpu.vm.program import Options
 from fedtypes.runtime.memo import once
@@ -51,13 +53,15 @@ PASSES = (
     _loop_pass("licm", lambda block, options: licm(block)),
     _loop_pass("fusion", lambda block, options: dce(tuple(fuse(block)))),
     _loop_pass("update_in_place", lambda block, options: update_in_place(block)),
-    _loop_pass("scheduling", lambda block, options: schedule_updates(block)),
+    _loop_pass("scheduling", lambda block, options: schedule(block)),
+    _loop_pass("rematerialization", lambda block, options: dce(tuple(rematerialize(block)))),
     _loop_pass("microbatching", lambda block, options: microbatch(block)),
     _loop_pass(
         "weight_sharding",
         lambda block, options: shard_weights(block, options.threads if options.is_mesh else 1),
     ),
     _loop_pass("packing", pack_factors),
+    Pass("result_reuse", lambda x, options: attrs.evolve(x, block=tuple(reuse_results(x.block, x.results)))),
 )
 
 

@@ -83,6 +83,41 @@ def updates_before_the_last_product(ir):
     return count(step[: step.rindex("product(")], r"(b\d+\[256\]) = \1 -")
 
 
+def deep(activation):
+    """The gradient of so many layers that the first ones wait long for their backward pass."""
+
+    def loss(w, x):
+        for _ in range(10):
+            x = activation(x @ w)
+        return np.sum(x)
+
+    return lambda w, x: ft.grad(loss)(w, x)
+
+
+def three_weights(activation):
+    def loss(weights, x):
+        return np.sum(activation(activation(activation(x @ weights[0]) @ weights[1]) @ weights[2]))
+
+    def step(weights, x):
+        return ft.tree_map(descend, weights, ft.grad(loss)(weights, x))
+
+    return lambda w, x: ops.scan(lambda ws, _: (step(ws, x), None), (w, w + 1, w + 2), length=2)[0]
+
+
+def updates_before_the_last_gradient(ir):
+    """Of the products of a step, how many update a weight before the last that does not."""
+    lines = [line for line in inside(ir).splitlines() if "product(" in line]
+    return "".join("u" if " - (0.1 * " in line else "-" for line in lines).rstrip("u").count("u")
+
+
+def unless_not_finite(step):
+    def apply(w, total):
+        update = step(total / np.sum(total))
+        return np.where(np.all(np.isfinite(update)), w - update, w)
+
+    return apply
+
+
 def clipped(loss, total):
     return lambda w, x: total(ft.vmap(ft.grad(loss), (None, 0))(w, x))
 
@@ -288,6 +323,30 @@ PINS = [
         lambda ir: updates_before_the_last_product(ir) == 1,
         ("float32[256]", "float32[?,8,256]"),
         {"tanh": two_layers(np.tanh), "relu": two_layers(ops.relu)},
+    ),
+    Pin(
+        "scheduling",
+        "so is a weight whose gradient sums over a batch of unknown size",
+        lambda ir: updates_before_the_last_gradient(ir) == 1,
+        ("float32[64,64]", "float32[?,64]"),
+        {"tanh": three_weights(np.tanh), "relu": three_weights(ops.relu)},
+    ),
+    Pin(
+        "rematerialization",
+        "the backward pass computes an activation again from its input",
+        lambda ir: count(ir, r"erf\(|sigmoid\(") > 10,
+        ("float32[256,256]", "float32[1024,256]"),
+        {
+            "gelu": deep(lambda x: 0.5 * x * (1 + ops.erf(x * 0.5**0.5))),
+            "silu": deep(lambda x: x * ops.sigmoid(x)),
+        },
+    ),
+    Pin(
+        "result_reuse",
+        "an update waits where the new weights will be",
+        lambda ir: count(ir, "= alias") == 1,
+        ("float32[256,256]", "float32[256,256]"),
+        {"tanh": unless_not_finite(np.tanh), "a root": unless_not_finite(np.sqrt)},
     ),
     Pin(
         "packing",

@@ -1,13 +1,11 @@
 """Turns statements into the interpreter's instructions."""
 
-import collections
-
 import numpy as np
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Shape, Symbol
 from fedtypes.runtime.cpu.assembly.instructions import InstructionWriter
-from fedtypes.runtime.cpu.assembly.memory_plan import Arena, MemoryPlan
+from fedtypes.runtime.cpu.assembly.memory_plan import Arena, MemoryPlan, Place
 from fedtypes.runtime.cpu.codegen.kernel_selection import select_kernel
 from fedtypes.runtime.cpu.ir import statements as s
 from fedtypes.runtime.cpu.ir.views import Apply, Buffer, View
@@ -36,7 +34,7 @@ def assemble(block: s.Block, options: m.Options) -> m.Program:
     return m.Program(
         code,
         np.array(assembler.registers, np.int64),
-        tuple(m.StaticArena(x.static_bytes, offsets) for x, offsets in assembler.static.items()),
+        tuple(assembler.static.values()),
         assembler.host_calls,
         assembler.infos,
         tuple(assembler.constants),
@@ -53,10 +51,10 @@ class _Assembler(InstructionWriter):
         self.calls: dict[loader.Kernel, list[int]] = {}  # Where in the code each kernel is called.
         self.infos: dict[int, KernelInfo] = {}
         self.constants: list[np.ndarray] = []
-        self.static: dict[Arena, dict[int, int]] = collections.defaultdict(dict)  # Registers and offsets.
+        self.static = {arena: m.StaticArena(size, {}) for arena, size in memory.static.items()}
         self._places: dict[Buffer | s.Handle, int] = {}  # The register with each buffer's address.
-        self._bases: dict[Arena, int] = {}  # The same for arenas whose addresses change at run time.
-        self._slots: dict[int | None, tuple[int, int]] = {}  # The registers with an address and a capacity.
+        self._bases: dict[Arena, int] = {}  # The same for the arenas of a forked thread.
+        self._addresses: dict[Place, int] = {}  # And for the places that are laid out at run time.
         self._position: int | None = None
 
     def host_call(self, call: m.HostCall) -> int:
@@ -86,22 +84,28 @@ class _Assembler(InstructionWriter):
         return result
 
     def open_arena(self, arena: Arena) -> None:
-        """Returns to Python for more memory, if its slot has too little."""
-        if arena.slot not in self._slots:
-            self._slots[arena.slot] = self.register(), self.register(-1)
-        (address, capacity), wanted = self._slots[arena.slot], self.size(arena.unit * arena.size)
-        with self.if_less(capacity, wanted):
-            self.host_call(m.Grow(address, capacity, wanted))
-        self._bases[arena] = address
+        """Returns to Python for new addresses, if a size has outgrown the last layout."""
+        assert arena.slot is not None
+        units = {place.unit: self.size(place.unit) for place in arena.places}
+        capacities = {unit: self.register(-1) for unit in units.values()}
+        self._addresses.update({place: self.register() for place in arena.places})
+        buffers = (
+            m.DynamicBuffer(self._addresses[x], units[x.unit], x.length, x.until) for x in arena.places
+        )
+        grow = m.Grow(arena.slot, capacities, tuple(buffers))
+        for unit in (register for unit, register in units.items() if not isinstance(unit, int)):
+            with self.if_less(capacities[unit], unit):
+                self.host_call(grow)
 
     def allocate(self, buffer: Buffer) -> None:
         place = self.memory.places[buffer]
-        offset = place.arena.unit * place.start
-        if place.arena in self._bases:
-            self._places[buffer] = self.displaced(self._bases[place.arena], offset)
+        if place in self._addresses:
+            self._places[buffer] = self._addresses[place]
+        elif place.arena in self._bases:
+            self._places[buffer] = self.displaced(self._bases[place.arena], place.offset)
         else:
-            assert isinstance(offset, int)
-            self.static[place.arena][self.place(buffer)] = offset
+            assert isinstance(place.offset, int)
+            self.static[place.arena].offsets[self.place(buffer)] = place.offset
 
     def block(self, block: s.Block) -> None:
         for statement in block:
@@ -235,9 +239,9 @@ class _Assembler(InstructionWriter):
     def find_own_scratch(self, batches: s.Microbatches) -> None:
         scratch, part = self.memory.scratch[batches], Symbol()
         self._known[part], offset = abi.PART, dims.of(part) * scratch.stride
-        for arena in scratch.arenas:
+        for arena, size in scratch.sizes.items():
             self._bases[arena] = self.displaced(self.place(scratch.buffer), offset)
-            offset += arena.unit * arena.size
+            offset += size
 
     def one_microbatch(self, batches: s.Microbatches) -> None:
         first, end = (batches.size * (dims.of(batches.index) + i) // batches.count for i in (0, 1))
@@ -249,7 +253,8 @@ class _Assembler(InstructionWriter):
         if _FORK in self.calls:
             self.registers += [0] * (-len(self.registers) % abi.LINE)
             self.registers[abi.COPY_BYTES] = 8 * len(self.registers)
-            self.static[Arena(self.registers[abi.COPY_BYTES], size=self.options.threads)][abi.COPIES] = 0
+            size = self.options.threads * self.registers[abi.COPY_BYTES]
+            self.static[Arena(size)] = m.StaticArena(size, {abi.COPIES: 0})
 
     def while_loop(self, loop: s.While) -> None:
         top = len(self.code)

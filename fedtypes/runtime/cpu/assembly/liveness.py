@@ -47,9 +47,15 @@ def live_ranges(block: Block, placed: Container[object]) -> list[tuple[list[Buff
 
 def may_overwrite(statement: Statement, old: Buffer, new: Buffer) -> bool:
     """Whether the statement reads each element of `old` only to write the same one of `new`."""
+    if isinstance(statement, Microbatches):
+        # A microbatch touches only its own rows, so what holds for one loop of its block holds for all.
+        block = statement.blocks[0]
+        first = next(x for x in block if new in x.writes or new in x.reads)
+        others = (x.reads | x.writes for x in block if x is not first)
+        return old in first.reads and may_overwrite(first, old, new) and not any(old in x for x in others)
     if not isinstance(statement, Loop) or old in statement.writes or old in statement.factor_buffers:
         return False
-    if (old.size, old.dtype) != (new.size, new.dtype) or new.in_parts:
+    if old.dtype != new.dtype or new.size not in (old.size, None) or new.in_parts:
         return False
     targets = [
         attrs.evolve(store.target, buffer=old) for store in statement.stores if store.target.buffer is new

@@ -1,12 +1,11 @@
-"""Gives each buffer an offset in an arena. Buffers whose live ranges do not overlap share memory.
+"""Puts each buffer into an arena, in which buffers whose live ranges do not overlap share memory.
 
-Buffers of known or bounded sizes have one arena. Those whose sizes are multiples of one unknown size, such as
-the activations of a batch, have another, whose offsets are multiples of that size too.
+Buffers of known or bounded sizes have one arena for the whole program. The others, such as the activations of
+a batch, have arenas that are laid out when the data arrives, and large temporaries among them go there too.
 """
 
 from __future__ import annotations
 
-import bisect
 import collections
 import math
 
@@ -16,69 +15,71 @@ import numpy as np
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
 from fedtypes.runtime.cpu.assembly.liveness import live_ranges, may_overwrite
-from fedtypes.runtime.cpu.ir.statements import Alias, Block, Loop, Microbatches, Statement
+from fedtypes.runtime.cpu.ir.statements import Alias, Block, Microbatches, Statement
 from fedtypes.runtime.cpu.ir.views import Buffer
 from fedtypes.runtime.cpu.native.abi import ALIGNMENT
+from fedtypes.runtime.cpu.vm.allocator import lay_out
 from fedtypes.runtime.cpu.vm.memory import round_up
 from fedtypes.runtime.cpu.vm.program import Options
 from fedtypes.runtime.passes.estimates import estimate_size
 
 # From this many bytes for each unit of an unknown size, rounding them up wastes little.
-_LEAST_ROUNDED = 8 * ALIGNMENT
+_WIDE = 8 * ALIGNMENT
+_LARGE = 1 << 16  # In bytes.
 
 
 @attrs.define(eq=False)
 class Arena:
-    """`size` units of `unit` bytes each. An arena with a `slot` takes its memory over from earlier ones."""
+    """The places of some buffers, in the order of their first uses.
+
+    Attributes:
+        unit: That of its first place.
+        slot: If it is laid out at run time, which memory it takes over from earlier arenas.
+    """
 
     unit: Dim
     slot: int | None = None
-    size: int = 0
+    places: list[Place] = attrs.field(factory=list)
     in_use: int = 0
-    _holes: list[tuple[int, int]] = attrs.field(factory=list)  # Their starts and ends, in order.
 
-    @property
-    def static_bytes(self) -> int:
-        assert isinstance(self.unit, int)
-        return self.unit * self.size
-
-    def take(self, length: int) -> int:
-        """The offset of the smallest hole that fits, or else of new room at the end."""
+    def take(self, unit: Dim, length: int) -> Place:
         self.in_use += 1
-        if fits := [(end - start, i) for i, (start, end) in enumerate(self._holes) if end - start >= length]:
-            start, end = self._holes[i := min(fits)[1]]
-            self._holes[i : i + 1] = [(start + length, end)] * (start + length < end)
-            return start
-        start = self._holes.pop()[0] if self._holes and self._holes[-1][1] == self.size else self.size
-        self.size = start + length
-        return start
+        self.places.append(place := Place(self, unit, length))
+        return place
 
-    def release(self, start: int, end: int) -> None:
-        self.in_use -= 1
-        first = last = bisect.bisect(self._holes, (start, end))
-        if first and self._holes[first - 1][1] == start:
-            start = self._holes[first := first - 1][0]
-        if last < len(self._holes) and self._holes[last][0] == end:
-            end, last = self._holes[last][1], last + 1
-        self._holes[first:last] = [(start, end)]
+    def release(self, place: Place) -> None:
+        self.in_use, place.until = self.in_use - 1, len(self.places)
+
+    def close(self) -> Dim:
+        """Gives each place its offset, where all have one unit. Returns the bytes that they take."""
+        starts, size = lay_out((place.length, place.until) for place in self.places)
+        for place, start in zip(self.places, starts):
+            place.offset = self.unit * start
+        return self.unit * size
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class Place:
-    """The units from `start` to `end` of an arena."""
+    """`length` units of `unit` bytes each. They are free again for the arena's place of the index `until`."""
 
     arena: Arena
-    start: int
-    end: int
+    unit: Dim
+    length: int
+    until: int = -1
+    offset: Dim = 0
 
 
 @attrs.frozen
 class ThreadScratch:
-    """The memory of microbatches that run at once. Each thread has `stride` bytes of it, for the `arenas`."""
+    """The memory of microbatches that run at once. Each thread has `stride` bytes of it.
+
+    Attributes:
+        sizes: The bytes of each arena there, in order.
+    """
 
     buffer: Buffer
     stride: Dim
-    arenas: tuple[Arena, ...]
+    sizes: dict[Arena, Dim]
 
 
 def _in_units(size: Dim) -> tuple[Dim, int]:
@@ -87,17 +88,33 @@ def _in_units(size: Dim) -> tuple[Dim, int]:
     if (most := dims.bounds(size)[1]) <= 2 * estimate_size(size):
         return 1, max(ALIGNMENT, round_up(int(most)))
     factor = math.gcd(*(coefficient for _, coefficient in dims.terms(size)))
-    if factor >= _LEAST_ROUNDED:
+    if factor >= _WIDE:
         return size // factor, round_up(factor)
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT, 1
 
 
-class MemoryPlan:
-    """Places the buffers of a block, in one walk over its statements.
+def _degree(size: Dim) -> int:
+    """The most unknown sizes that are multiplied in it."""
 
+    def of(atom: dims.Atom) -> int:
+        return max(_degree(atom.left), _degree(atom.right)) if isinstance(atom, dims.Call) else 1
+
+    return max((sum(map(of, monomial)) for monomial, _ in dims.terms(size)), default=0)
+
+
+def _can_hold(arena: Arena, unit: Dim) -> bool:
+    """Whether the unit is known when the arena opens. A square might be huge, in a branch that never runs."""
+    return unit == arena.unit or (
+        dims.symbols(unit) <= dims.symbols(arena.unit) and _degree(unit) <= _degree(arena.unit)
+    )
+
+
+class MemoryPlan:
+    """
     Attributes:
         born: For each statement, the buffers that need their addresses from there on.
         opened: For each statement, the arenas of unknown size that need memory from there on.
+        static: The bytes of each arena of known size.
     """
 
     def __init__(self, block: Block, options: Options) -> None:
@@ -105,15 +122,16 @@ class MemoryPlan:
         self.born: dict[Statement, list[Buffer]] = collections.defaultdict(list)
         self.opened: dict[Statement, list[Arena]] = collections.defaultdict(list)
         self.scratch: dict[Microbatches, ThreadScratch] = {}
-        self._options, self._placed, self._slots = options, set[Buffer](), 0
-        self._arenas: dict[Dim, Arena] = {}
-        self._free_slots: dict[int, list[int]] = collections.defaultdict(list)
-        self._in_threads = False
+        self._options, self._placed = options, set[Buffer]()
+        self._static, self._open = list[Arena](), list[Arena]()
+        self._slots, self._free_slots = 0, list[int]()
+        self._in_threads: dict[Dim, Arena] | None = None
         self._plan(block)
+        self.static = {arena: estimate_size(arena.close()) for arena in self._static}
 
     def _plan(self, block: Block) -> None:
         for statement, (born, dead) in zip(block, live_ranges(block, self._placed)):
-            donors = [x for x in dead if x not in born] if isinstance(statement, Loop) else []
+            donors = [x for x in dead if x not in born] if born else []
             for buffer in born:
                 donor = next((x for x in donors if may_overwrite(statement, x, buffer)), None)
                 if donor is None:
@@ -133,45 +151,47 @@ class MemoryPlan:
                 self._release(self.places[buffer])
 
     def _plan_threads(self, statement: Microbatches) -> Buffer:
-        outer, self._arenas, self._in_threads = self._arenas, {}, True
+        """A forked thread cannot return to Python, so it has an arena for each unit, laid out now."""
+        self._in_threads = {}
         self._plan(statement.blocks[0])
-        arenas, self._arenas, self._in_threads = tuple(self._arenas.values()), outer, False
-        stride: Dim = sum(arena.unit * arena.size for arena in arenas)
+        sizes, self._in_threads = {arena: arena.close() for arena in self._in_threads.values()}, None
+        stride: Dim = sum(sizes.values())
         buffer = Buffer(np.dtype(np.uint8), self._options.threads * stride)
         self._allocate(buffer, statement)
         self.born[statement].append(buffer)
-        self.scratch[statement] = ThreadScratch(buffer, stride, arenas)
+        self.scratch[statement] = ThreadScratch(buffer, stride, sizes)
         return buffer
 
     def _allocate(self, buffer: Buffer, statement: Statement) -> None:
         assert buffer.size is not None
         size = buffer.size * buffer.dtype.itemsize
-        is_alone = self._options.guarded and not self._in_threads
-        unit, length = (size, 1) if is_alone else _in_units(size)
-        if is_alone or (arena := self._arenas.get(unit)) is None:
-            arena = Arena(unit)
-            self._arenas.update({} if is_alone else {unit: arena})
-            if not isinstance(unit, int) and not self._in_threads:
-                arena.slot = self._take_slot(unit)
-                self.opened[statement].append(arena)
-        start = arena.take(length)
-        self.places[buffer] = Place(arena, start, start + length)
+        unit, length = _in_units(size)
+        if self._in_threads is not None:
+            arena = self._in_threads.setdefault(unit, Arena(unit))
+        elif self._options.guarded:
+            arena, unit, length = self._new_arena(size, statement), size, 1
+        else:
+            arena = self._find_arena(unit, length) or self._new_arena(unit, statement)
+        self.places[buffer] = arena.take(unit, length)
 
-    def _take_slot(self, unit: Dim) -> int:
-        if free := self._free_slots[_size_class(unit)]:
-            return free.pop()
-        self._slots += 1
-        return self._slots
+    def _find_arena(self, unit: Dim, length: int) -> Arena | None:
+        if isinstance(unit, int):
+            return next(reversed(self._open if self._open and length >= _LARGE else self._static), None)
+        return next((arena for arena in reversed(self._open) if _can_hold(arena, unit)), None)
+
+    def _new_arena(self, unit: Dim, statement: Statement) -> Arena:
+        if isinstance(unit, int):
+            self._static.append(arena := Arena(unit))
+            return arena
+        self._slots += not self._free_slots
+        self._open.append(arena := Arena(unit, self._free_slots.pop() if self._free_slots else self._slots))
+        self.opened[statement].append(arena)
+        return arena
 
     def _release(self, place: Place) -> None:
         arena = place.arena
-        arena.release(place.start, place.end)
+        arena.release(place)
         # Its unknown size may have another value by the time of its next buffer, so it starts anew there.
         if arena.slot is not None and not arena.in_use and not self._options.guarded:
-            del self._arenas[arena.unit]
-            self._free_slots[_size_class(arena.unit)].append(arena.slot)
-
-
-def _size_class(unit: Dim) -> int:
-    """A slot is reused only by an arena of about the same size, so that small ones do not grow large."""
-    return estimate_size(unit).bit_length()
+            self._open.remove(arena)
+            self._free_slots.append(arena.slot)

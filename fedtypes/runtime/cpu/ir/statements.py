@@ -13,7 +13,15 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Shape, Symbol
 from fedtypes.core.graph.nodes import symbols_of_param
 from fedtypes.core.spans import Span
-from fedtypes.runtime.cpu.ir.views import Buffer, Expression, View, terms_of, views_of, without_repeats
+from fedtypes.runtime.cpu.ir.views import (
+    Buffer,
+    Expression,
+    View,
+    replace_views,
+    terms_of,
+    views_of,
+    without_repeats,
+)
 from fedtypes.runtime.cpu.native.loader import Kernel
 
 
@@ -327,6 +335,15 @@ def with_blocks(original: Statement, change: Callable[[Block], Iterable[Statemen
     if not isinstance(original, Branch | Repeat | While):
         return original
     return attrs.evolve(original, blocks=tuple(tuple(change(block)) for block in original.blocks))
+
+
+def with_views(loop: Loop, change: Callable[[View], View]) -> Loop:
+    """The loop with each view changed: those that it loads, those that it stores to, and its factors."""
+    values = replace_views([store.value for store in loop.stores], change)
+    stores = tuple(Store(change(s.target), x, s.combine, s.adds) for s, x in zip(loop.stores, values))
+    if (product := loop.contraction) is not None:
+        product = attrs.evolve(product, left=change(product.left), right=change(product.right))
+    return Loop(loop.count, stores, loop.spans, product, loop.commit)
 
 
 def walk(block: Iterable[Statement]) -> Iterator[Statement]:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -39,10 +39,16 @@ _LARGEST_STACKED = 1024  # In bytes. A larger result gets an array for each clie
 
 @attrs.frozen
 class Module:
-    """A unit in the loop IR. `link` joins its assembled code with what a caller must know to run that."""
+    """A unit in the loop IR.
+
+    Attributes:
+        link: Joins its assembled code with what a caller must know to run that.
+        results: The size of each result that kernels write in place.
+    """
 
     block: Block
     link: Callable[[Program], LocalProgram | ClientProgram]
+    results: Mapping[Buffer, Dim] = attrs.field(factory=dict)
 
 
 def lower_unit(unit: Unit) -> Module:
@@ -67,7 +73,8 @@ def _lower_graph(graph: Graph) -> Module:
     e.host(lambda job, *values: job.finish(values), list(results.values()), name="return")
     index_of = {var: i for i, var in enumerate([*graph.params, *in_place, *results])}
     sources = tuple(index_of[var] for var in graph.outputs)
-    return Module(tuple(e.statements), functools.partial(LocalProgram, symbols=symbols, sources=sources))
+    link = functools.partial(LocalProgram, symbols=symbols, sources=sources)
+    return Module(tuple(e.statements), link, {buffer_of(place): place.count for place in places})
 
 
 def _bytes_of(var: Var) -> Dim:

@@ -3,29 +3,13 @@
 Lowering computes the new state into a staging buffer, and ends the step with a `commit` loop that copies it.
 """
 
-import collections
 from collections.abc import Iterator, Sequence
 
 import attrs
 
+from fedtypes.runtime.cpu.ir.analysis import Uses
 from fedtypes.runtime.cpu.ir.statements import Alias, Block, Loop, Statement, with_blocks
 from fedtypes.runtime.cpu.ir.views import Buffer, View
-
-
-class _Uses:
-    """The positions of the statements that read and that write each buffer."""
-
-    def __init__(self, statements: Sequence[Statement]) -> None:
-        self.readers: dict[Buffer | None, list[int]] = collections.defaultdict(list)
-        self.writers: dict[Buffer | None, list[int]] = collections.defaultdict(list)
-        for i, statement in enumerate(statements):
-            for buffer in statement.reads:
-                self.readers[buffer].append(i)
-            for buffer in statement.writes:
-                self.writers[buffer].append(i)
-
-    def last_read(self, buffer: Buffer) -> int:
-        return max(self.readers[buffer], default=-1)
 
 
 def _commits(statements: Sequence[Statement]) -> Iterator[tuple[int, Buffer, Buffer]]:
@@ -48,7 +32,7 @@ def _copied_from(statement: Statement) -> Buffer | None:
 def scatter_in_place(block: Block) -> list[Statement]:
     """Where the new state is a copy of the old with a few rows changed, changes those in the old."""
     statements = [with_blocks(statement, scatter_in_place) for statement in block]
-    uses, dropped = _Uses(statements), set[int]()
+    uses, dropped = Uses(statements), set[int]()
     for last, staged, state in _commits(statements):
         staging = uses.writers[staged][0]
         changed = _copied_from(statements[staging])
@@ -64,7 +48,7 @@ def scatter_in_place(block: Block) -> list[Statement]:
 def update_in_place(block: Block) -> list[Statement]:
     """Writes a loop's new state straight over the old, wherever nothing still needs that."""
     statements = [with_blocks(statement, update_in_place) for statement in block]
-    uses, dropped = _Uses(statements), set[int]()
+    uses, dropped = Uses(statements), set[int]()
     for last, staged, state in _commits(statements):
         writers = uses.writers[staged]
         if len(writers) != 1 or not isinstance(writer := statements[at := writers[0]], Loop):

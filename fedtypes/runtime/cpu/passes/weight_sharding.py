@@ -19,8 +19,9 @@ from fedtypes.runtime.cpu.ir.statements import (
     Store,
     While,
     with_blocks,
+    with_views,
 )
-from fedtypes.runtime.cpu.ir.views import Buffer, Mode, View, replace_views
+from fedtypes.runtime.cpu.ir.views import Buffer, Mode, View
 from fedtypes.runtime.cpu.lowering.layouts import row_stride
 
 _LEAST_COLUMNS, _LEAST_ELEMENTS = 32, 1 << 13  # Of one shard.
@@ -116,12 +117,7 @@ def _with_shards(statement: Statement, weight: _Weight) -> Statement:
 
 
 def _loop_with_shards(loop: Loop, weight: _Weight) -> Loop:
-    values = replace_views([store.value for store in loop.stores], weight.view)
-    stores = tuple(Store(weight.view(store.target), value) for store, value in zip(loop.stores, values))
-    factors = loop.contraction and attrs.evolve(
-        loop.contraction, left=weight.view(loop.contraction.left), right=weight.view(loop.contraction.right)
-    )
-    new = attrs.evolve(loop, stores=stores, contraction=factors)
+    new = with_views(loop, weight.view)
     old_nest, new_nest = kernel_spec(loop), kernel_spec(new)
     is_summing = any(store.combine or store.adds for store in loop.stores)
     if is_summing or old_nest is None or new_nest is None or old_nest.summed != new_nest.summed:

@@ -13,21 +13,22 @@ from fedtypes.core.graph.evaluator import PerClient, Runner
 from fedtypes.runtime.backend import Column
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.vm import frame, threads
-from fedtypes.runtime.cpu.vm.memory import Memory, address_of, copy_from
+from fedtypes.runtime.cpu.vm.memory import Memory, address_of
 from fedtypes.runtime.cpu.vm.prefetcher import Prefetcher, Window
 from fedtypes.runtime.cpu.vm.program import ClientProgram
 from fedtypes.runtime.reduction_tree import MAX_BLOCKS, CohortShard, PartialAggregate
 
 _IN_ORDER = np.arange(MAX_BLOCKS)
 _SORTED_PER_DEVICE = 5
+_LARGEST_REUSED = 8 << 20  # In bytes.
 
 
 class Accumulators:
-    """A schedule, with the accumulators that it points at. Both serve one round after another."""
+    """A schedule, with the accumulators that it points at."""
 
     def __init__(self) -> None:
         self.schedule = np.zeros(abi.SCHEDULE_WORDS, np.int64)
-        self.memory: list[Memory] = []
+        self.memory: dict[int, Memory] = {}
 
 
 class _Cancelled(BaseException):
@@ -87,18 +88,21 @@ class Round:
             raise
         if self.errors:
             raise min(self.errors, key=lambda failure: failure[0])[1]
-        schedule = self.accumulators.schedule
-        base = int(schedule[abi.ADDRESSES + schedule[abi.RESULT]])
-        state = [
-            copy_from(base + at, x.shape, x.dtype)
-            for x, at in zip(self.compiled.state, self.compiled.offsets)
-        ]
-        for memory in self.accumulators.memory:
-            memory.check_guards()
-        self.compiled.idle_accumulators.append(self.accumulators)
         stacks, lists = iter(self.stacks), iter(self.lists)
         kept: list[Any] = [next(lists) if x is None else next(stacks) for x in self.compiled.stacked]
-        return state, list(map(PerClient, kept))
+        return self._take_total(), list(map(PerClient, kept))
+
+    def _take_total(self) -> list[np.ndarray]:
+        """Small accumulators serve the next round too. Large ones make room for the server's work."""
+        compiled, accumulators = self.compiled, self.accumulators
+        for memory in accumulators.memory.values():
+            memory.check_guards()
+        memory = accumulators.memory[accumulators.schedule.item(abi.RESULT)]
+        total = [memory.view(at, x.shape, x.dtype) for x, at in zip(compiled.state, compiled.offsets)]
+        if compiled.offsets[-1] <= _LARGEST_REUSED:
+            total = [leaf.copy() for leaf in total]
+            compiled.idle_accumulators.append(accumulators)
+        return total
 
     def _start_long_clients_first(self, devices: int) -> None:
         """Lets the devices finish together. Only the last blocks are sorted, to keep few sums waiting."""
@@ -167,7 +171,7 @@ class _Device:
 
     def add_accumulator(self, index: int) -> list[Any]:
         compiled, accumulators = self.round.compiled, self.round.accumulators
-        accumulators.memory.append(memory := Memory(compiled.offsets[-1], compiled.program.options.guarded))
+        accumulators.memory[index] = memory = Memory(compiled.offsets[-1], compiled.program.options.guarded)
         accumulators.schedule[abi.ADDRESSES + index] = memory.address
         return []
 

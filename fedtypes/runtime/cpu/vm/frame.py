@@ -1,10 +1,11 @@
 """One device's registers and scratch memory for one program, and the loop that runs the interpreter."""
 
+import collections
 import ctypes
 import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -41,6 +42,7 @@ class Frame:
         self.objects: dict[int, Any] = {}
         self._guarded = program.options.guarded
         self._memory: dict[int, Memory] = {}  # A slot's by its register, and static arenas by keys up to 0.
+        self._capacities: dict[int, set[int]] = collections.defaultdict(set)
         self._addresses = address_of(self._words), address_of(program.code)
         self.registers[abi.CLOCK] = ctypes.cast(_CLOCK, ctypes.c_void_p).value or 0
         self.registers[abi.CODE] = address_of(program.code)
@@ -50,13 +52,19 @@ class Frame:
             for register, offset in arena.offsets.items():
                 self.registers[register] = memory.address + offset
 
-    def grow(self, slot: int, capacity: int, wanted: int) -> None:
-        if (old := self._memory.pop(slot, None)) is not None:
-            old.check_guards()
-        self._memory[slot] = Memory(wanted, self._guarded)
-        self.registers[slot] = self._memory[slot].address
+    def reserve(self, slot: int, size: int, capacities: Mapping[int, int]) -> int:
+        """The address of `size` bytes in a slot. The registers of `capacities` hold while it is valid."""
         # A guarded slot is made anew for each buffer, so that it is never larger than that.
-        self.registers[capacity] = -1 if self._guarded else wanted
+        if self._guarded or slot not in self._memory or self._memory[slot].size < size:
+            if slot in self._memory:
+                self._memory.pop(slot).check_guards()
+            for register in self._capacities.pop(slot, ()):
+                self.registers[register] = -1
+            self._memory[slot] = Memory(size, self._guarded)
+        for register, value in () if self._guarded else capacities.items():
+            self.registers[register] = value
+            self._capacities[slot].add(register)
+        return self._memory[slot].address
 
     def run(self, program: Program, job: Job, group: int) -> None:
         registers, interpret, profiles = self.registers, interpreter_function("interpret"), active_profiles()

@@ -55,12 +55,16 @@ class Memory:
         margin, unit = _GUARD_SIZE * guarded, _HUGE_PAGE if size >= _LARGE and not guarded else ALIGNMENT
         self._bytes = np.empty(round_up(size, unit) + unit + 2 * margin, np.uint8)
         self._start = margin + -(address_of(self._bytes) + margin) % unit
-        self.address, self._size, self._guarded = address_of(self._bytes) + self._start, size, guarded
+        self.address, self.size, self._guarded = address_of(self._bytes) + self._start, size, guarded
         if guarded:
             self._bytes.fill(_GUARD_BYTE)
 
+    def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        """An array that keeps this memory alive."""
+        return np.ndarray(shape, dtype, self._bytes, self._start + offset)
+
     def check_guards(self) -> None:
         if self._guarded:
-            guards = np.concatenate([self._bytes[: self._start], self._bytes[self._start + self._size :]])
+            guards = np.concatenate([self._bytes[: self._start], self._bytes[self._start + self.size :]])
             if (guards != _GUARD_BYTE).any():
                 raise MemoryError("a kernel wrote outside its buffer")

@@ -12,6 +12,7 @@ import numpy as np
 from fedtypes.core.federated.primitives import as_client
 from fedtypes.core.graph.dims import Symbol
 from fedtypes.runtime.cpu.native.target import Target, current_target
+from fedtypes.runtime.cpu.vm.allocator import lay_out
 from fedtypes.runtime.cpu.vm.memory import address_of, as_native, copy_from
 from fedtypes.runtime.profiling import KernelInfo
 
@@ -45,7 +46,7 @@ class Frame(Protocol):
     registers: memoryview
     objects: dict[int, Any]
 
-    def grow(self, slot: int, capacity: int, wanted: int) -> None: ...
+    def reserve(self, slot: int, size: int, capacities: Mapping[int, int]) -> int: ...
 
 
 @attrs.frozen
@@ -131,15 +132,38 @@ class Action:
 
 
 @attrs.frozen
+class DynamicBuffer:
+    """`length` times the size in the register `unit`, at the address in the register `address`.
+
+    Attributes:
+        until: The index of the first buffer of its arena that may take its memory over.
+    """
+
+    address: int
+    unit: int
+    length: int
+    until: int
+
+
+@attrs.frozen
 class Grow:
-    """An arena of unknown size needs more memory than its slot has. All three are registers."""
+    """Lays out an arena of unknown size anew, since one of its units has outgrown its capacity.
+
+    Attributes:
+        capacities: For the register of each unit, the register with the value that it was last laid out for.
+    """
 
     slot: int
-    capacity: int
-    wanted: int
+    capacities: Mapping[int, int]
+    buffers: tuple[DynamicBuffer, ...]
 
     def run(self, frame: Frame, job: Any) -> None:
-        frame.grow(self.slot, self.capacity, frame.registers[self.wanted])
+        r = frame.registers
+        units = {unit: max(0, r[unit], r[capacity]) for unit, capacity in self.capacities.items()}
+        offsets, size = lay_out((x.length * units[x.unit], x.until) for x in self.buffers)
+        base = frame.reserve(self.slot, size, {self.capacities[unit]: value for unit, value in units.items()})
+        for buffer, offset in zip(self.buffers, offsets):
+            r[buffer.address] = base + offset
 
 
 @attrs.frozen
@@ -155,7 +179,7 @@ class StaticArena:
     """Memory of a known size, and for each register that points into it the offset."""
 
     size: int
-    offsets: Mapping[int, int]
+    offsets: dict[int, int]
 
 
 @attrs.frozen(eq=False)

@@ -2,9 +2,13 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fedtypes as ft
 from fedtypes.runtime.cpu.assembly import memory_plan
+from tests.core.tensor.cases import examples
+from tests.runtime.comparing import COMPILED, EVALUATOR, integers
 from tests.runtime.rounds import peak_bytes
 
 X = np.ones((4096, 256), np.float32)
@@ -53,3 +57,64 @@ def test_a_buffer_of_a_bounded_size_takes_the_memory_of_a_known_one():
         return np.mean(bounded * np.mean(bounded))
 
     assert arrays_held(one_after_the_other, "float32[?,256]") < 6  # Each of the two is as large as four.
+
+
+def test_buffers_of_unlike_unknown_sizes_and_of_known_ones_share_memory():
+    def one_after_the_other(x):
+        kept, rows = np.tanh(x[:, :16]), x.shape[0]
+        scale = np.mean(kept * np.mean(kept))
+        for count in (rows * 1024, (rows + 2) // 3 * 3072, 4 * X.size):
+            large = np.tanh(ft.ops.arange(count).astype(np.float32) * scale)
+            scale = np.mean(large * np.mean(large))
+        return np.sum(kept * scale)
+
+    assert arrays_held(one_after_the_other, "float32[?,256]") < 6  # Each of the three is as large as four.
+
+
+def test_a_branch_that_does_not_run_gets_no_memory_for_a_square():
+    @ft.numpy_computation("float32[?]")
+    def pairs_of_few(x):
+        def pairs(y):
+            gaps = np.tanh(y[:, None] - y[::-1])
+            return np.sum(gaps * np.mean(gaps))
+
+        y = np.tanh(x)
+        return np.sum(y * ft.ops.cond(np.sum(y) < 100, pairs, np.mean, y))
+
+    assert pairs_of_few(np.ones(4_000_000, np.float32)) == pytest.approx(4e6 * np.tanh(1) ** 2, 1e-5)
+
+
+def test_microbatches_write_over_what_they_are_the_last_to_read():
+    def function(x):
+        return ft.grad(lambda w: np.sum(ft.ops.log_softmax(x[:, :512].reshape(-1, 16, 32) @ w) ** 2))(
+            np.tanh(x[:32])
+        )
+
+    x = np.random.default_rng(0).normal(size=(64, 2048)).astype(np.float32)
+    computation = ft.numpy_computation(function, "float32[?,2048]")
+    assert "microbatch" in ft.explain(computation).ir()
+    with EVALUATOR:
+        expected = computation(x)
+    with ft.LocalExecutor(2, server_mesh=ft.Mesh(2)):
+        np.testing.assert_allclose(computation(x), expected, atol=1e-4 * np.abs(expected).max())
+
+
+@examples(5)
+@given(st.randoms(use_true_random=True))
+def test_arenas_that_take_turns_in_one_memory_grow_in_any_order(choose):
+    def function(x, y, z):
+        total = np.float32(0)
+        for part in (x, y, z, x):
+            kept = np.abs(part + np.sum(total) % 3)
+            pairs = kept[:, :, None] * kept[::-1, None, :] + np.max(kept, initial=0)
+            halves = np.concatenate([kept[::2], kept]) - np.max(pairs, initial=0)
+            total = np.sum(pairs * np.min(halves, initial=0) % 3) + np.sum(halves % 5) + np.sum(kept)
+        return total
+
+    computation = ft.numpy_computation(function, *["float32[?,12]"] * 3)
+    for _ in range(8):
+        arrays = [integers(choose.choice([0, 1, 7, 60, 333]), 12) for _ in range(3)]
+        with EVALUATOR:
+            expected = computation(*arrays)
+        with COMPILED:
+            assert computation(*arrays) == expected

@@ -1,6 +1,7 @@
 """What is held, for how long, and who may change it."""
 
 import itertools
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -150,3 +151,19 @@ def test_a_python_function_cannot_change_or_keep_what_kernels_use():
     np.testing.assert_array_equal(total(rows), [4, 4, 4])
     np.testing.assert_array_equal(seen, np.arange(1, 13).reshape(4, 3))
     np.testing.assert_array_equal(rows.ravel(), np.arange(12))
+
+
+def test_a_large_sum_stays_as_it_was_returned_and_its_accumulators_are_freed():
+    size = 3_000_000
+    total = ft.federated_computation(
+        lambda xs: ft.federated_sum(ft.federated_map(lambda x: x + ft.ops.zeros(size, np.float32), xs)),
+        "{float32}@CLIENTS",
+    )
+    with ft.LocalExecutor(devices=2):
+        ft.explain(total)
+        tracemalloc.start()
+        first, second = total([1, 2, 3]), total([4, 5, 6])
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert (first == 6).all() and (second == 15).all()
+    assert held < 2.9 * first.nbytes

@@ -7,6 +7,7 @@ import attrs
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Symbol
+from fedtypes.runtime.cpu.ir.analysis import estimate_bytes
 from fedtypes.runtime.cpu.ir.statements import (
     Branch,
     Loop,
@@ -21,7 +22,6 @@ from fedtypes.runtime.cpu.ir.statements import (
 from fedtypes.runtime.cpu.ir.views import Apply, Buffer, replace_views, whole
 from fedtypes.runtime.cpu.passes.microbatching.batch_axis import Batch, LoopSplit, sums_of
 from fedtypes.runtime.cpu.passes.microbatching.cost import Demand, demand_of, pays
-from fedtypes.runtime.passes.estimates import estimate_size
 
 _LOOKAHEAD = 24  # A region ends after this many statements in a row that it cannot take.
 
@@ -142,7 +142,7 @@ class Region:
         return (
             is_read_later
             and not (loop.contraction and not loop.contraction.transform)
-            and _bytes(loop.writes) > _bytes(loop.reads)
+            and estimate_bytes(loop.writes) > estimate_bytes(loop.reads)
         )
 
     def _try_to_join(self, statement: Statement, own: Demand) -> bool:
@@ -178,10 +178,6 @@ class Region:
         demand = sum(map(self._demands.__getitem__, self.statements(Zone.INSIDE)), Demand())
         is_useful = demand.is_large and (len(self.splits) > 1 or self.sums or demand.weights)
         return demand.rows if is_useful and not dims.never_negative(demand.rows - self.batch.size) else None
-
-
-def _bytes(buffers: Iterable[Buffer]) -> int:
-    return sum(estimate_size(x.size) * x.dtype.itemsize for x in buffers if x.size is not None)
 
 
 def _can_join(batch: Batch, statement: Statement) -> bool:

@@ -14,6 +14,7 @@ import attrs
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim, Symbol
 from fedtypes.runtime.cpu.codegen.kernel_spec import kernel_spec
+from fedtypes.runtime.cpu.ir.analysis import estimate_bytes
 from fedtypes.runtime.cpu.ir.statements import (
     Loop,
     Microbatches,
@@ -93,7 +94,7 @@ def _find_batches(block: Sequence[Statement]) -> Iterator[Batch]:
     """
     loops, tried = Loops.of(tuple(filter(only_computes, block))), set[tuple[Loop, Dim]]()
     seeds = [(loop, *axis) for loop in loops.order if loop.contraction for axis in _leading_axes(loop)]
-    total = sum(estimate_size(x.size) * x.dtype.itemsize for x in loops.users if x.size is not None)
+    total = estimate_bytes(loops.users)
     for loop, passes, size in [seed for seed in seeds if not isinstance(seed[2], int)] or seeds:
         if (loop, size) not in tried and total >= LARGE_ROW * estimate_size(size):
             batch = follow_rows(loops, loop, passes, size)
