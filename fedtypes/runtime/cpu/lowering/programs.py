@@ -91,10 +91,12 @@ def _is_written_in_place(var: Var, value: Lowered) -> bool:
 
 
 def _is_stacked(var: Var) -> bool:
+    """Whether all clients' values are kept in one array."""
     return is_native(var.type) and isinstance(size := _bytes_of(var), int) and size <= _LARGEST_STACKED
 
 
 def _row_type(var: Var, plan: Plan) -> Any:
+    """The input's entry in `ClientProgram.row_types`."""
     return Prefix(var.type) if var in plan.demands and plan.demands[var].reads_part else var.type
 
 

@@ -19,7 +19,7 @@ from fedtypes.runtime.cpu.vm.program import ClientProgram
 from fedtypes.runtime.reduction_tree import MAX_BLOCKS, CohortShard, PartialAggregate
 
 _IN_ORDER = np.arange(MAX_BLOCKS)
-_SORTED_PER_DEVICE = 5
+_SORTED_PER_DEVICE = 5  # How many of the last blocks are sorted by length, for each device.
 _LARGEST_REUSED = 8 << 20  # In bytes.
 
 
@@ -36,6 +36,8 @@ class _Cancelled(BaseException):
 
 
 class Round:
+    """One run of a client stage on a shard of the cohort."""
+
     def __init__(
         self,
         compiled: ClientProgram,
@@ -46,7 +48,7 @@ class Round:
     ) -> None:
         self.compiled, self.inputs, self.shard, self.run_graph = compiled, inputs, shard, run_graph
         self.prefetcher = Prefetcher(columns, compiled.row_types)
-        self.everyone = None if compiled.needs_objects else self.prefetcher.all_at_once()
+        self.all_clients = None if compiled.needs_objects else self.prefetcher.all_at_once()
         count = shard.stop - shard.start
         self.stacks = [np.empty((count, *x.shape), x.dtype) for x in compiled.stacked if x is not None]
         self.lists: list[list[Any]] = [[None] * count for x in compiled.stacked if x is None]
@@ -84,7 +86,7 @@ class Round:
                 if not other.cancel():
                     threads.result(other)
         except BaseException:
-            self._give_up_after(-1)
+            self._cancel_after(-1)
             raise
         if self.errors:
             raise min(self.errors, key=lambda failure: failure[0])[1]
@@ -106,13 +108,13 @@ class Round:
 
     def _start_long_clients_first(self, devices: int) -> None:
         """Lets the devices finish together. Only the last blocks are sorted, to keep few sums waiting."""
-        if self.everyone is not None and self.everyone.descriptors and self.shard.block_size == 1:
+        if self.all_clients is not None and self.all_clients.descriptors and self.shard.block_size == 1:
             last = range(max(0, self.blocks - _SORTED_PER_DEVICE * devices), self.blocks)
-            descriptors = self.everyone.descriptors[self.shard.start :]
+            descriptors = self.all_clients.descriptors[self.shard.start :]
             order = sorted(last, key=lambda block: -descriptors[block].words[abi.LENGTH])
             self.accumulators.schedule[abi.ORDER + last.start : abi.ORDER + last.stop] = order
 
-    def _give_up_after(self, position: int) -> None:
+    def _cancel_after(self, position: int) -> None:
         """Earlier clients go on, so that the error raised is the first in the cohort's order."""
         self.last_wanted = min(self.last_wanted, position)
         self.accumulators.schedule[abi.LAST_WANTED] = self.last_wanted
@@ -148,20 +150,20 @@ class Round:
         except Exception as error:
             position = error.client if isinstance(error, FedtypesError) else None
             self.errors.append((math.inf if position is None else position, error))
-            self._give_up_after(-1 if position is None else position)
+            self._cancel_after(-1 if position is None else position)
 
 
 class _Device:
     """The job of a `ClientProgram` on one device."""
 
-    def __init__(self, whole: Round) -> None:
-        self.round, self.run_graph = whole, whole.run_graph
-        self.cursor, self.window = np.zeros(abi.CURSOR_WORDS, np.int64), whole.everyone
-        self.inputs = [*whole.inputs, whole.accumulators.schedule, self.cursor, *whole.stacks]
+    def __init__(self, shared: Round) -> None:
+        self.round, self.run_graph = shared, shared.run_graph
+        self.cursor, self.window = np.zeros(abi.CURSOR_WORDS, np.int64), shared.all_clients
+        self.inputs = [*shared.inputs, shared.accumulators.schedule, self.cursor, *shared.stacks]
         if self.window is not None:
-            self._show(self.window)
+            self._set_window(self.window)
 
-    def _show(self, window: Window) -> None:
+    def _set_window(self, window: Window) -> None:
         self.window = window
         self.cursor[abi.TABLE : abi.TABLE_STOP + 1] = address_of(window.table), window.start, window.stop
 
@@ -177,7 +179,7 @@ class _Device:
 
     def fetch(self, position: int, stop: int) -> list[Any]:
         self.window = None  # The last clients' data is freed before the next ones' is made.
-        self._show(self.round.prefetcher.fetch(position, stop))
+        self._set_window(self.round.prefetcher.fetch(position, stop))
         return []
 
     def objects(self, position: int, wanted: Sequence[int]) -> list[Any]:

@@ -10,7 +10,7 @@ from fedtypes.core.shared import find_shared
 from fedtypes.runtime.cpu.native.abi import ALIGNMENT
 
 TOO_MANY_ELEMENTS = "an array has more elements than 64 bits can count"
-_Anywhere: Any = ctypes.c_char * (sys.maxsize // 2)
+_UnboundedBytes: Any = ctypes.c_char * (sys.maxsize // 2)
 _GUARD_SIZE, _GUARD_BYTE = 4 * ALIGNMENT, 0xFF  # As floats, guard bytes are NaN, so reading them shows too.
 _HUGE_PAGE = 2**21
 # On a huge page, weights of about this size or more cannot collide with themselves in the cache.
@@ -38,7 +38,7 @@ def as_native(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
 
 def copy_from(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     """An array that outlives the memory at `address`. One that can never change needs no copy."""
-    view = np.ndarray(shape, dtype, _Anywhere.from_address(address))
+    view = np.ndarray(shape, dtype, _UnboundedBytes.from_address(address))
     return view.copy() if (shared := find_shared(view)) is None else shared
 
 
