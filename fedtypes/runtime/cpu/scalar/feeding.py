@@ -11,10 +11,12 @@ from fedtypes.runtime.cpu.scalar.numba_support import (
     fetch_add,
     inlined,
     pointer,
+    prefetch,
 )
 from fedtypes.runtime.reduction_tree import MAX_BLOCKS
 
 _MOST_NUMBERS = 2**62
+_MOST_PREFETCHED = 2048  # In bytes. The processor notices a longer run by itself.
 
 
 @inlined
@@ -41,6 +43,9 @@ def _describe(words: int, scratch: int, descriptor: Pointer, i: int) -> None:
             scratch += -(-count * size // abi.ALIGNMENT) * abi.ALIGNMENT
         else:
             out[written] = column + (rows[first] if descriptor[abi.ROWS] else first) * size
+            # A small model would wait for its data longer than it computes. The next element mostly follows.
+            for ahead in range(0, min(2 * count * size, _MOST_PREFETCHED), abi.ALIGNMENT):
+                prefetch(out[written] + ahead)
         if batch:
             written += 1
             out[written] = count

@@ -18,7 +18,8 @@ from fedtypes.runtime.cpu.scalar.numba_support import (
     saturating_add,
 )
 
-_CALLS_PER_CLOCK_READ = 16
+# Reading the clock takes as long as a small kernel. So it is done more rarely while calls are that quick.
+_CALLS_PER_CLOCK_READ, _QUICK_CALLS_PER_CLOCK_READ, _QUICK_NS = 16, 64, 20_000
 
 
 @inlined
@@ -89,24 +90,24 @@ def fork(r: Pointer, operands: Pointer, part: int, parts: int) -> int:
 
 def interpret(r: Pointer, code: Pointer, part: int, parts: int) -> int:
     """Runs from the register PC until a HOST instruction, or until its time slice is over."""
-    pc, calls, deadline = r[abi.PC], 0, 0
+    pc, calls_left, first_read, last_read = r[abi.PC], _CALLS_PER_CLOCK_READ, 0, 0
     while True:
         op, a, b, c = code[pc], code[pc + 1], code[pc + 2], code[pc + 3]
         if op == abi.CALL or op == abi.CALL_SHARED:
             started = _now(r) if r[abi.TIMES] else 0
             if op == abi.CALL_SHARED and r[abi.GROUP]:
                 _run_shared(pointer(r[abi.GROUP], np.int64), b, address_of(r, 0), address_of(code, pc + 4))
-                calls = _CALLS_PER_CLOCK_READ
+                calls_left = 0
             else:
                 r[a] = call(b, address_of(r, 0), address_of(code, pc + 4), 0, 1)
             if started:
                 times = pointer(r[abi.TIMES], np.int64)
                 fetch_add(times, pc, _now(r) - started)
                 fetch_add(times, pc + 1, 1)
-            pc, calls = pc + c, calls + 1
+            pc, calls_left = pc + c, calls_left - 1
         elif op == abi.JUMP_UNLESS_LESS:
             if r[b] >= r[c]:
-                pc, calls = a - 4, calls + (a <= pc)
+                pc, calls_left = a - 4, calls_left - (a <= pc)
         elif op == abi.ADD:
             r[a] = saturating_add(r[b], r[c])  # The end of a slice may be as large as an int64.
         elif op == abi.MUL:
@@ -125,9 +126,10 @@ def interpret(r: Pointer, code: Pointer, part: int, parts: int) -> int:
             r[abi.PC] = pc
             return abi.STOPPED
         pc += 4
-        if calls >= _CALLS_PER_CLOCK_READ:
-            calls, now = 0, _now(r)
-            deadline = deadline or now + abi.SLICE_NS
-            if now > deadline:
+        if calls_left <= 0:
+            now = _now(r)
+            calls_left = _QUICK_CALLS_PER_CLOCK_READ if now - last_read < _QUICK_NS else _CALLS_PER_CLOCK_READ
+            first_read, last_read = first_read or now, now
+            if now - first_read > abi.SLICE_NS:
                 r[abi.PC] = pc
                 return abi.PAUSED

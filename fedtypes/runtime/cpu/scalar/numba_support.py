@@ -80,6 +80,19 @@ def copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @_intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Starts to load a cache line. It is only a hint, so any address is safe."""
+
+    def emit(c: Any, builder: Any, signature: Any, args: Any) -> None:
+        options = [cgutils.int32_t(x) for x in (0, 3, 1)]  # For reading, into the nearest cache, of data.
+        type_ = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *(x.type for x in options)])
+        hint = cgutils.get_or_insert_function(builder.module, type_, "llvm.prefetch.p0")
+        builder.call(hint, [builder.inttoptr(args[0], cgutils.voidptr_t), *options])
+
+    return types.void(types.int64), emit
+
+
+@_intrinsic
 def saturating_add(context: Any, left: Any, right: Any) -> Any:
     def emit(c: Any, builder: Any, signature: Any, args: Any) -> Any:
         add = builder.module.declare_intrinsic("llvm.sadd.sat", [_I64], ir.FunctionType(_I64, [_I64, _I64]))
