@@ -11,13 +11,13 @@ import pytest
 import fedtypes as ft
 from fedtypes.cli import main
 from fedtypes.learning import layers, losses, optimizers
-from fedtypes.runtime.distributed.dispatch import Dispatcher
 from tests.algorithms import linear, on_clock
 from tests.runtime.rounds import ROWS, WEIGHTS, Lazy, bits, centered, dataset, datasets, summed, train
 from tests.simulation.training import test_personal
 
 dask = pytest.importorskip("dask", reason="needs the extra `dask`")
 distributed = pytest.importorskip("distributed", reason="needs the extra `dask`")
+Dispatcher = importlib.import_module("fedtypes.runtime.distributed.dispatch").Dispatcher
 
 
 @contextlib.contextmanager
