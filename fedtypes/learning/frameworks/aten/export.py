@@ -119,6 +119,8 @@ def export(
     shapes: Sequence[Sequence[int | None]],
 ) -> Any:
     """The `ExportedProgram` of a function that calls `module`, for inputs like these of the given shapes."""
+    if torch.__version__ < "2.6":  # PyTorch's version compares by its numbers.
+        raise Unconvertible(f"conversion needs PyTorch 2.6 or newer, found {torch.__version__}")
     dynamic = tuple(
         {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if size is None}
         for shape in shapes
