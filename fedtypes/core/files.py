@@ -2,12 +2,17 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from fedtypes.core.errors import Code, FedtypesValueError
 
-_WRITE_HINT = "check the free disk space and the permissions; what was saved before is intact"
+_WRITE_HINT = (
+    "check the free disk space, the permissions, and that no other program has the file open; "
+    "what was saved before is intact"
+)
+_RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 1.0)
 
 
 def cache_folder() -> Path:
@@ -39,10 +44,19 @@ def write_atomically(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
         _sync_folder(path.parent)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Retries, since Windows refuses while a reader or a virus scanner has the file open."""
+    for seconds in _RETRY_SECONDS:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(seconds)
+    return os.replace(source, target)
 
 
 def sync(path: Path) -> None:

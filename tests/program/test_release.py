@@ -3,6 +3,7 @@ import collections
 import csv
 import datetime
 import logging
+import os
 import time
 
 import numpy as np
@@ -122,6 +123,25 @@ def test_csv_drops_a_row_that_was_cut_short(tmp_path, torn):
     path.write_bytes(path.read_bytes() + torn)
     release_all(CSVFileReleaseManager(path), [4])
     assert lines(path)[1:] == [["1", "10"], ["2", "20"], ["4", "40"]]
+
+
+def test_a_file_is_replaced_once_its_reader_has_closed_it(tmp_path, monkeypatch):
+    def replace_as_windows_does(source, target, replace=os.replace):
+        if not reader.closed:
+            raise PermissionError("Access is denied")
+        replace(source, target)
+
+    path = tmp_path / "metrics.csv"
+    manager = CSVFileReleaseManager(path, CSVSaveMode.WRITE)
+    if os.name != "nt":
+        monkeypatch.setattr(os, "replace", replace_as_windows_does)
+    with path.open("rb") as reader:
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)
+        with pytest.raises(ft.FedtypesError, match="no other program has the file open"):
+            release_all(manager, [1])
+        monkeypatch.setattr(time, "sleep", lambda seconds: reader.close())
+        release_all(manager, [2])
+    assert lines(path)[1:] == [["2", "20"]] and list(tmp_path.iterdir()) == [path]
 
 
 def test_csv_leaves_a_foreign_file_alone(tmp_path):

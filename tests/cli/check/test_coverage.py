@@ -1,5 +1,6 @@
 """Whatever is traced is held to the rules, and whatever is not is named."""
 
+import contextlib
 import random
 import textwrap
 from pathlib import Path
@@ -264,10 +265,10 @@ def test_build_output_is_left_out_and_named_and_a_linked_subpackage_is_not(repor
     found = report(".", "--strict")
     assert not found["findings"] and found["notes"] == ["left out: build"]
     write("app/__init__.py")
-    try:
+    with contextlib.suppress(OSError):  # Windows may refuse, and Wine does nothing.
         Path("app/linked").symlink_to(Path("build/lib/app").resolve())
         Path("app/loop").symlink_to(Path("app").resolve())
-    except OSError:
+    if not Path("app/loop").is_symlink():
         pytest.skip("this system makes no links")
     assert codes(report(".")["findings"]) == ["FT304"]
 

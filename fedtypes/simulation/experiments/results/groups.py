@@ -38,7 +38,10 @@ class Group:
     def folder(self) -> Path | None:
         """The innermost folder that holds all its runs."""
         folders = [run.folder.resolve() for run in self.runs if run.folder is not None]
-        return Path(os.path.commonpath(folders)) if folders else None
+        try:
+            return Path(os.path.commonpath(folders))
+        except ValueError:  # There are none, or they are on several drives.
+            return None
 
     def notes(self) -> list[str]:
         """All that a reader of its mean must know."""

@@ -1,5 +1,6 @@
 """Short names for groups of runs, from the settings in which they differ."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -138,8 +139,9 @@ def _shortened(key: str, values: dict[int, Any]) -> dict[int, Any]:
     if key == "algorithm.kind":
         return {index: Name(value) for index, value in values.items()}
     if all(isinstance(value, str) and os.path.isabs(value) for value in values.values()):
-        common = os.path.commonpath(list(values.values()))
-        return {index: os.path.relpath(value, common) for index, value in values.items()}
+        with contextlib.suppress(ValueError):  # Paths on several drives have nothing in common.
+            common = os.path.commonpath(list(values.values()))
+            return {index: os.path.relpath(value, common) for index, value in values.items()}
     return values
 
 

@@ -58,7 +58,9 @@ def test_a_faulty_file_is_refused(read, more, options, message):
 
 
 def test_a_file_that_is_missing_or_not_hdf5_is_named(tmp_path):
-    with pytest.raises(ft.FedtypesError, match=r"cannot read .*data\.h5: No such file"):
+    with pytest.raises(
+        ft.FedtypesError, match=r"cannot read .*data\.h5: .*(No such file|not found|cannot find)"
+    ):
         ClientData.from_hdf5(tmp_path / "data.h5")
     (tmp_path / "data.h5").write_text("user,a\n")
     with pytest.raises(ft.FedtypesError, match=r"cannot read .*data\.h5: .*signature"):

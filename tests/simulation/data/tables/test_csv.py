@@ -211,7 +211,9 @@ def test_names_that_the_user_gives_keep_their_spelling(read):
 
 @pytest.mark.parametrize("reader", ["from_csv", "from_parquet", "from_npz", "from_leaf", "from_play"])
 def test_a_missing_file_is_named(tmp_path, reader):
-    with pytest.raises(ft.FedtypesError, match=r"cannot read .*nowhere: No such file"):
+    with pytest.raises(
+        ft.FedtypesError, match=r"cannot read .*nowhere: .*(No such file|not found|cannot find)"
+    ):
         getattr(ClientData, reader)(tmp_path / "nowhere")
 
 

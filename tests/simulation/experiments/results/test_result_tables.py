@@ -1,5 +1,6 @@
 import csv
 import io
+import os
 import shutil
 from pathlib import Path
 
@@ -54,6 +55,15 @@ def test_what_is_left_out_of_a_mean_is_counted_and_named(write_run):
         for words in ("unfinished, at round 0 of 1", "has diverged", "repeats seed 0", "seed 1, the target"):
             assert words in table.render(format)
     assert cells(tabulate_runs("runs/wild"))[1][2:] == ["diverged"] * 2
+
+
+@pytest.mark.skipif(os.name != "nt", reason="needs drive letters")
+def test_data_on_several_drives_is_named_by_whole_paths(write_run):
+    paths = ["C:/data/a.csv", "D:/data/b.csv"]
+    for folder, path in zip("ab", paths):
+        write_run(f"runs/{folder}", [0.1, 0.5], data={"kind": "csv", "path": path, "label": "y"})
+    text = tabulate_runs("runs").render("csv")
+    assert all(path in text for path in paths)
 
 
 def test_one_seed_with_two_results_is_not_averaged(write_run):
