@@ -104,6 +104,8 @@ def _is_large_parameter(tensor: Any) -> bool:
 
 def _is_sole_owner(tensor: Any) -> bool:
     """Whether no other tensor has its memory, which another library could write to through DLPack."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # Older builds without CUDA cannot tell.
+        return False
     storage = tensor.untyped_storage()  # This is the second reference.
     return _can_clone_lazily(tensor) and torch._C._storage_Use_Count(storage._cdata) == 2
 
