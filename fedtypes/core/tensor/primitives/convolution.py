@@ -19,10 +19,10 @@ from fedtypes.core.tensor.primitives.layout import (
     EMBED,
     SLICE,
     Mapped,
+    broadcast,
     ensure_shape,
     reshape,
     sizes_error,
-    transpose,
 )
 from fedtypes.core.tensor.primitives.products import (
     CONTRACT,
@@ -32,6 +32,8 @@ from fedtypes.core.tensor.primitives.products import (
     swap_groups,
     window_count,
 )
+
+_MANY_GROUPS = 8
 
 
 @attrs.frozen
@@ -78,9 +80,8 @@ class Geometry:
         return (self.input[0], *counts, self.kernel[-1])
 
     @property
-    def is_depthwise(self) -> bool:
-        """Whether each channel is a group of its own."""
-        return self.groups > 1 and self.kernel[-2] == 1
+    def filters_per_group(self) -> Dim:
+        return self.kernel[-1] // self.groups
 
     def checked(self) -> "Geometry":
         """Itself, unless no convolution has these shapes and params."""
@@ -193,9 +194,9 @@ def _kernel_gradient(x: np.ndarray, g: np.ndarray, *, shape: Any, **params: Any)
 # Expansions into windows and products
 
 
-def _embedded(x: Array, starts: Shape, shape: Shape, steps: tuple[int, ...]) -> Array:
+def _embedded(x: Array, starts: Shape, shape: Shape, steps: tuple[int, ...], copy: bool = False) -> Array:
     """Zeros of `shape`, with `x` at these starts and steps along the spatial axes."""
-    if shape == x.dims and not any(starts):
+    if shape == x.dims and not any(starts) and not copy:
         return x
     return apply(EMBED, x, np.zeros((), x.dtype), starts=(0, *starts, 0), shape=shape, steps=(1, *steps, 1))
 
@@ -206,10 +207,13 @@ def _cropped(x: Array, starts: Shape, shape: Shape) -> Array:
     return apply(SLICE, x, starts=(0, *starts, 0), shape=shape, steps=(1,) * x.ndim)
 
 
-def windows_of(x: Array, geometry: Geometry) -> Array:
-    """What the kernel meets at each position: `[batch, positions..., window..., channels]`."""
+def _windows_of(x: Array, geometry: Geometry, copy: bool = False) -> Array:
+    """What the kernel meets at each position: `[batch, positions..., window..., channels]`.
+
+    With `copy`, they slide over a copy of `x` even without padding, in which its channels lie side by side.
+    """
     ones = (1,) * geometry.rank
-    x = _embedded(x, geometry.before, geometry.padded, ones)
+    x = _embedded(x, geometry.before, (*geometry.padded[:-1], x.dims[-1]), ones, copy)
     windows = apply(WINDOWS, x, sizes=geometry.extent, steps=geometry.steps)
     if geometry.extent == geometry.window:
         return windows
@@ -237,42 +241,63 @@ def _product(a: Array, b: Array, groups: int, summed: int, swap_a: int = 0, swap
     return _join_groups(np.moveaxis(product, 0, -2))
 
 
-def _over_window(g: Array, geometry: Geometry) -> Array:
-    """A depthwise result as `[batch, positions..., 1 for each axis of the window, channels, multiplier]`."""
-    shape: tuple[Dim, ...] = (*g.dims[:-1], *(1,) * geometry.rank, g.dims[-1])
-    return _split_groups(reshape(g, shape), geometry.groups)
+def _is_narrow(groups: int, inputs: Dim, outputs: Dim) -> bool:
+    """Whether groups of so many channels are too small for matrix products, as depthwise ones are.
+
+    They multiply elementwise instead, so that a vector can span several groups.
+    """
+    return groups > 1 and (inputs == 1 or (outputs in (1, 2) and groups >= _MANY_GROUPS))
 
 
-def _depthwise_kernel(kernel: Array, geometry: Geometry) -> Array:
-    """`[window..., channels, multiplier]`."""
-    return _split_groups(reshape(kernel, (*geometry.window, kernel.dims[-1])), geometry.groups)
+def _for_each_output(x: Array, groups: int, outputs: Dim) -> Array:
+    """Gives each of a group's `outputs` a copy of its channels: `[..., channels / groups, all outputs]`."""
+    grouped = _split_groups(x, groups).mT
+    return _join_groups(broadcast(grouped[..., None], (*grouped.dims, outputs)))
+
+
+def _narrow_windows(x: Array, geometry: Geometry) -> Array:
+    """What each filter meets: `[batch, positions..., window..., channels / groups, filters]`."""
+    copies = _for_each_output(x, geometry.groups, geometry.filters_per_group)
+    windows = _windows_of(_join_groups(copies), geometry, copy=geometry.kernel[-2:] != (1, geometry.groups))
+    return reshape(windows, (*windows.dims[:-1], *copies.dims[-2:]))
+
+
+def _with_axes(x: Array, position: int, count: int) -> Array:
+    """Inserts `count` axes of size 1."""
+    return reshape(x, (*x.dims[:position], *(1,) * count, *x.dims[position:]))
+
+
+def _swap_roles(kernel: Array, groups: int) -> Array:
+    """From `[..., channels / groups, filters]` to `[..., filters / groups, channels]`."""
+    return _join_groups(np.swapaxes(_split_groups(kernel, groups), -1, -3))
 
 
 def _expand_conv(x: Array, kernel: Array, **params: Any) -> Array:
     geometry = Geometry(x.dims, kernel.dims, **params)
-    windows, rank = windows_of(x, geometry), geometry.rank
-    if not geometry.is_depthwise:
-        return _product(windows, kernel, geometry.groups, rank + 1)
-    terms = windows[..., None] * _depthwise_kernel(kernel, geometry)
-    return _join_groups(np.sum(terms, tuple(range(rank + 1, 2 * rank + 1)), x.dtype))
+    if _is_narrow(geometry.groups, kernel.dims[-2], geometry.filters_per_group):
+        return np.sum(_narrow_windows(x, geometry) * kernel, tuple(range(-kernel.ndim, -1)), x.dtype)
+    return _product(_windows_of(x, geometry), kernel, geometry.groups, geometry.rank + 1)
 
 
 def _expand_kernel_gradient(x: Array, g: Array, *, shape: Shape, **params: Any) -> Array:
     geometry = Geometry(x.dims, shape, **params)
-    windows, rank = windows_of(x, geometry), geometry.rank
-    if not geometry.is_depthwise:
-        return _product(windows, g, geometry.groups, rank + 1, swap_a=rank + 1)
-    return reshape(np.sum(windows[..., None] * _over_window(g, geometry), tuple(range(rank + 1))), shape)
+    summed = geometry.rank + 1
+    if _is_narrow(geometry.groups, shape[-2], geometry.filters_per_group):
+        return np.sum(_narrow_windows(x, geometry) * _with_axes(g, -1, summed), tuple(range(summed)))
+    return _product(_windows_of(x, geometry), g, geometry.groups, summed, swap_a=summed)
 
 
 def _expand_input_gradient(g: Array, kernel: Array, *, shape: Shape, **params: Any) -> Array:
     geometry = Geometry(shape, kernel.dims, **params)
-    if geometry.extent != geometry.window or (geometry.is_depthwise and max(geometry.steps) == 1):
+    groups, channels = geometry.groups, kernel.dims[-2]
+    is_narrow = _is_narrow(groups, geometry.filters_per_group, channels)
+    if geometry.extent != geometry.window or (is_narrow and max(geometry.steps) == 1):
         return _convolve_flipped(g, kernel, geometry)
-    if geometry.is_depthwise:
-        windows = np.sum(_over_window(g, geometry) * _depthwise_kernel(kernel, geometry), -1)
+    if is_narrow:
+        copies = _with_axes(_for_each_output(g, groups, channels), -2, geometry.rank)
+        windows = np.sum(copies * _swap_roles(kernel, groups), -2)
     else:
-        windows = _product(g, kernel, geometry.groups, 1, swap_b=geometry.rank + 1)
+        windows = _product(g, kernel, groups, 1, swap_b=geometry.rank + 1)
     padded = apply(OVERLAP_ADD, windows, shape=geometry.padded, sizes=geometry.window, steps=geometry.steps)
     return _cropped(padded, geometry.before, shape)
 
@@ -288,8 +313,7 @@ def _convolve_flipped(g: Array, kernel: Array, geometry: Geometry) -> Array:
         return (shape[0], *(size + margin for size, margin in zip(shape[1:], margins)), g.dims[-1])
 
     spread = _embedded(g, margins, with_margins(geometry.padded), geometry.steps)
-    flipped = _split_groups(np.flip(kernel, tuple(range(rank))), geometry.groups)
-    swapped = _join_groups(transpose(flipped, (*range(rank), rank + 2, rank + 1, rank)))
+    swapped = _swap_roles(np.flip(kernel, tuple(range(rank))), geometry.groups)
     spread = _cropped(spread, geometry.before, with_margins(geometry.input))
     plain = {"steps": (1,) * rank, "before": (0,) * rank, "after": (0,) * rank}
     result = _expand_conv(spread, swapped, dilation=geometry.dilation, groups=geometry.groups, **plain)
