@@ -9,7 +9,7 @@ from fedtypes.runtime.backend import Unit
 from fedtypes.runtime.cpu.assembly.assembler import assemble
 from fedtypes.runtime.cpu.ir.printer import format_block
 from fedtypes.runtime.cpu.ir.statements import Block, Statement
-from fedtypes.runtime.cpu.lowering import winograd
+from fedtypes.runtime.cpu.lowering import convolution
 from fedtypes.runtime.cpu.lowering.programs import Module, lower_unit
 from fedtypes.runtime.cpu.passes.dce import dce
 from fedtypes.runtime.cpu.passes.fusion import fuse
@@ -40,7 +40,7 @@ def _loop_pass(name: str, rewrite: Callable[[Block, Options], Iterable[Statement
 
 
 PASSES = (
-    graph_pass("expansion", lambda graph: expand(graph, winograd.EXPANSIONS)),
+    graph_pass("expansion", lambda graph: expand(graph, convolution.EXPANSIONS)),
     graph_pass("map_fusion", fuse_maps),
     graph_pass("sum_factoring", factor_sums),
     graph_pass("cse", cse),

@@ -6,7 +6,7 @@ channels, that is 36 matrix products, with a quarter (3x3) or a third (5x5) of t
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -17,12 +17,7 @@ from fedtypes.core.graph import dims
 from fedtypes.core.graph.nodes import Node, Op, Shaped
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import apply
-from fedtypes.core.tensor.primitives.convolution import (
-    CONV,
-    CONV_INPUT_GRADIENT,
-    CONV_KERNEL_GRADIENT,
-    Geometry,
-)
+from fedtypes.core.tensor.primitives.convolution import Geometry
 from fedtypes.core.tensor.primitives.layout import EMBED, reshape
 from fedtypes.core.tensor.primitives.products import CONTRACT, WINDOWS
 from fedtypes.runtime.cpu.ir import views
@@ -177,7 +172,7 @@ def _kernel_spectra(kernel: Array, matrix: np.ndarray) -> Array:
     return reshape(_transformed(kernel, matrix, 0), (_TILE**2, *kernel.dims[2:]))
 
 
-def _conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
+def conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
     tiles = _Tiles(geometry.window[0], geometry.output[1:3])
     _, inputs, kernels = _matrices(tiles.window)
     spectra, (channels, filters) = tiles.spectra(x, geometry.before, inputs), kernel.dims[2:]
@@ -187,7 +182,7 @@ def _conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
     )
 
 
-def _input_gradient(g: Array, kernel: Array, geometry: Geometry) -> Array:
+def input_gradient(g: Array, kernel: Array, geometry: Geometry) -> Array:
     """A convolution with the flipped kernel, in which channels and filters trade places."""
     tiles = _Tiles(geometry.window[0], geometry.input[1:3])
     _, inputs, kernels = _matrices(tiles.window)
@@ -198,7 +193,7 @@ def _input_gradient(g: Array, kernel: Array, geometry: Geometry) -> Array:
     )
 
 
-def _kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
+def kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
     tiles = _Tiles(geometry.window[0], geometry.output[1:3])
     outputs, inputs, kernels = _matrices(tiles.window)
     spectra, cotangents = (
@@ -213,7 +208,7 @@ def _kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
     return _joined(list(map(gradient, _blocks(x.dims[3], g.dims[3]))), 2)
 
 
-def _is_worth_it(geometry: Geometry, dtype: np.dtype[Any]) -> bool:
+def is_worth_it(geometry: Geometry, dtype: np.dtype[Any]) -> bool:
     """It depends on the shapes alone, so that every machine and every batch round alike."""
     is_plain = geometry.steps == geometry.dilation == (1, 1) and geometry.groups == 1
     if dtype != np.float32 or not is_plain or geometry.window not in ((3, 3), (5, 5)):
@@ -234,26 +229,3 @@ def _is_worth_it(geometry: Geometry, dtype: np.dtype[Any]) -> bool:
     tiles = batch * estimate_size(dims.product(_Tiles(window, sizes[4:6]).counts))
     cost = _TILE**2 * (tiles * (channels * filters + 8 * (channels + filters)) + 6 * channels * filters)
     return bool(batch * sizes[4] * sizes[5] * window**2 * channels * filters >= _LEAST_GAIN * cost)
-
-
-def _where_it_wins(
-    op: Op, expansion: Callable[..., Array], shapes: Callable[..., Any]
-) -> Callable[..., Array]:
-    def expand(a: Array, b: Array, **params: Any) -> Array:
-        settings = {name: value for name, value in params.items() if name != "shape"}
-        geometry = Geometry(*shapes(a.dims, b.dims, params.get("shape")), **settings)
-        assert op.expand is not None
-        return expansion(a, b, geometry) if _is_worth_it(geometry, a.dtype) else op.expand(a, b, **params)
-
-    return expand
-
-
-EXPANSIONS = {
-    CONV: _where_it_wins(CONV, _conv, lambda x, kernel, _: (x, kernel)),
-    CONV_INPUT_GRADIENT: _where_it_wins(
-        CONV_INPUT_GRADIENT, _input_gradient, lambda g, kernel, x: (x, kernel)
-    ),
-    CONV_KERNEL_GRADIENT: _where_it_wins(
-        CONV_KERNEL_GRADIENT, _kernel_gradient, lambda x, g, kernel: (x, kernel)
-    ),
-}
