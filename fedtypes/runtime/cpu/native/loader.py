@@ -12,12 +12,12 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import llvmlite
-import llvmlite.binding as llvm
 
 from fedtypes.runtime import cache
+from fedtypes.runtime.cpu.native import elf
 from fedtypes.runtime.cpu.native.target import count_cores, host
 from fedtypes.runtime.memo import COMPILE_LOCK
 
@@ -99,43 +99,15 @@ def _toolchain() -> str:
     return hashlib.sha256(repr((host(), versions)).encode() + sources).hexdigest()
 
 
-def _new_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    triple, cpu, features = host()
-    target = llvm.Target.from_triple(triple)
-    relocation = "static" if target.name.startswith("x86") else "default"
-    return target.create_target_machine(cpu, features, opt=2, reloc=relocation, jit=True)
-
-
-_machine = functools.cache(_new_machine)
-
-
-@functools.cache
-def _engine() -> Any:
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())  # It owns its machine.
-
-
-def _optimized(source: str, name: str) -> Any:
-    module = llvm.parse_assembly(source)
-    module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
-    module.get_function(ENTRY).name = name
-    module.verify()
-    # Kernels come vectorised and unrolled. LLVM's usual passes would add only time, and chances to go wrong.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options()))
-    return module
-
-
 def _compile(source: str, name: str) -> bytes:
-    return bytes(_machine().emit_object(_optimized(source, name)))
+    from fedtypes.runtime.cpu.native import compiler
+
+    return compiler.compile_function(source, ENTRY, name)
 
 
 def _link(code: bytes, name: str) -> int:
-    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-    _engine().finalize_object()
-    return int(_engine().get_function_address(name))
+    if (address := elf.link(code, name)) is not None:
+        return address
+    from fedtypes.runtime.cpu.native import compiler
+
+    return compiler.link(code, name)

@@ -1,12 +1,22 @@
 """The processor that kernels are made for."""
 
 import functools
+import hashlib
+import itertools
 import os
+import platform
+import sys
+from pathlib import Path
 
 import attrs
-import llvmlite.binding as llvm
+import llvmlite
+import numpy as np
 
 from fedtypes.core.errors import FedtypesValueError
+from fedtypes.runtime import cache
+
+_CPU_INFO = Path("/proc/cpuinfo")
+_CPU_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "flags")
 
 
 @attrs.frozen
@@ -28,12 +38,44 @@ class Target:
 
 @functools.cache
 def host() -> tuple[str, str, str]:
-    """LLVM's names for this machine: its triple, its processor and that one's features."""
+    """LLVM's names for this machine: its triple, its processor and that one's features.
+
+    They are cached with the kernels, so that a process that compiles nothing need not load LLVM to ask.
+    """
+    if (fingerprint := _fingerprint()) is None:
+        return _ask_llvm()
+    entry = "h" + hashlib.sha256(fingerprint.encode()).hexdigest()[:40]
+    if (stored := cache.read(entry)) is None:
+        cache.write(entry, stored := "\n".join(_ask_llvm()).encode())
+    triple, processor, features = stored.decode().split("\n")
+    return triple, processor, features
+
+
+def _ask_llvm() -> tuple[str, str, str]:
+    import llvmlite.binding as llvm
+
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot tell on every system, and the processor's name then decides.
         features = ""
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def _fingerprint() -> str | None:
+    """All that LLVM's answer depends on, since unlike machines may share a cache. None if that is unknown."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return None
+    try:
+        with _CPU_INFO.open() as file:
+            first = [line.partition(":") for line in itertools.takewhile(str.strip, file)]
+    except OSError:
+        return None
+    fields = {name.strip(): value for name, _, value in first}
+    if not fields.keys() >= set(_CPU_FIELDS):
+        return None
+    # Under an emulator, Linux describes the real processor. NumPy asks the emulated one, as LLVM does.
+    extensions = np.show_config("dicts").get("SIMD Extensions")
+    return repr(([fields[name] for name in _CPU_FIELDS], extensions, llvmlite.__version__))
 
 
 def count_cores() -> int:

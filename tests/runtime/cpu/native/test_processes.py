@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -69,6 +70,12 @@ def cache(filled_by_four, tmp_path):
 
 def test_a_warm_run_never_imports_numba(cache):
     assert not start_training(cache)()
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="LLVM links elsewhere")
+def test_a_warm_run_never_loads_llvm(cache):
+    code = TRAIN.format(rate=0.1, clients=9, batch_size=4) + "print('llvmlite.binding' in sys.modules)"
+    assert start(code, FEDTYPES_CACHE_DIR=cache).communicate()[0].endswith("}\nFalse\n")
 
 
 def test_other_cohorts_batches_and_rates_compile_nothing(cache):

@@ -13,7 +13,7 @@ import pytest
 import fedtypes as ft
 from fedtypes.core.tensor.primitives.elementwise import UFUNC_OPS
 from fedtypes.learning import layers, losses, optimizers
-from fedtypes.runtime.cpu.native import loader, target
+from fedtypes.runtime.cpu.native import compiler, loader, target
 from fedtypes.runtime.cpu.scalar import feeding, interpreter, irregular, trampoline
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
 from tests.runtime.cpu.codegen.test_elementwise import DTYPES, keeps_dtype
@@ -40,11 +40,11 @@ def assembly(kernel, machine):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple, processor, features = machine
-    compiler = llvm.Target.from_triple(triple).create_target_machine(processor, features, opt=2, jit=True)
-    with mock.patch.object(loader, "_machine", lambda: compiler):
-        module = loader._optimized(kernel.source(), "kernel")
-    assert compiler.emit_object(module.clone())
-    return compiler.emit_assembly(module)
+    emitter = llvm.Target.from_triple(triple).create_target_machine(processor, features, opt=2, jit=True)
+    with mock.patch.object(compiler, "_machine", lambda: emitter):
+        module = compiler._optimized(kernel.source())
+    assert emitter.emit_object(module.clone())
+    return emitter.emit_assembly(module)
 
 
 def called_by(text):
@@ -91,7 +91,7 @@ def c_functions(machine):
 
 
 def test_every_c_function_that_a_kernel_can_name_resolves():
-    loader._engine()  # It makes this process's symbols known to LLVM.
+    compiler._engine()  # It makes this process's symbols known to LLVM.
     prefix = "_" if "darwin" in OLDEST[0] else ""
     names = {name.removeprefix(prefix) for name in c_functions(OLDEST)}
     assert {"hypot", "atan2f", "log1p"} <= names
@@ -128,3 +128,38 @@ def test_devices_hand_over_accumulators_with_acquire_and_release(name):
     text = assembly(ScalarKernel("feeding", name), APPLE)
     exchanges = set(re.findall(r"\b(swp\w*|lda?xr|stl?xr)\s", text))
     assert exchanges in ({"swpal"}, {"ldaxr", "stlxr"})  # With ARMv8.1's atomics, or without.
+
+
+@pytest.fixture
+def cpu_info(tmp_path, monkeypatch):
+    """A copy of what Linux says of the processor, beside a cache that knows what LLVM says of it."""
+    if target._fingerprint() is None:
+        pytest.skip("LLVM is always asked on this system")
+    copy = tmp_path / "cpuinfo"
+    copy.write_text(target._CPU_INFO.read_text())
+    monkeypatch.setenv("FEDTYPES_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(target, "_CPU_INFO", copy)
+    assert target.host.__wrapped__()[1] == llvm.get_host_cpu_name()
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "asked again")
+    return copy
+
+
+def test_the_same_processor_is_described_once_whatever_its_clock(cpu_info):
+    cpu_info.write_text(re.sub(r"(cpu MHz\s*:).*", r"\1 1.0", cpu_info.read_text()))
+    assert target.host.__wrapped__() == target.host()
+
+
+@pytest.mark.parametrize(("old", "new"), [(" sse2", ""), (r"(model\s*: )", r"\g<1>9"), ("flags", "other")])
+def test_another_processor_that_shares_the_cache_is_described_anew(cpu_info, old, new):
+    cpu_info.write_text(re.sub(old, new, cpu_info.read_text()))
+    assert target.host.__wrapped__()[1] == "asked again"
+
+
+def test_an_emulated_processor_is_described_anew(cpu_info, monkeypatch):
+    monkeypatch.setattr(np, "show_config", lambda mode: {"SIMD Extensions": {"baseline": ["SSE"]}})
+    assert target.host.__wrapped__()[1] == "asked again"
+
+
+def test_a_system_that_hides_its_processor_is_described_anew(cpu_info):
+    cpu_info.unlink()
+    assert target.host.__wrapped__()[1] == "asked again"
