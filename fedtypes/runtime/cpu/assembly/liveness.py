@@ -11,6 +11,8 @@ from fedtypes.runtime.cpu.ir.views import Buffer
 from fedtypes.runtime.cpu.native.abi import ALIGNMENT
 from fedtypes.runtime.passes.estimates import estimate_size
 
+_LONG_ROW = 4096  # In bytes. One wait in so many is not felt.
+
 
 def _local_to_one_block(statement: Statement) -> Container[Buffer]:
     if isinstance(statement, Microbatches):
@@ -65,4 +67,5 @@ def may_overwrite(statement: Statement, old: Buffer, new: Buffer) -> bool:
     # The load of a row that fills no whole vectors would overlap the store of the one before, and wait.
     spec = kernel_spec(statement)
     assert spec is not None
-    return len(spec.sizes) < 2 or estimate_size(spec.sizes[-1]) * new.dtype.itemsize % ALIGNMENT == 0
+    row = estimate_size(spec.sizes[-1]) * new.dtype.itemsize if len(spec.sizes) > 1 else 0
+    return row % ALIGNMENT == 0 or row >= _LONG_ROW

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedtypes.core.errors import FedtypesError
 from fedtypes.core.graph.evaluator import PerClient, Runner
+from fedtypes.core.heap import trim_heap
 from fedtypes.runtime.backend import Column
 from fedtypes.runtime.cpu.native import abi
 from fedtypes.runtime.cpu.vm import frame, threads
@@ -50,12 +51,15 @@ class Round:
         self.prefetcher = Prefetcher(columns, compiled.row_types)
         self.all_clients = None if compiled.needs_objects else self.prefetcher.all_at_once()
         count = shard.stop - shard.start
+        self._reuses_accumulators = compiled.offsets[-1] <= _LARGEST_REUSED
         self.stacks = [np.empty((count, *x.shape), x.dtype) for x in compiled.stacked if x is not None]
         self.lists: list[list[Any]] = [[None] * count for x in compiled.stacked if x is None]
         try:
             self.accumulators = compiled.idle_accumulators.pop()
         except IndexError:
             self.accumulators = Accumulators()
+        if not self._reuses_accumulators:
+            trim_heap()  # The state before the last has been freed, and they cannot take its place.
         self.blocks = -(-count // shard.block_size)
         schedule = self.accumulators.schedule
         schedule[: abi.ORDER], schedule[abi.ORDER : abi.ADDRESSES] = 0, _IN_ORDER
@@ -101,9 +105,12 @@ class Round:
             memory.check_guards()
         memory = accumulators.memory[accumulators.schedule.item(abi.RESULT)]
         total = [memory.view(at, x.shape, x.dtype) for x, at in zip(compiled.state, compiled.offsets)]
-        if compiled.offsets[-1] <= _LARGEST_REUSED:
+        if self._reuses_accumulators:
             total = [leaf.copy() for leaf in total]
             compiled.idle_accumulators.append(accumulators)
+        else:
+            accumulators.memory.clear()
+            trim_heap()
         return total
 
     def _start_long_clients_first(self, devices: int) -> None:
