@@ -178,7 +178,14 @@ class LoopNestWriter(Writer):
         return total
 
     def address(self, array: int, position: Position) -> Value:
-        return self.offset(self._bases[array], self._element(array), self._distance(array, position))
+        """The known part of the distance is added last, so that the elements of a tile share one pointer."""
+        element, variable, known = self._element(array), dict(position), 0
+        for axis, at in position.items():
+            if isinstance(stride := self.strides[array][axis], int):
+                variable[axis], shift = self.split(at)
+                known += shift * stride
+        pointer = self.offset(self._bases[array], element, self._distance(array, variable))
+        return self.offset(pointer, element, known)
 
     def _from_memory(self, array: int, value: Value) -> Value:
         return self.compare("ne", value, 0) if self._is_bool(array) else value

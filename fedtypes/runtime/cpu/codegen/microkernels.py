@@ -1,8 +1,8 @@
 """The innermost part of a matrix product: one tile of the result, whose sums stay in registers."""
 
+import contextlib
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fedtypes.runtime.cpu.codegen.loop_nest import (
     LoopNest,
@@ -14,13 +14,13 @@ from fedtypes.runtime.cpu.codegen.loop_nest import (
 )
 from fedtypes.runtime.cpu.codegen.panels import Panels
 from fedtypes.runtime.cpu.codegen.summation import BlockedSums
-from fedtypes.runtime.cpu.codegen.tiling import A, B, Tiling, vector_lanes
+from fedtypes.runtime.cpu.codegen.tiling import CACHE_LINE, A, B, Tiling, has_large_result, vector_lanes
 from fedtypes.runtime.cpu.codegen.writer import Index, Value, Variable, element_of, index, vector
 from fedtypes.runtime.cpu.native.target import Target
 
 _BLOCK = 512  # The terms that one lane adds up before it compensates. BLAS libraries use about as many.
 _LONG_ROW = 256  # In elements. Shorter rows of the left factor are not worth prefetching.
-_CACHE_LINE = 64
+_TERMS_AHEAD = 24  # Enough to hide a read from the last cache.
 STREAMED_ROWS = 48  # The rows of the right factor that a streamed product reads at a time.
 
 
@@ -32,12 +32,8 @@ class MicrokernelWriter(LoopNestWriter):
         self.tiling, self.row, self.summed = tiling, tiling.row, tiling.summed
         self.dtype, self.lanes = nest.arrays[A].dtype, vector_lanes(nest, target)
         self.panels: Panels | None = None
-        # A large result of a deep sum is most likely not in the cache, and there is time to fetch it.
-        sizes = list(map(estimate, nest.sizes))
-        depth = math.prod(sizes[axis] for axis in self.summed)
-        self.has_distant_result = (
-            tiling.column is not None and depth >= 32 and math.prod(sizes) >= depth << 13
-        )
+        self.has_distant_panels = False
+        self.has_distant_result = tiling.column is not None and has_large_result(nest, len(self.summed))
 
     def multiply_add(self, total: Variable, a: Value, b: Value) -> None:
         if self.dtype.kind == "f" and self.target.fused:
@@ -78,8 +74,37 @@ class MicrokernelWriter(LoopNestWriter):
         if a.strides[-1] == 1 and a.strides[self.row] == size:
             after = {**rows[-1], self.row: self.add(rows[-1][self.row], 1)}
             ahead = self.address(A, {**after, self.summed[0]: self.mul(depth[self.summed[0]], len(rows))})
-            for byte in range(0, len(rows) * step * a.dtype.itemsize, _CACHE_LINE):
+            for byte in range(0, len(rows) * step * a.dtype.itemsize, CACHE_LINE):
                 self.prefetch(self.offset(ahead, "i8", byte))
+
+    def prefetch_later_terms(self, at: Position, slices: list[VectorSlice]) -> None:
+        """Asks for later rows of B, if they lie too far apart for the processor to foresee them."""
+        if self.tiling.far_terms:
+            depth = self.summed[-1]
+            self.prefetch_columns({**at, depth: self.add(at[depth], _TERMS_AHEAD)}, slices, level=1)
+
+    def prefetch_columns(self, at: Position, slices: list[VectorSlice], level: int) -> None:
+        """Asks for a tile's columns in one row of B."""
+        for slice_ in slices[:: CACHE_LINE // (self.tiling.lanes * self.dtype.itemsize) or 1]:
+            self.prefetch(self.address(B, {**at, **self.lane_position(slice_, 0)}), level)
+
+    def next_panel_prefetcher(self, rows: list[Position], starts: list[Value]) -> Callable[[Position], None]:
+        """What asks for the next panel at each term. Each tile takes a share, so memory never idles."""
+        if not self.has_distant_panels or self.panels is None or self.row is None:
+            return lambda depth: None
+        panels, count, element = self.panels, self.sizes[self.row], element_of(self.dtype)
+        first = self.add(panels.size, self.div(self.mul(panels.size, rows[0][self.row]), count))
+        step = self.div(self.add(count, panels.columns * len(rows) - 1), count)
+        lines = -(-panels.columns * self.dtype.itemsize // CACHE_LINE)
+        distances = [self.add(first, self.div(self.mul(step, line), lines)) for line in range(lines)]
+        places = [self.offset(starts[0], element, distance) for distance in distances]
+
+        def prefetch(depth: Position) -> None:
+            done = self.mul(self.flat_index(self.summed, depth), step)
+            for place in places:
+                self.prefetch(self.offset(place, element, done), level=2)
+
+        return prefetch
 
     def prefetch_outputs(self, rows: list[Position], slices: list[VectorSlice]) -> None:
         """Asks for what the end of this tile will read and write, which arrives while the sum runs."""
@@ -99,6 +124,24 @@ class MicrokernelWriter(LoopNestWriter):
             for column, total in zip(columns, own):
                 self.multiply_add(total, factor, column)
 
+    @contextlib.contextmanager
+    def terms(self, totals: list[list[Variable]]) -> Iterator[Position]:
+        """Loops over a sum, one term at a time. The innermost loop is spared the counting of blocks."""
+        *others, last = self.summed
+        size = self.nest.sizes[last]
+        run = estimate(size) if others and is_at_most([size], _BLOCK // 2) else 1
+        blocks = self.blocks(totals, 1, run)
+        if not others and blocks.is_needed:
+            with blocks.loop(self.sizes[last]) as term:
+                yield {last: term}
+        else:
+            split = len(self.summed) - (run > 1)
+            with self.loops(self.summed[:split], {}) as outer:
+                with self.loops(self.summed[split:], outer) as depth:
+                    yield depth
+                blocks.step()
+        blocks.finish()
+
     def outer_products(self, rows: list[Position], slices: list[VectorSlice]) -> None:
         """Each step of the sum multiplies a vector of B's columns by one element of each of A's rows."""
         if (axis := self.tiling.stacked) is not None:
@@ -107,20 +150,16 @@ class MicrokernelWriter(LoopNestWriter):
         starts = self.panels.starts(slices) if self.panels else []
         if self.panels or self.has_distant_result:
             self.prefetch_outputs(rows, slices)
-        # A short innermost loop counts as one step of the blocked sum, and so needs no counter of its own.
-        last = self.nest.sizes[self.summed[-1]] if len(self.summed) > 1 else _BLOCK
-        run = estimate(last) if is_at_most([last], _BLOCK // 2) else 1
-        blocks, split = self.blocks(totals, 1, run), len(self.summed) - (run > 1)
-        with self.loops(self.summed[:split], {}) as outer:
-            with self.loops(self.summed[split:], outer) as depth:
-                if self.panels:
-                    columns = [self.panels.load(start, depth) for start in starts]
-                else:
-                    self.prefetch_next_rows(rows, depth, 1)
-                    columns = [self.load(B, {**rows[0], **depth}, slice_) for slice_ in slices]
-                self.rank_one_update(totals, rows, depth, columns)
-            blocks.step()
-        blocks.finish()
+        prefetch_next_panel = self.next_panel_prefetcher(rows, starts)
+        with self.terms(totals) as depth:
+            if self.panels:
+                prefetch_next_panel(depth)
+                columns = [self.panels.load(start, depth) for start in starts]
+            else:
+                self.prefetch_next_rows(rows, depth, 1)
+                self.prefetch_later_terms({**rows[0], **depth}, slices)
+                columns = [self.load(B, {**rows[0], **depth}, slice_) for slice_ in slices]
+            self.rank_one_update(totals, rows, depth, columns)
         self.finish(
             [(row, slice_, t.get()) for row, own in zip(rows, totals) for slice_, t in zip(slices, own)]
         )
@@ -136,9 +175,7 @@ class MicrokernelWriter(LoopNestWriter):
         stop = self.min(self.add(start, STREAMED_ROWS), self.sizes[depth])
         totals = [[self.zeros(slice_.lanes) for slice_ in slices] for _ in rows]
         with self.loop(start, stop) as k:
-            for slice_ in slices[:: _CACHE_LINE // (tiling.lanes * align) or 1]:
-                ahead = {**rows[0], depth: self.add(k, STREAMED_ROWS), slice_.axis or 0: slice_.start}
-                self.prefetch(self.address(B, ahead), level=2)
+            self.prefetch_columns({**rows[0], depth: self.add(k, STREAMED_ROWS)}, slices, level=2)
             columns = [self.load(B, {**rows[0], depth: k}, slice_) for slice_ in slices]
             self.rank_one_update(totals, rows, {depth: k}, columns)
         axes = [axis for axis in (*tiling.outer, tiling.row) if axis is not None]

@@ -15,6 +15,7 @@ from fedtypes.runtime.cpu.codegen.loop_nest import (
     LoopNest,
     Position,
     VectorSlice,
+    estimate,
 )
 from fedtypes.runtime.cpu.codegen.microkernels import STREAMED_ROWS, MicrokernelWriter
 from fedtypes.runtime.cpu.codegen.panels import PanelLayout, Panels
@@ -25,6 +26,7 @@ from fedtypes.runtime.cpu.native.target import Target
 
 _Tile = Callable[[list[Position], list[VectorSlice]], None]
 PANEL_BLOCK_BYTES = 3 << 16  # The panels that are packed at a time. They stay in the second-level cache.
+_DISTANT_BYTES = 1 << 21  # A factor of this size does not stay there from one product to the next.
 
 
 @attrs.frozen
@@ -89,6 +91,9 @@ class _ProductWriter(MicrokernelWriter):
         """Each block of panels meets all rows before the next is read, so it is fetched from afar once."""
         layout, address = panel_layout(self.nest, self.tiling), self.operand_after_sizes()
         self.panels = panels = Panels(self, layout, address)
+        elements = math.prod(estimate(self.nest.sizes[axis]) for axis in (layout.column, *layout.summed))
+        is_distant = packing is Packing.AHEAD and elements * self.dtype.itemsize >= _DISTANT_BYTES
+        self.has_distant_panels = is_distant and not self.tiling.rows_outside
         fitting = self.div(PANEL_BLOCK_BYTES // self.dtype.itemsize, self.max(panels.size, 1))
         step, others = self.max(fitting, 1), [x for x in self.tiling.outer if x not in layout.batch]
         if packing is Packing.IN_BLOCKS:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -12,9 +13,13 @@ from fedtypes.runtime.cpu.ir.statements import Packing
 from fedtypes.runtime.cpu.native.target import Target
 
 A, B = 0, 1
+CACHE_LINE = 64
 _TALLEST = 12
 _MANY_ROWS = 240
 _ENOUGH = 8  # Steps along an axis, to fill tiles or to share out.
+_CACHED_BYTES = 1 << 15  # An array of this size fills the first-level cache.
+_SHALLOW = 32  # With fewer terms, a tile spends much of its time on its stores.
+_DEEP, _FAR_BYTES = 96, 256  # So many terms, so far apart, repay a prefetch of each.
 
 
 @attrs.frozen
@@ -27,6 +32,7 @@ class Tiling:
         dot: Vectors run along the sum, for factors that are both contiguous there.
         rows_outside: The order of the loops. The factor that is read again for each tile is the smaller.
         shared: The axis that a mesh splits.
+        far_terms: B is read where it lies, and each term of a sum comes from another place beyond the cache.
     """
 
     row: int | None
@@ -40,10 +46,25 @@ class Tiling:
     lanes: int
     rows_outside: bool
     shared: int | None
+    far_terms: bool
 
 
 def vector_lanes(nest: LoopNest, target: Target) -> int:
     return max(2, min(target.lanes, target.lanes * 4 // nest.arrays[A].dtype.itemsize))
+
+
+def has_large_result(nest: LoopNest, summed: int) -> bool:
+    """Whether the result is most likely not in the cache."""
+    count = math.prod(map(estimate, nest.sizes[: len(nest.sizes) - summed]))
+    return count * nest.arrays[A].dtype.itemsize >= _CACHED_BYTES
+
+
+def _has_far_terms(nest: LoopNest) -> bool:
+    terms, step = (
+        estimate(nest.sizes[-1]),
+        estimate(nest.arrays[B].strides[-1]) * nest.arrays[B].dtype.itemsize,
+    )
+    return terms >= _DEEP and step >= _FAR_BYTES and terms * step >= 2 * _CACHED_BYTES
 
 
 def tile(
@@ -77,20 +98,31 @@ def tile(
         choices = list(outer)
     shared = next((axis for axis in choices if axis in shareable), None)
     is_tall = packing is Packing.IN_BLOCKS and not isinstance(rows, int)
+    depth, itemsize = tuple(range(len(kept), len(nest.sizes))), nest.arrays[B].dtype.itemsize
+    terms = math.prod(estimate(nest.sizes[axis]) for axis in depth)
+    in_place = not dot and packing is None and column is not None and summed > 0
+    far_terms = in_place and _has_far_terms(nest)
+    is_shallow = in_place and terms < _SHALLOW and has_large_result(nest, summed)
     if dot:
         width, lanes = 1, min(lanes, 8 if row is None else 4)
         tallest = min(6, (target.registers - 1) // (lanes + 1))
     else:
         parts = 2 if shared is not None and shared == column and packing in (None, Packing.STREAMED) else 1
-        tallest, width = _best_shape(_MANY_ROWS if is_tall else rows, vectors, target.registers, parts)
-    rows_outside = estimate(rows) > estimate(columns)
-    depth = tuple(range(len(kept), len(nest.sizes)))
+        traffic = _Traffic(is_shallow, lanes * itemsize if far_terms else 0)
+        tallest, width = _best_shape(
+            _MANY_ROWS if is_tall else rows, vectors, target.registers, parts, traffic
+        )
+    # While B stays in the cache, a result that costs more than its sums is best written front to back.
+    is_b_cached = 2 * terms * estimate(columns) * itemsize <= _CACHED_BYTES
+    rows_outside = estimate(rows) > estimate(columns) or (is_shallow and is_b_cached)
     stacked = None
     if not dot and packing is None and summed > 1 and isinstance(rows, int) and rows * width < _ENOUGH:
         room = range((target.registers - 2 - width) // (rows * width) + 1)
         stacked = next((a for a in candidates if a not in (row, shared) and nest.sizes[a] in room), None)
     outer = tuple(axis for axis in outer if axis != stacked)
-    return Tiling(row, column, stacked, outer, depth, dot, tallest, width, lanes, rows_outside, shared)
+    return Tiling(
+        row, column, stacked, outer, depth, dot, tallest, width, lanes, rows_outside, shared, far_terms
+    )
 
 
 def _merit_as_rows(nest: LoopNest, axis: int, column: int | None) -> tuple[int, bool]:
@@ -109,14 +141,31 @@ def heights_used(rows: int, tallest: int) -> list[int]:
     return used
 
 
-def _cycles(rows: Extent, panels: Sequence[int], tallest: int) -> float:
+@attrs.frozen
+class _Traffic:
+    """What a tile pays for memory, beyond its loads from the cache.
+
+    Attributes:
+        is_shallow: Its stores count, and those to one row cost less than those to several.
+        far_bytes: The size of a vector, if those of B come from beyond the cache, in whole lines.
+    """
+
+    is_shallow: bool = False
+    far_bytes: int = 0
+
+    def cost(self, height: int, width: int) -> float:
+        return 0.2 * height * self.is_shallow + 2 * math.ceil(width * self.far_bytes / CACHE_LINE)
+
+
+def _cycles(rows: Extent, panels: Sequence[int], tallest: int, traffic: _Traffic) -> float:
     """For one row and one step of the sum. A batch of unknown size is tried at several."""
     counts = [rows] if isinstance(rows, int) else [max(1, rows.estimate * n // 16) for n in (4, 10, 20, 32)]
     total = 0.0
     for count, (panel, times) in itertools.product(counts, collections.Counter(panels).items()):
         heights = heights_used(count, tallest)
         # Two products in a cycle, four cycles from one product to the next, and a little for each load.
-        total += times * sum(max(h * panel, 8) + 0.3 * (h + 2 * panel) for h in heights) / sum(heights)
+        costs = (max(h * panel, 8) + 0.3 * (h + 2 * panel) + traffic.cost(h, panel) for h in heights)
+        total += times * sum(costs) / sum(heights)
     return total / len(counts) / 2
 
 
@@ -135,14 +184,14 @@ def widest_panel(target: Target) -> int:
 
 
 @functools.lru_cache(4096)
-def _best_shape(rows: Extent, vectors: int, registers: int, parts: int) -> tuple[int, int]:
+def _best_shape(rows: Extent, vectors: int, registers: int, parts: int, traffic: _Traffic) -> tuple[int, int]:
     widths = range(1, min(vectors, _most_vectors(registers)) + 1)
     shapes = [(min(_TALLEST, (registers - 1 - width) // width), width) for width in widths]
-    return min(shapes, key=lambda shape: _cycles(rows, _panels(vectors, shape[1], parts), shape[0]))
+    return min(shapes, key=lambda shape: _cycles(rows, _panels(vectors, shape[1], parts), shape[0], traffic))
 
 
 def cost(nest: LoopNest, tiling: Tiling) -> float:
     """Roughly the cycles for one element of the result and one step of its sum."""
     rows, columns = (1 if axis is None else nest.sizes[axis] for axis in (tiling.row, tiling.column))
     panels = _panels(-(-estimate(columns) // tiling.lanes), tiling.width)
-    return _cycles(rows, panels, tiling.tallest) / estimate(columns)
+    return _cycles(rows, panels, tiling.tallest, _Traffic()) / estimate(columns)

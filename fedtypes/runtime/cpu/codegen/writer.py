@@ -92,6 +92,7 @@ class Writer:
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, str] = {}
+        self._shifted: dict[Value, tuple[Index, int]] = {}
         self.part, self.parts = Value("i64", None, "%part"), Value("i64", None, "%parts")
 
     def text(self) -> str:
@@ -187,7 +188,17 @@ class Writer:
     def add(self, a: Index, b: Index) -> Index:
         if isinstance(a, int) and isinstance(b, int):
             return a + b
-        return a if b == 0 else b if a == 0 else self.binary("add nsw", index(a), index(b))
+        if a == 0 or b == 0:
+            return a if b == 0 else b
+        total = self.binary("add nsw", index(a), index(b))
+        if isinstance(b, int):
+            variable, known = self.split(a)
+            self._shifted[total] = variable, known + b
+        return total
+
+    def split(self, value: Index) -> tuple[Index, int]:
+        """An index as a sum of a part that is known at run time, and one that is known now."""
+        return (0, value) if isinstance(value, int) else self._shifted.get(value, (value, 0))
 
     def mul(self, a: Index, b: Index) -> Index:
         if isinstance(a, int) and isinstance(b, int):

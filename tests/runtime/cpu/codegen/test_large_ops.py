@@ -44,6 +44,19 @@ def test_products(choose):
         sizes |= {k: choose.choice([0, *SIZES]) for k in unknown}
 
 
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_wide_layer_and_its_update_at_any_batch_size(width):
+    """The weight's rows are prefetched, and the update's sum ends before, on and after the end of a block."""
+    computation = ft.numpy_computation(
+        lambda x, g, w, v: (ops.relu(x @ w), w - 2 * (x.T @ g), v - g[:, :7].T @ x),
+        *("float32[?,211]", "float32[?,83]", "float32[211,83]", "float32[7,211]"),
+    )
+    rng = np.random.default_rng(0)
+    for rows in (0, 1, 10, 31, 511, 512, 513, 1024):
+        arrays = [small_integers(rng, shape) for shape in [(rows, 211), (rows, 83), (211, 83), (7, 211)]]
+        assert_backends_agree(computation, *arrays, width=width, slack=0)
+
+
 @examples(6)
 @given(st.randoms(use_true_random=True))
 def test_convolutions_and_their_gradients(choose):
