@@ -136,10 +136,10 @@ class _ProductWriter(MicrokernelWriter):
             body([outer])
             return
         size = self.sizes[axis]
-        if isinstance(size, int) and not shared:
-            heights = sorted(set(heights_used(size, tallest)), reverse=True)
-        else:
-            heights = [h for h in range(tallest, 0, -1) if h == tallest or h % 2 == 0 or h < 8]
+        needed = set(heights_used(size, tallest)) if isinstance(size, int) else set()
+        if shared or not isinstance(size, int):
+            needed |= {h for h in range(1, tallest + 1) if h == tallest or h % 2 == 0 or h < 8}
+        heights = sorted(needed, reverse=True)
         start, stop = self.share(size) if shared else (0, size)
         cursor = Variable(self, index(start))
         with self.until(cursor, stop) as first:
