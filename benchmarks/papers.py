@@ -25,8 +25,10 @@ def run(script, *args, **variables):
 
 
 def fastest(system, name, **variables):
+    """With the lowest peak of memory, since one process tries both layouts and its peak never falls."""
     results = run("run_paper_models.py", system, name, ROUNDS, **variables)
-    return min(results, key=lambda result: result.get("round_s", 0))
+    peak = min(result["peak_mb"] for result in results)
+    return min(results, key=lambda result: result["round_s"]) | {"peak_mb": peak}
 
 
 def measure(name, cache):
@@ -55,9 +57,10 @@ def row(name, peak):
     )
     ratio = statistics.median(b["round_s"] / a["round_s"] for a, b in turns)
     way = turns[0][1]["system"].split("-")[1]
+    (count,) = run("run_paper_models.py", "count", name)
     print(
         f"| `{name}` | {ours['round_s']:.2f} s | {theirs['round_s']:.2f} s, {way} "
-        f"| {ratio:.2f} | {fastest('count', name)['gflop'] / ours['round_s'] / peak:.0%} "
+        f"| {ratio:.2f} | {count['gflop'] / ours['round_s'] / peak:.0%} "
         f"| {cold['first_round_s']:.1f} s, {ours['first_round_s']:.1f} s "
         f"| {ours['peak_mb']:.0f}, {threads['peak_mb']} |",
         flush=True,
