@@ -49,6 +49,21 @@ def test_a_loop_writes_over_what_it_is_the_last_to_read(type_, monkeypatch):
     assert arrays_held(elementwise, type_) > held + 0.9
 
 
+def test_long_rows_of_an_odd_size_are_written_over_too():
+    def function(x):
+        for _ in range(4):
+            x = np.abs(x - np.max(x, 0)) - np.min(x)
+        return np.sum(x * np.max(x), 1)
+
+    x = integers(1024, 1031)
+    computation = ft.numpy_computation(function, "float32[?,1031]")
+    with COMPILED:
+        ft.explain(computation)
+        ft.numpy_computation(lambda x: x + 1, "float32")(1.0)
+        assert peak_bytes(computation, x) < 2 * x.nbytes
+        np.testing.assert_array_equal(computation(x), function(x))
+
+
 def test_a_buffer_of_a_bounded_size_takes_the_memory_of_a_known_one():
     def one_after_the_other(x):
         known = np.tanh(ft.ops.arange(4 * X.size).astype(np.float32) * x[0, 0])
