@@ -12,7 +12,7 @@ import numpy as np
 
 from fedtypes.runtime.cpu.native import abi, loader
 from fedtypes.runtime.cpu.scalar.kernel import ScalarKernel
-from fedtypes.runtime.cpu.vm.memory import TOO_MANY_ELEMENTS, Memory, address_of
+from fedtypes.runtime.cpu.vm.memory import HUGE_PAGE, TOO_MANY_ELEMENTS, Memory, address_of
 from fedtypes.runtime.cpu.vm.program import Finish, Program
 from fedtypes.runtime.profiling import active_profiles
 
@@ -60,7 +60,7 @@ class Frame:
                 self._memory.pop(slot).check_guards()
             for register in self._capacities.pop(slot, ()):
                 self.registers[register] = -1
-            self._memory[slot] = Memory(size, self._guarded)
+            self._memory[slot] = Memory(size, self._guarded, huge_from=HUGE_PAGE // 2)
         for register, value in () if self._guarded else capacities.items():
             self.registers[register] = value
             self._capacities[slot].add(register)

@@ -12,9 +12,9 @@ from fedtypes.runtime.cpu.native.abi import ALIGNMENT
 TOO_MANY_ELEMENTS = "an array has more elements than 64 bits can count"
 _UnboundedBytes: Any = ctypes.c_char * (sys.maxsize // 2)
 _GUARD_SIZE, _GUARD_BYTE = 4 * ALIGNMENT, 0xFF  # As floats, guard bytes are NaN, so reading them shows too.
-_HUGE_PAGE = 2**21
+HUGE_PAGE = 2**21
 # On a huge page, weights of about this size or more cannot collide with themselves in the cache.
-_LARGE = 2**18
+_LARGE_WEIGHTS = 2**18
 
 
 def address_of(array: np.ndarray) -> int:
@@ -47,12 +47,15 @@ def round_up(size: int, unit: int = ALIGNMENT) -> int:
 
 
 class Memory:
-    """Aligned bytes. With `guarded`, they lie between others that nothing may write."""
+    """Aligned bytes. With `guarded`, they lie between others that nothing may write.
 
-    def __init__(self, size: int, guarded: bool = False) -> None:
+    From the size `huge_from` on, they take whole huge pages.
+    """
+
+    def __init__(self, size: int, guarded: bool = False, huge_from: int = _LARGE_WEIGHTS) -> None:
         if size > sys.maxsize // 2:
             raise MemoryError(f"cannot allocate {size:,} bytes")
-        margin, unit = _GUARD_SIZE * guarded, _HUGE_PAGE if size >= _LARGE and not guarded else ALIGNMENT
+        margin, unit = _GUARD_SIZE * guarded, HUGE_PAGE if size >= huge_from and not guarded else ALIGNMENT
         self._bytes = np.empty(round_up(size, unit) + unit + 2 * margin, np.uint8)
         self._start = margin + -(address_of(self._bytes) + margin) % unit
         self.address, self.size, self._guarded = address_of(self._bytes) + self._start, size, guarded
