@@ -41,6 +41,26 @@ def partly_frozen_module(convert=True):
     return ft.learning.from_torch_module(module, BATCH, LOSS, convert=convert)
 
 
+def float16_module():
+    import torch
+
+    module = torch.nn.Linear(16, 2).half()
+    for parameter in module.parameters():
+        parameter.data.fill_(0.25)
+    return ft.learning.from_torch_module(module, {"x": "float16[4,16]", "y": "int32[4]"}, LOSS)
+
+
+def train_in_float16(rounds, folder):
+    rows = ft.Dataset.from_tensor_slices({"x": ROWS["x"].astype(np.float16), "y": ROWS["y"]})
+    process = algorithms.build_weighted_fed_avg(float16_module(), SGD, optimizers.build_sgdm(1.0, 0.5))
+    return simulation.run_training_process(
+        process,
+        lambda round_num: [rows.batch(4, drop_remainder=True)],
+        rounds,
+        program_state_manager=ft.program.FileProgramStateManager(folder, keep_total=1),
+    ).global_model_weights
+
+
 def clipped_fed_avg(model):
     clipping = algorithms.aggregators.build_fixed_clip_norm_mean_process(
         clip_norm=0.1, model_update_type=ft.learning.weights_type_from_model(model).trainable

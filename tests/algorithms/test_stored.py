@@ -66,6 +66,17 @@ def test_a_weight_file_with_frozen_parameters_opens():
     assert_close(weights, expected("torch", "weights_after_2"))
 
 
+def test_the_files_of_a_float16_module_are_widened(tmp_path):
+    pytest.importorskip("torch")
+    folder = shutil.copytree(STORED / "float16_torch", tmp_path / "run")
+    stored = ft.simulation.load_weights(folder / "weights.safetensors", released.float16_module())
+    for weights in (stored, released.train_in_float16(2, folder)):
+        assert weights.trainable[0].dtype == np.float32
+        assert released.numbers(weights) == expected("float16_torch", "weights_after_2")
+    resumed = released.numbers(released.train_in_float16(4, folder))
+    np.testing.assert_allclose(resumed, expected("float16_torch", "weights_after_4"), atol=3e-3)
+
+
 # Files name these by their modules. One that moves needs an entry in `FORMER_PATHS`, and stays listed here.
 STORED_CLASSES = """
 algorithms.aggregators.bounding NormClippedAggregationMetrics

@@ -106,6 +106,20 @@ def test_a_long_sequence_is_split_into_parts(tmp_path, monkeypatch):
         run(manager.load(1, [numbers] * 3))
 
 
+def test_float16_is_widened_in_a_sequence_too_and_nothing_is_narrowed(tmp_path):
+    def state(dtype):
+        rows = np.arange(6, dtype=dtype).reshape(3, 2) / 4
+        return [rows, checkpoints.LazySequence(ft.TensorType(dtype, [2]), lambda: rows)]
+
+    manager = FileProgramStateManager(tmp_path)
+    run(manager.save(state(np.float16), 1))
+    run(manager.save(state(np.float32), 2))
+    for found in run(manager.load(1, state(np.float32))):
+        np.testing.assert_array_equal(np.stack(list(found)), state(np.float32)[0], strict=True)
+    with pytest.raises(TypeError, match=r"expected float16\[3,2\], found float32\[3,2\]"):
+        run(manager.load(2, state(np.float16)))
+
+
 def test_another_type_shows_the_difference(tmp_path):
     with pytest.raises(TypeError, match=r"w: expected float32\[5\], found float32\[4\]"):
         run(saved(tmp_path, [0, 1]).load_latest({"w": np.zeros(5, np.float32)}))

@@ -26,7 +26,12 @@ from fedtypes.core.types import FederatedType, SequenceType, Type, parse_type
 from fedtypes.core.types.leaves import leaf_paths, leaf_types, replace_leaves, unflatten
 from fedtypes.core.types.relations import check_assignable
 from fedtypes.program.sources import FederatedDataSourceIterator
-from fedtypes.program.state.migrations import with_added_fields, without_added_fields, without_frozen_updates
+from fedtypes.program.state.migrations import (
+    with_added_fields,
+    with_widened_floats,
+    without_added_fields,
+    without_frozen_updates,
+)
 from fedtypes.program.state.tensor_files import DamagedFileError, read_tensors, write_tensors
 
 _PART_BYTES = 64 << 20
@@ -88,7 +93,7 @@ def _read_state(
     expected = _unplaced(structure) if is_type else type_of(_without_iterators(structure))
     stored = list(zip(_names(found), kinds))
     found, kept = without_frozen_updates(found, expected, [tensors[name] for name, _ in stored])
-    check_assignable(expected, found, f"{path} holds a state of another type")
+    check_assignable(expected, with_widened_floats(found, expected), f"{path} holds a state of another type")
     models = leaf_types(expected) if is_type else tree_leaves(structure)
     leaves = []
     for (name, kind), model, type_ in zip(itertools.compress(stored, kept), models, leaf_types(expected)):
@@ -188,10 +193,13 @@ def _read_part(path: Path) -> Iterator[Element]:
 
 
 def _lazy_sequence(parts: Sequence[Path], element_type: Type) -> LazySequence:
-    return LazySequence(
-        element_type,
-        lambda: (unflatten(element_type, leaves) for part in parts for leaves in _read_part(part)),
-    )
+    types: list[Any] = list(leaf_types(element_type))
+
+    def element(leaves: Element) -> Any:
+        widened = [x.astype(t.dtype) if x.dtype == np.float16 else x for x, t in zip(leaves, types)]
+        return unflatten(element_type, widened)
+
+    return LazySequence(element_type, lambda: (element(x) for part in parts for x in _read_part(part)))
 
 
 def _dataset(sequence: LazySequence) -> Dataset:

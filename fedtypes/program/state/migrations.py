@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtypes.core.types import StructType, TensorType, Type
+from fedtypes.core.types import SequenceType, StructType, TensorType, Type
 from fedtypes.core.types.leaves import count_leaves
 
 # The fields of the training loop's checkpoint that release 0.1.0 did not have, each with its section.
@@ -62,3 +62,19 @@ def without_frozen_updates(
         return new if is_gone else old
 
     return migrate(found, expected, ()), kept
+
+
+def with_widened_floats(found: Type, expected: Type) -> Type:
+    """The stored type with float32 for float16, wherever the program has that today. Widening is exact.
+
+    Release 0.1.0 kept the weights of a float16 PyTorch module as they were.
+    """
+    if isinstance(found, StructType) and isinstance(expected, StructType) and len(found) == len(expected):
+        fields = zip(found.items(), expected)
+        return StructType([(name, with_widened_floats(old, new)) for (name, old), new in fields])
+    if isinstance(found, SequenceType) and isinstance(expected, SequenceType):
+        return SequenceType(with_widened_floats(found.element, expected.element))
+    if isinstance(found, TensorType) and isinstance(expected, TensorType):
+        is_widened = found.dtype == np.float16 and expected.dtype == np.float32
+        return TensorType(np.float32, found.shape) if is_widened else found
+    return found
