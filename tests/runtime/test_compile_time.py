@@ -10,9 +10,9 @@ import fedtypes as ft
 from fedtypes.learning import layers, losses, optimizers
 
 
-def fed_avg(tensors):
+def fed_avg(tensors, batch="<x=float32[?,8],y=float32[?,8]>"):
     stack = [layers.Dense(8, activation="relu") for _ in range(tensors // 2)]
-    model = ft.learning.from_layers(stack, "<x=float32[?,8],y=float32[?,8]>", losses.MeanSquaredError())
+    model = ft.learning.from_layers(stack, batch, losses.MeanSquaredError())
     return ft.algorithms.build_weighted_fed_avg(model, optimizers.build_sgdm(0.1))
 
 
@@ -44,3 +44,13 @@ def test_eight_times_the_program_takes_about_eight_times_the_calls(define, size)
     # What is quadratic is still a small part at these sizes, but grows up to 64 times.
     frequent = [function for function in few if many[function] > many.total() / 30]
     assert [function for function in frequent if many[function] > 24 * few[function]] == []
+
+
+def test_the_memory_plan_of_a_long_microbatch_takes_calls_in_proportion():
+    def define(tensors):
+        return fed_avg(tensors, "<x=float32[?,256,8],y=float32[?,256,8]>")
+
+    assert "microbatch" in ft.explain(define(12)).ir()
+    few, many = calls(define, 12), calls(define, 96)
+    planning = [function for function in few if function.co_filename.endswith("liveness.py")]
+    assert planning and [function for function in planning if many[function] > 24 * few[function]] == []

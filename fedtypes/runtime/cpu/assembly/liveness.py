@@ -47,14 +47,19 @@ def live_ranges(block: Block, placed: Container[object]) -> list[tuple[list[Buff
     return found
 
 
+def operands(statement: Statement, new: Buffer) -> frozenset[Buffer]:
+    """What is read by the loop that first writes `new`. No other buffer can be overwritten by it."""
+    if isinstance(statement, Microbatches):
+        return operands(statement.users[new][0], new)
+    return statement.reads if isinstance(statement, Loop) else frozenset()
+
+
 def may_overwrite(statement: Statement, old: Buffer, new: Buffer) -> bool:
     """Whether the statement reads each element of `old` only to write the same one of `new`."""
     if isinstance(statement, Microbatches):
         # A microbatch touches only its own rows, so what holds for one loop of its block holds for all.
-        block = statement.blocks[0]
-        first = next(x for x in block if new in x.writes or new in x.reads)
-        others = (x.reads | x.writes for x in block if x is not first)
-        return old in first.reads and may_overwrite(first, old, new) and not any(old in x for x in others)
+        first = statement.users[new][0]
+        return statement.users[old] == [first] and old in first.reads and may_overwrite(first, old, new)
     if not isinstance(statement, Loop) or old in statement.writes or old in statement.factor_buffers:
         return False
     if old.dtype != new.dtype or new.size not in (old.size, None) or new.in_parts:

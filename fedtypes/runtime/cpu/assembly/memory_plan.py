@@ -14,7 +14,7 @@ import numpy as np
 
 from fedtypes.core.graph import dims
 from fedtypes.core.graph.dims import Dim
-from fedtypes.runtime.cpu.assembly.liveness import live_ranges, may_overwrite
+from fedtypes.runtime.cpu.assembly.liveness import live_ranges, may_overwrite, operands
 from fedtypes.runtime.cpu.ir.statements import Alias, Block, Microbatches, Statement
 from fedtypes.runtime.cpu.ir.views import Buffer
 from fedtypes.runtime.cpu.native.abi import ALIGNMENT
@@ -131,9 +131,10 @@ class MemoryPlan:
 
     def _plan(self, block: Block) -> None:
         for statement, (born, dead) in zip(block, live_ranges(block, self._placed)):
-            donors = [x for x in dead if x not in born] if born else []
+            donors = set(dead).difference(born)
             for buffer in born:
-                donor = next((x for x in donors if may_overwrite(statement, x, buffer)), None)
+                free = operands(statement, buffer) & donors
+                donor = next((x for x in free if may_overwrite(statement, x, buffer)), None)
                 if donor is None:
                     self._allocate(buffer, statement)
                 else:

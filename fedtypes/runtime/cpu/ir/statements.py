@@ -316,6 +316,15 @@ class Microbatches(Statement):
     scratch: frozenset[Buffer]
     blocks: tuple[Block, ...]
 
+    @functools.cached_property
+    def users(self) -> dict[Buffer, list[Statement]]:
+        """For each buffer, the statements of the block that read or write it, in order."""
+        found: dict[Buffer, list[Statement]] = {}
+        for inner in self.blocks[0]:
+            for buffer in inner.reads | inner.writes:
+                found.setdefault(buffer, []).append(inner)
+        return found
+
 
 @attrs.frozen(eq=False, slots=False)
 class While(Statement):
