@@ -70,16 +70,6 @@ def _decoded(column: Arrow) -> Arrow:
     type_ = column.type.value_type if is_encoded else column.type
     if pa.types.is_string_view(type_):
         type_ = pa.large_string()
-    if type_ == column.type:
-        return column
-    chunks = [
-        _cast(x.dictionary, type_).take(x.indices) if is_encoded else _cast(x, type_) for x in column.chunks
-    ]
-    return pa.chunked_array(chunks, type_)
-
-
-def _cast(array: Arrow, type_: Any) -> Arrow:
-    try:
-        return array.cast(type_)
-    except pa.ArrowNotImplementedError:  # PyArrow 17 cannot cast views.
-        return pa.array(array.to_pylist(), type_)
+    if not is_encoded:
+        return column.cast(type_) if type_ != column.type else column
+    return pa.chunked_array([x.dictionary.cast(type_).take(x.indices) for x in column.chunks], type_)
