@@ -16,10 +16,10 @@ from fedtypes.core.graph.nodes import Op, Shaped
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import apply, dtype_error, ranked, same_dtype, shape_error
 from fedtypes.core.tensor.primitives.layout import (
-    EMBED,
     SLICE,
     Mapped,
     broadcast,
+    embed_in_zeros,
     ensure_shape,
     reshape,
     sizes_error,
@@ -198,7 +198,7 @@ def _embedded(x: Array, starts: Shape, shape: Shape, steps: tuple[int, ...], cop
     """Zeros of `shape`, with `x` at these starts and steps along the spatial axes."""
     if shape == x.dims and not any(starts) and not copy:
         return x
-    return apply(EMBED, x, np.zeros((), x.dtype), starts=(0, *starts, 0), shape=shape, steps=(1, *steps, 1))
+    return embed_in_zeros(x, (0, *starts, 0), shape, (1, *steps, 1))
 
 
 def _cropped(x: Array, starts: Shape, shape: Shape) -> Array:

@@ -216,7 +216,7 @@ def _slice_type(x: Shaped, *, starts: Shape, shape: Shape, steps: tuple[int, ...
 def _slice_gradient(
     g: Array, out: Array, x: Array, *, starts: Shape, shape: Shape, steps: Any
 ) -> list[Array]:
-    return [apply(EMBED, g, np.zeros((), g.dtype), starts=starts, shape=x.dims, steps=steps)]
+    return [embed_in_zeros(g, starts, x.dims, steps)]
 
 
 def _with_whole_first_axis(x: Array, *, starts: Shape, shape: Shape, steps: Any) -> dict[str, Any]:
@@ -258,6 +258,11 @@ def _embed_batch(mapped: Mapped, x: Array, fill: Array, **region: Any) -> Array:
 
 # The transpose of a slice: `x` at its place in an array that is `fill` elsewhere.
 EMBED: Op = Op("embed", _embed_type, _embed, _embed_gradient, batch=_embed_batch)
+
+
+def embed_in_zeros(x: Array, starts: Shape, shape: Shape, steps: tuple[int, ...] | None = None) -> Array:
+    """Zeros of `shape`, with `x` at these starts and steps."""
+    return apply(EMBED, x, np.zeros((), x.dtype), starts=starts, shape=shape, steps=steps or (1,) * x.ndim)
 
 
 def with_size(shape: Shape, axis: int, size: Dim) -> Shape:

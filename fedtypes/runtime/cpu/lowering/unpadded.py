@@ -24,7 +24,7 @@ from fedtypes.core.tensor.primitives.convolution import (
     CONV_KERNEL_GRADIENT,
     Geometry,
 )
-from fedtypes.core.tensor.primitives.layout import EMBED
+from fedtypes.core.tensor.primitives.layout import embed_in_zeros
 from fedtypes.runtime.passes.estimates import estimate_size
 
 _LARGEST = 32  # With more positions along an axis, few of them reach into the padding.
@@ -110,10 +110,8 @@ def _unpadded(op: Op, a: Array, b: Array, geometry: Geometry, **params: Any) -> 
     return apply(op, a, b, before=(0,) * geometry.rank, after=(0,) * geometry.rank, **params)
 
 
-def _embedded(x: Array, starts: Sequence[int], shape: Any) -> Array:
-    if x.dims == shape:
-        return x
-    return apply(EMBED, x, np.zeros((), x.dtype), starts=tuple(starts), shape=shape, steps=(1,) * x.ndim)
+def _embedded(x: Array, starts: tuple[int, ...], shape: Any) -> Array:
+    return x if x.dims == shape else embed_in_zeros(x, starts, shape)
 
 
 def _block(part: Callable[[_Box], Array], spans: list[list[_Span]], axis: int, box: _Box = ()) -> Array:

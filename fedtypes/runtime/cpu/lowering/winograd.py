@@ -18,7 +18,7 @@ from fedtypes.core.graph.nodes import Node, Op, Shaped
 from fedtypes.core.tensor.array import Array
 from fedtypes.core.tensor.operands import apply
 from fedtypes.core.tensor.primitives.convolution import Geometry
-from fedtypes.core.tensor.primitives.layout import EMBED, reshape
+from fedtypes.core.tensor.primitives.layout import embed_in_zeros, reshape
 from fedtypes.core.tensor.primitives.products import CONTRACT, WINDOWS
 from fedtypes.runtime.cpu.ir import views
 from fedtypes.runtime.cpu.ir.statements import Contraction, Loop, Store, Tensor
@@ -144,7 +144,7 @@ class _Tiles:
         size = matrix.shape[1]
         shape = (x.dims[0], *((count - 1) * self.step + size for count in self.counts), x.dims[3])
         if shape != x.dims:
-            x = apply(EMBED, x, np.zeros((), x.dtype), starts=(0, *before, 0), shape=shape, steps=(1,) * 4)
+            x = embed_in_zeros(x, (0, *before, 0), shape)
         found = _transformed(
             apply(WINDOWS, x, sizes=(size, size), steps=(self.step,) * 2), matrix, 3, use=use
         )
